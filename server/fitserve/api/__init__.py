@@ -1,0 +1,1 @@
+"""Wire protocols over one generation path, with guards, metrics and the page."""

@@ -1,0 +1,1 @@
+"""Templates, reply formats, the reply parser and grammars."""

@@ -1,0 +1,34 @@
+"""The question put to a short measurement on the real model, and its answer."""
+
+from dataclasses import dataclass
+
+from fitserve.core.cost import StepCost
+from fitserve.core.plan import KvType
+
+
+@dataclass(frozen=True)
+class Attention:
+    flash_attn: bool
+    type_k: KvType
+    type_v: KvType
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Values that the pins and the planned memory allow. The first of each is the planner's guess."""
+
+    n_threads: tuple[int, ...]
+    n_threads_batch: tuple[int, ...]
+    n_ubatch: tuple[int, ...]
+    attention: tuple[Attention, ...]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    n_threads: int
+    n_threads_batch: int
+    n_ubatch: int
+    attention: Attention
+    cost: StepCost
+    # By the plan's setting name, for each setting that had a choice.
+    reasons: dict[str, str]

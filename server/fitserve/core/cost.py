@@ -1,0 +1,33 @@
+"""Seconds for a step of a given shape at a given depth."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """The planner estimates one from bandwidth; calibration measures one; the engine refines it."""
+
+    # (rows, seconds) at depth 0 without logits, by ascending rows from 1. Kernels make this far from linear.
+    by_rows: tuple[tuple[int, float], ...]
+    # Per row that yields logits.
+    output_seconds: float = 0.0
+    # Per (row, earlier token) pair: when decoding, and in a prefill chunk.
+    decode_pair_seconds: float = 0.0
+    prefill_pair_seconds: float = 0.0
+
+    def rows_seconds(self, rows: int) -> float:
+        at = bisect_left(self.by_rows, (rows, 0.0))
+        if at == len(self.by_rows):
+            most_rows, seconds = self.by_rows[-1]
+            return seconds * rows / most_rows
+        above, above_seconds = self.by_rows[at]
+        below, below_seconds = self.by_rows[at - 1] if at else (0, 0.0)
+        return below_seconds + (above_seconds - below_seconds) * (rows - below) / (above - below)
+
+    def decode_seconds(self, streams: int, depth: int) -> float:
+        """One token for each of `streams` sequences."""
+        return self.rows_seconds(streams) + streams * (self.output_seconds + depth * self.decode_pair_seconds)
+
+    def prefill_seconds(self, rows: int, depth: int) -> float:
+        return self.rows_seconds(rows) + rows * (depth + rows / 2) * self.prefill_pair_seconds

@@ -1,0 +1,89 @@
+"""What goes into the engine and what comes out, in tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.core.errors import FitserveError
+
+Finish = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults change nothing: they sample the model's own distribution."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    # These two count generated tokens, as OpenAI's do.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    # This one looks at the last `repeat_last_n` tokens, prompt included, as llama.cpp's does.
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    ignore_eos: bool = False
+
+
+class Constraint(Protocol):
+    """The state of one reply under a grammar. Runs on the engine thread; raises `EngineError`."""
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        """Which tokens may come next, over the whole vocabulary. None allows all."""
+
+    def accept(self, token: int) -> None:
+        """Move past a sampled or forced token."""
+
+    def forced(self) -> Sequence[int]:
+        """Tokens that must come next. The engine accepts each of them in turn."""
+
+    def finished(self) -> bool:
+        """Whether nothing but the end of generation can follow."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to generate. `n` choices are `n` requests, which share the prompt's cells."""
+
+    prompt: Sequence[int]
+    # Cut to the room left in the context. None fills it; 0 only reads the prompt.
+    max_tokens: int | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    constraint: Constraint | None = None
+    # How many alternatives to report beside each token's logprob. None reports no logprobs.
+    top_logprobs: int | None = None
+    prompt_logprobs: bool = False
+    # How many prompt tokens the chat's next turn will repeat, if known. Models that cannot
+    # rewind save their state there.
+    stable_prefix: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """From the model's own distribution, before penalties, masks and temperature."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step added to one request. Each request's last output, and no other, has `finish`."""
+
+    # The request's place in its job.
+    index: int
+    # A sampled end-of-generation token is the last of these.
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprobs] = ()
+    # In the first output only, for each prompt token after the first.
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    cached_tokens: int = 0
+    finish: Finish | None = None
+    error: FitserveError | None = None

@@ -1,0 +1,82 @@
+"""What the planner decided, and why. Sizes are bytes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fitserve.core.cost import StepCost
+
+Task = Literal["generate", "embed", "rerank"]
+Pooling = Literal["mean", "cls", "last"]
+SplitMode = Literal["none", "layer", "row"]
+KvType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaSettings:
+    """All that llama.cpp needs to load a model and create its context, for real or as a dry run."""
+
+    # The GGUF file, or its first shard.
+    path: str
+    task: Task = "generate"
+    # None takes the GGUF's own pooling, else the mean.
+    pooling: Pooling | None = None
+    # RPC endpoints to register, and the ggml names of the devices to use, in order.
+    rpc: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    n_gpu_layers: int = 0
+    n_cpu_moe: int = 0
+    tensor_split: tuple[float, ...] = ()
+    split_mode: SplitMode = "layer"
+    load_mode: Literal["none", "mmap"] = "none"
+    n_threads: int = 1
+    n_threads_batch: int = 1
+    # An encoder reads a passage whole, so its n_ctx, n_batch and n_ubatch are equal.
+    n_ctx: int = 512
+    n_batch: int = 512
+    n_ubatch: int = 512
+    # Requests that run at once, and sequence ids, which cached prefixes use too.
+    n_parallel: int = 1
+    n_seq_max: int = 1
+    # Rows of logits in one step: at least `n_seq_max`, with room for drafts.
+    n_outputs_max: int = 1
+    flash_attn: bool = True
+    type_k: KvType = "f16"
+    type_v: KvType = "f16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryUse:
+    name: str = "host"
+    weights: int = 0
+    kv_cache: int = 0
+    compute: int = 0
+    prompt_cache: int = 0
+    other: int = 0
+    total: int = 0
+    budget: int = 0
+
+
+@dataclass(frozen=True)
+class Memory:
+    host: MemoryUse
+    devices: tuple[MemoryUse, ...] = ()
+
+
+@dataclass(frozen=True)
+class Prediction:
+    # None for a model that does not generate.
+    decode_tokens_per_s: float | None
+    prefill_tokens_per_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(LlamaSettings):
+    fits: bool
+    # The most tokens that one request may hold: the pool, or the trained length if that is less.
+    context_length: int
+    memory: Memory
+    predicted: Prediction
+    cost: StepCost
+    reasons: dict[str, str] = field(default_factory=dict)
+    # Assumptions and warnings, a sentence each.
+    notes: tuple[str, ...] = ()

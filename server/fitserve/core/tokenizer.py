@@ -1,0 +1,51 @@
+"""What the rest of the program needs from a vocabulary."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+# `Tokenizer.encode` drops this noncharacter and lets no token span it. Put inside a marker that
+# a user typed, it keeps the marker as text.
+TOKEN_BREAK = "\ufdd0"
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    end_of_generation: frozenset[int] = frozenset()
+    bos: int | None = None
+    eos: int | None = None
+    sep: int | None = None
+    # What `encode(add_special=True)` puts round a text: BOS, [CLS], [SEP], </s> or nothing.
+    leading: tuple[int, ...] = ()
+    trailing: tuple[int, ...] = ()
+    fim_prefix: int | None = None
+    fim_suffix: int | None = None
+    fim_middle: int | None = None
+    # Tokens that are structure, not text: a reply hides them unless its format reads them.
+    control: frozenset[int] = frozenset()
+
+
+class Tokenizer(Protocol):
+    """Safe to call from any thread."""
+
+    @property
+    def vocabulary_size(self) -> int: ...
+
+    @property
+    def special(self) -> SpecialTokens: ...
+
+    @property
+    def markers(self) -> Mapping[str, int]:
+        """Control and user-defined tokens by their text. Some vocabularies put whitespace here too."""
+
+    def encode(self, text: str, *, add_special: bool = False, parse_markers: bool = True) -> list[int]:
+        """With `add_special`, a BOS that the text starts with is not doubled.
+
+        Without `parse_markers`, control tokens in the text stay text.
+        """
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds to a running text, with markers spelled out."""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of a whole sequence, with markers spelled out."""

@@ -1,0 +1,1 @@
+"""Scheduling and the engine thread. Knows no HTTP, chat or ctypes."""

@@ -1,0 +1,1 @@
+"""From a machine and a model to a plan, and supervision of the server."""
