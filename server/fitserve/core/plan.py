@@ -1,5 +1,7 @@
 """What the planner decided, and why. Sizes are bytes."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -60,6 +62,8 @@ class MemoryUse:
 class Memory:
     host: MemoryUse
     devices: tuple[MemoryUse, ...] = ()
+    # The part of `host.other` that is our processes themselves, which all models of a server share.
+    processes: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class Prediction:
     # None for a model that does not generate.
     decode_tokens_per_s: float | None
     prefill_tokens_per_s: float
+    # Timed on this model, rather than estimated from the machine's kernels.
+    calibrated: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,3 +86,38 @@ class Plan(LlamaSettings):
     reasons: dict[str, str] = field(default_factory=dict)
     # Assumptions and warnings, a sentence each.
     notes: tuple[str, ...] = ()
+    # The model as the user named it, and a few words each on it and on the machine.
+    model: str = ""
+    model_summary: str = ""
+    machine_summary: str = ""
+    # The weights' number format, such as Q4_K_M.
+    precision: str = ""
+    # When it does not fit: what it needs, what there is, and the ways out.
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class PrecisionOption:
+    """One row of `serve plan --compare`."""
+
+    precision: str
+    size: int
+    # None when not even the smallest context fits.
+    largest_context: int | None
+    # What the same flags would serve this precision with.
+    plan: Plan
+
+
+def fit_together(plans: Iterable[Plan]) -> bool:
+    """Whether one server can hold all these models at once."""
+    used: Counter[str] = Counter()
+    budgets: dict[str, int] = {}
+    processes = 0
+    for plan in plans:
+        processes = max(processes, plan.memory.processes)
+        used["host"] -= plan.memory.processes
+        for pool in (plan.memory.host, *plan.memory.devices):
+            used[pool.name] += pool.total
+            budgets[pool.name] = max(budgets.get(pool.name, 0), pool.budget)
+    used["host"] += processes
+    return all(used[name] <= budget for name, budget in budgets.items())

@@ -1,0 +1,47 @@
+"""From model references to plans. Native and heavy work runs in the probe process."""
+
+from collections.abc import Callable, Mapping
+
+from fitserve.core.options import MachineOptions, ModelOptions
+from fitserve.core.plan import Plan, PrecisionOption
+
+# A task's label ("Calibrating chat") and how much of it is done, from 0 to 1.
+Progress = Callable[[str, float], None]
+
+
+def plan_models(
+    models: Mapping[str, ModelOptions],
+    machine: MachineOptions,
+    *,
+    build: bool,
+    progress: Progress | None = None,
+) -> dict[str, Plan]:
+    """Plan the models of one server together; `core.plan.fit_together` says which can be loaded at once.
+
+    With `build`, the plans are for serving: weights are fetched, converted and calibrated, and a model
+    that cannot fit raises `DoesNotFit`. Without it nothing is loaded, the budgets may exceed this
+    machine, and such a model's plan has `fits` false and a `refusal`.
+    """
+    raise NotImplementedError
+
+
+def replan_models(
+    models: Mapping[str, ModelOptions],
+    machine: MachineOptions,
+    previous: Mapping[str, Plan],
+    *,
+    failed: str | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Plan]:
+    """Measure the machine again and plan for serving; the plans' notes say what changed.
+
+    `failed` names the model whose load raised `AllocationError`, which then gets less memory than before.
+    """
+    raise NotImplementedError
+
+
+def compare_precisions(
+    options: ModelOptions, machine: MachineOptions, *, progress: Progress | None = None
+) -> list[PrecisionOption]:
+    """Plan each precision that the model can be had in, largest first, and load nothing."""
+    raise NotImplementedError
