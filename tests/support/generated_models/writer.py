@@ -1,0 +1,122 @@
+"""Writes a shape as a GGUF."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from math import ceil
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter, PoolingType
+
+from tests.support.generated_models import tensors, vocabulary, weights
+from tests.support.generated_models.shapes import TINY, Shape
+
+
+def tiny_model(folder: Path, kind: str = "dense", *, seed: int = 0, **changes) -> Path:
+    """A float32 model of a few megabytes. `changes` are fields of its shape."""
+    name = "-".join([kind, *(f"{field}-{value}" for field, value in changes.items()), str(seed)])
+    return write_model(folder / f"{name}.gguf", replace(TINY[kind], **changes), seed=seed)
+
+
+def write_model(
+    path: Path,
+    shape: Shape,
+    precision: str = "f32",
+    *,
+    hollow: bool = False,
+    shards: int = 1,
+    seed: int = 0,
+    chat_template: str | None = vocabulary.CHAT_TEMPLATE,
+    metadata: Mapping[str, str | int | float | bool] | None = None,
+) -> Path:
+    """Returns the file, or its first shard.
+
+    A `hollow` file has a hole for its weights: it plans and loads like a full one and takes little disk.
+    `metadata` adds or replaces keys.
+    """
+    layout = {tensor.name: tensor for tensor in tensors.tensors_of(shape)}
+    per_shard = ceil(len(layout) / shards) if shards > 1 else 0
+    writer = GGUFWriter(path, shape.architecture, split_max_tensors=per_shard)
+    writer.add_name(path.stem)
+    writer.add_file_type(weights.PRECISIONS[precision][0])
+    writer.add_quantization_version(GGML_QUANT_VERSION)
+    _add_sizes(writer, shape)
+    if shape.architecture == "bert":
+        vocabulary.add_word_pieces(writer, shape.vocabulary)
+    else:
+        vocabulary.add_byte_pairs(writer, shape.vocabulary)
+        writer.add_chat_template(chat_template or "")
+    for key, value in (metadata or {}).items():
+        writer.add_key_value(key, value, GGUFValueType.get_type(value))
+    for name, tensor in layout.items():
+        kind = weights.tensor_type(tensor, shape, precision)
+        writer.add_tensor_info(
+            name, tensor.dimensions[::-1], np.float32, weights.byte_size(tensor, kind), kind
+        )
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    rng = np.random.default_rng(seed)
+    for file, shard in zip(writer.fout, writer.tensors, strict=True):
+        writer.write_padding(file, file.tell())
+        for name, info in shard.items():
+            if hollow:
+                file.seek(writer.ggml_pad(info.nbytes, writer.data_alignment), os.SEEK_CUR)
+            else:
+                file.writelines(weights.random_data(layout[name], info.dtype, rng))
+                writer.write_padding(file, info.nbytes)
+        file.truncate()
+    writer.close()
+    return writer.format_shard_names(path)[0]
+
+
+def _add_sizes(writer: GGUFWriter, shape: Shape) -> None:
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(shape.context)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.feed_forward)
+    writer.add_head_count(shape.heads)
+    if shape.heads:
+        _add_attention(writer, shape)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts_used)
+        writer.add_expert_feed_forward_length(shape.expert_width)
+        writer.add_expert_shared_count(shape.shared_experts)
+        writer.add_leading_dense_block_count(shape.leading_dense_layers)
+    match shape.architecture:
+        case "bert":
+            writer.add_causal_attention(False)
+            writer.add_pooling_type(PoolingType.MEAN)
+            writer.add_layer_norm_eps(1e-12)
+            return
+        case "mamba" | "jamba":
+            writer.add_ssm_conv_kernel(tensors.CONVOLUTION_TAPS)
+            writer.add_ssm_inner_size(2 * shape.width)
+            writer.add_ssm_state_size(tensors.STATE_SIZE)
+            writer.add_ssm_time_step_rank(tensors.time_step_rank(shape))
+        case "lfm2":
+            writer.add_shortconv_l_cache(tensors.SHORT_CONVOLUTION_TAPS)
+        case "granitemoe":
+            writer.add_logit_scale(1.0)
+    writer.add_layer_norm_rms_eps(1e-5)
+
+
+def _add_attention(writer: GGUFWriter, shape: Shape) -> None:
+    writer.add_head_count_kv(shape.kv_heads if isinstance(shape.kv_heads, int) else list(shape.kv_heads))
+    if latent := shape.latent:
+        writer.add_q_lora_rank(latent.query_rank)
+        writer.add_kv_lora_rank(latent.kv_rank)
+        writer.add_key_length(latent.kv_rank + latent.rope_size)
+        writer.add_value_length(latent.kv_rank)
+        writer.add_key_length_mla(shape.head_size + latent.rope_size)
+        writer.add_value_length_mla(shape.head_size)
+        writer.add_rope_dimension_count(latent.rope_size)
+    else:
+        writer.add_key_length(shape.head_size)
+        writer.add_value_length(shape.head_size)
+    if shape.window:
+        writer.add_sliding_window(shape.window)
+        writer.add_sliding_window_pattern(shape.window_period)
