@@ -1,1 +1,6 @@
-"""From a model reference to local GGUF files."""
+"""From a reference to local GGUF files: the hub, checkpoint import, precision and the cache."""
+
+from fitserve.models.reference import open_source
+from fitserve.models.source import Candidate, Source, Target
+
+__all__ = ["Candidate", "Source", "Target", "open_source"]
