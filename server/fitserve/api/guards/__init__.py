@@ -1,0 +1,18 @@
+"""What a request must pass before a route sees it."""
+
+from starlette.applications import Starlette
+
+from fitserve.api.guards.access import Access, Refuse
+from fitserve.api.guards.body import BodyGuard
+from fitserve.api.guards.keys import KeyGuard
+from fitserve.api.guards.sites import SiteGuard
+
+__all__ = ["Access", "Refuse", "install_guards"]
+
+
+def install_guards(app: Starlette, access: Access, refuse: Refuse) -> None:
+    # The last added runs first. A browser's preflight has no key, and no stranger's body is read.
+    app.add_middleware(BodyGuard, access.max_body_bytes, refuse)
+    if access.api_keys:
+        app.add_middleware(KeyGuard, access.api_keys, refuse)
+    app.add_middleware(SiteGuard, access, refuse)

@@ -1,0 +1,25 @@
+"""Who may call, and how the others are told."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from starlette.responses import Response
+from starlette.types import Scope
+
+# (path, status, message, code) -> the error in the shape of that path's protocol.
+Refuse = Callable[[str, int, str, str], Response]
+
+
+@dataclass(frozen=True)
+class Access:
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    # Beside this machine's own. "*" allows all.
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    max_body_bytes: int = 32 * 2**20
+
+
+def route_path(scope: Scope) -> str:
+    """The path that the router matches, also when the application is mounted inside another."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))

@@ -1,0 +1,48 @@
+"""The engines' own counts, read when Prometheus asks, so that a step pays nothing for them."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fitserve.core.serving import ModelSource
+
+# A field of `EngineStats` -> the metric's public name and its help.
+GAUGES = {
+    "running": ("requests_running", "Requests in the batch"),
+    "waiting": ("requests_waiting", "Requests in the queue"),
+    "kv_used_tokens": ("kv_used_tokens", "KV cells held by running requests"),
+    "kv_cached_tokens": ("kv_cached_tokens", "KV cells kept for reuse"),
+    "kv_capacity_tokens": ("kv_capacity_tokens", "Size of the KV pool"),
+    "prompt_cache_bytes": ("prompt_cache_bytes", "Memory held by saved prefixes outside the pool"),
+}
+COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not"),
+    "cached_prompt_tokens": ("cached_prompt_tokens", "Prompt tokens that were found in the cache"),
+    "generated_tokens": ("generated_tokens", "Tokens generated"),
+    "drafted_tokens": ("drafted_tokens", "Tokens guessed ahead"),
+    "accepted_draft_tokens": ("accepted_draft_tokens", "Guessed tokens that were right"),
+    "pauses": ("pauses", "Times a request was paused because the KV pool was full"),
+    "steps": ("steps", "Engine steps"),
+    "step_seconds": ("step_seconds", "Time spent in steps"),
+    "native_seconds": ("native_seconds", "The part of the steps spent in llama.cpp"),
+}
+
+
+class EngineCollector(Collector):
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+
+    def collect(self) -> Iterator[Metric]:
+        statuses = self._source.statuses()
+        loaded = GaugeMetricFamily("fitserve_model_loaded", "1 while the model is loaded", labels=["model"])
+        for status in statuses:
+            loaded.add_metric([status.name], status.stats is not None)
+        yield loaded
+        for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for field, (name, description) in table.items():
+                family = kind(f"fitserve_{name}", description, labels=["model"])
+                for status in statuses:
+                    if status.stats is not None:
+                        family.add_metric([status.name], getattr(status.stats, field))
+                yield family

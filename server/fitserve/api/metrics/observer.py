@@ -1,0 +1,103 @@
+"""Counts each request and writes its one log line."""
+
+import json
+import logging
+import re
+from collections.abc import Awaitable
+from datetime import UTC, datetime
+from time import perf_counter
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fitserve.api.metrics.meter import CURRENT, Instruments, Meter
+
+logger = logging.getLogger("fitserve.requests")
+
+# nginx's code for a client that left before the reply's end.
+HUNG_UP = 499
+# Asked for every few seconds; logged only when they fail.
+_POLLED = ("/health", "/metrics", "/stats")
+_MAX_PATH = 200
+
+
+class Observer:
+    def __init__(self, app: ASGIApp, instruments: Instruments, json_log: bool) -> None:
+        self._app = app
+        self._instruments = instruments
+        self._format = _json_line if json_log else _text_line
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        meter = Meter(self._instruments)
+        # What the client gets if the application raises.
+        status = 500
+        replied = False
+
+        # Not a coroutine of its own, since it runs for every token.
+        def watch_send(message: Message) -> Awaitable[None]:
+            nonlocal status, replied
+            if status != HUNG_UP:
+                status = message.get("status", status)
+            replied = "status" not in message and not message.get("more_body")
+            return send(message)
+
+        async def watch_receive() -> Message:
+            nonlocal status
+            message = await receive()
+            if message["type"] == "http.disconnect" and not replied:
+                status = HUNG_UP
+            return message
+
+        token = CURRENT.set(meter)
+        try:
+            await self._app(scope, watch_receive, watch_send)
+        finally:
+            CURRENT.reset(token)
+            self._record(scope, status, meter)
+
+    def _record(self, scope: Scope, status: int, meter: Meter) -> None:
+        seconds = perf_counter() - meter.arrived
+        # The route's pattern, not the client's path, which would make labels without end.
+        route = getattr(scope.get("route"), "path", "other")
+        self._instruments.requests.labels(route, status).inc()
+        self._instruments.duration.labels(route).observe(seconds)
+        level = logging.DEBUG if route in _POLLED and status == 200 else logging.INFO
+        if logger.isEnabledFor(level):
+            logger.log(level, "%s", self._format(_fields(scope, status, seconds, meter)))
+
+
+def _fields(scope: Scope, status: int, seconds: float, meter: Meter) -> dict[str, object]:
+    """No header, query or body: keys and prompts travel in those."""
+    fields: dict[str, object] = {
+        "method": scope["method"],
+        "path": scope["path"][:_MAX_PATH],
+        "status": status,
+        "seconds": round(seconds, 3),
+    }
+    if client := scope.get("client"):
+        fields["client"] = client[0]
+    if meter.model is not None:
+        fields |= {"model": meter.model, "prompt_tokens": meter.prompt_tokens}
+    if meter.first_token_seconds is not None:
+        fields |= {
+            "cached_tokens": meter.cached_tokens,
+            "completion_tokens": meter.completion_tokens,
+            "first_token_seconds": round(meter.first_token_seconds, 3),
+        }
+    if meter.error:
+        fields["error"] = meter.error
+    return fields
+
+
+def _json_line(fields: dict[str, object]) -> str:
+    return json.dumps({"time": datetime.now(UTC).isoformat(timespec="milliseconds"), **fields})
+
+
+def _text_line(fields: dict[str, object]) -> str:
+    return " ".join(f"{name}={_quoted(str(value))}" for name, value in fields.items())
+
+
+def _quoted(text: str) -> str:
+    """So that a client's text can start neither a line nor a field, nor steer a terminal."""
+    return text if re.fullmatch(r"[\w./:@+-]+", text, re.ASCII) else json.dumps(text)
