@@ -1,60 +1,233 @@
-"""What a user may ask of one model or of the machine. None leaves the choice to the planner."""
+"""What a user may ask of a model, the machine or the server. None leaves the choice to the planner.
 
+Each field is declared once, here. Its name gives the flag (`--ctx-size`), the environment variable
+(`FITSERVE_CTX_SIZE`) and the key in models.yaml (`ctx_size`). All three arrive as text.
+"""
+
+import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    FilePath,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from fitserve.core.plan import KvType, Pooling, SplitMode
 
 Precision = Literal["auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "mxfp4"]
 
+DEFAULT_WORKER_PORT = 50052
 
-class ModelOptions(BaseModel):
-    """One entry of models.yaml; each field is also a flag."""
 
+@dataclass(frozen=True)
+class Flag:
+    """How a field is written on the command line."""
+
+    help: str
+    # What follows the flag. A switch takes nothing.
+    metavar: str | None = None
+    # llama-server's other spellings. After a slash stands one that turns a switch off.
+    also: tuple[str, ...] = ()
+    repeatable: bool = False
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _split_commas(value: Any) -> Any:
+    """A list may be given as one text, as several, or both."""
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+    return [part.strip() if isinstance(part, str) else part for part in parts if str(part).strip()]
+
+
+def _spell_unit(value: Any) -> Any:
+    """`8G` is 8 GiB, as in Docker. A small bare number is a forgotten unit, not a count of bytes."""
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[\d.]{1,6}", value) and value != "0":
+        raise ValueError("needs a unit, as in 512MiB or 16GB")
+    if not re.fullmatch(r"\d*\.?\d+\s*([kmgt]i?)?b?", value, re.IGNORECASE):
+        raise ValueError("should be a size such as 512MiB or 16GB")
+    return re.sub(r"([kmgt])i?$", r"\1ib", value.lower())
+
+
+def _auto_for(*spellings: str, means: Any = None) -> BeforeValidator:
+    """llama-server writes "choose for me" as 0 or -1."""
+    return BeforeValidator(
+        lambda value: means if _lower(str(value)) in ("auto", *spellings) else _lower(value)
+    )
+
+
+def _on_or_off(value: Any) -> Any:
+    spelled = str(value).lower()
+    return {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}.get(
+        spelled, spelled
+    )
+
+
+def _has_a_share(shares: tuple[float, ...] | None) -> tuple[float, ...] | None:
+    if shares is not None and not any(shares):
+        raise ValueError("needs a share above 0")
+    return shares
+
+
+AnyCase = BeforeValidator(_lower)
+CommaSeparated = BeforeValidator(_split_commas)
+Size = Annotated[ByteSize, BeforeValidator(_spell_unit)]
+Seconds = Annotated[float, Field(ge=0, le=86_400, allow_inf_nan=False)]
+Port = Annotated[int, Field(ge=0, le=65_535)]
+# The upper bounds are llama.cpp's: beyond them it wraps round or aborts.
+Tokens = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, _auto_for()]
+Threads = Annotated[Annotated[int, Field(gt=0, le=512)] | None, _auto_for("-1", "0")]
+CacheType = Annotated[KvType | None, _auto_for()]
+
+
+class _Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: str
-    precision: Precision = "auto"
-    tokenizer: str | None = None
-    ctx_size: PositiveInt | None = None
-    gpu_layers: NonNegativeInt | Literal["auto", "all"] = "auto"
-    threads: PositiveInt | None = None
-    threads_batch: PositiveInt | None = None
-    batch_size: PositiveInt | None = None
-    ubatch_size: PositiveInt | None = None
-    parallel: PositiveInt | None = None
-    cont_batching: bool = True
-    cpu_moe: bool = False
-    n_cpu_moe: NonNegativeInt | None = None
-    tensor_split: tuple[float, ...] | None = None
-    split_mode: SplitMode | None = None
-    flash_attn: Literal["on", "off", "auto"] = "auto"
-    cache_type_k: KvType | None = None
-    cache_type_v: KvType | None = None
-    cache_ram: ByteSize | None = None
-    page_from_disk: bool = False
-    pooling: Pooling | None = None
-    truncate: bool = False
-    chat_template: Path | None = None
-    speculate: bool = True
-    target_gap_ms: PositiveInt | None = None
+
+class ModelOptions(_Options):
+    """One entry of models.yaml. As a flag, a field holds for every model."""
+
+    model: str = Field(min_length=1)
+    precision: Annotated[
+        Precision, AnyCase, Flag("Number format of the weights; auto takes the best that fits.", "TYPE")
+    ] = "auto"
+    tokenizer: Annotated[
+        str | None, Flag("Folder or repository with the tokenizer of a lone safetensors file.", "REF")
+    ] = None
+    ctx_size: Annotated[
+        Tokens, _auto_for("0"), Flag("Tokens in the KV pool, which all requests share.", "N", ("-c",))
+    ] = None
+    gpu_layers: Annotated[
+        NonNegativeInt | Literal["auto", "all"],
+        _auto_for("-1", means="auto"),
+        Flag("Layers on the GPU: a number, auto or all.", "N", ("-ngl", "--n-gpu-layers")),
+    ] = "auto"
+    threads: Annotated[Threads, Flag("Threads for a step of one token.", "N", ("-t",))] = None
+    threads_batch: Annotated[Threads, Flag("Threads for a step of several tokens.", "N", ("-tb",))] = None
+    batch_size: Annotated[Tokens, Flag("Most tokens in one step.", "N", ("-b",))] = None
+    ubatch_size: Annotated[Tokens, Flag("Most tokens that the kernels take at once.", "N", ("-ub",))] = None
+    parallel: Annotated[
+        PositiveInt | None, _auto_for("-1"), Flag("Requests that run at once.", "N", ("-np",))
+    ] = None
+    cont_batching: Annotated[bool, Flag("Let requests join a running batch.", also=("-cb/-nocb",))] = True
+    cpu_moe: Annotated[bool, Flag("Keep all experts on the CPU.", also=("-cmoe",))] = False
+    n_cpu_moe: Annotated[
+        NonNegativeInt | None, Flag("Keep the experts of the first N layers on the CPU.", "N", ("-ncmoe",))
+    ] = None
+    tensor_split: Annotated[
+        Annotated[tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...], CommaSeparated] | None,
+        AfterValidator(_has_a_share),
+        Flag("Each device's share of the layers, as in 3,1.", "N,N", ("-ts",)),
+    ] = None
+    split_mode: Annotated[
+        SplitMode | None, _auto_for(), Flag("How to spread a model over several devices.", "MODE", ("-sm",))
+    ] = None
+    flash_attn: Annotated[
+        Literal["on", "off", "auto"], BeforeValidator(_on_or_off), Flag("Flash attention.", "MODE", ("-fa",))
+    ] = "auto"
+    cache_type_k: Annotated[CacheType, Flag("Number format of cached keys.", "TYPE", ("-ctk",))] = None
+    cache_type_v: Annotated[CacheType, Flag("Number format of cached values.", "TYPE", ("-ctv",))] = None
+    cache_ram: Annotated[
+        Size | None, Flag("RAM for prompts that the KV pool has evicted; 0 keeps none.", "SIZE", ("-cram",))
+    ] = None
+    page_from_disk: Annotated[bool, Flag("Serve a model larger than RAM from disk, slowly.")] = False
+    pooling: Annotated[
+        Pooling | None, _auto_for(), Flag("How token vectors become one embedding.", "KIND")
+    ] = None
+    truncate: Annotated[bool, Flag("Cut embedding inputs that are too long instead of refusing them.")] = (
+        False
+    )
+    chat_template: Annotated[
+        FilePath | None,
+        Flag("Jinja file to use instead of the model's template.", "FILE", ("--chat-template-file",)),
+    ] = None
+    speculate: Annotated[bool, Flag("Draft tokens from repeats in the text, where that pays.")] = True
+    target_gap_ms: Annotated[
+        PositiveInt | None, Flag("Longest pause that a new prompt should cause in running streams.", "MS")
+    ] = None
 
 
-class RpcWorker(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class RpcWorker(_Options):
     endpoint: str
-    budget: ByteSize | None = None
+    budget: Size | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        match = re.fullmatch(r"([\w.-]+):(\d{1,5})(?:=(.+))?", value)
+        if match is None or not 0 < int(match[2]) < 65_536:
+            raise ValueError(
+                f"should be host:port or host:port=SIZE, as in 10.0.0.2:{DEFAULT_WORKER_PORT}=8GiB"
+            )
+        return {"endpoint": f"{match[1]}:{match[2]}", "budget": match[3]}
 
 
-class MachineOptions(BaseModel):
+class MachineOptions(_Options):
     """Shared by all the models of one server."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    ram: Annotated[Size | None, Flag("Most RAM to use, as in 16GB or 16GiB.", "SIZE")] = None
+    vram: Annotated[
+        Annotated[tuple[Size, ...], CommaSeparated] | None,
+        Flag("Most memory to use on each GPU.", "SIZE,..."),
+    ] = None
+    rpc: Annotated[
+        tuple[RpcWorker, ...],
+        CommaSeparated,
+        Flag(
+            "Workers to use as devices, each with an optional budget.", "HOST:PORT=SIZE,...", repeatable=True
+        ),
+    ] = ()
+    calibrate: Annotated[bool, Flag("Time a few settings on the real model when it is first served.")] = True
 
-    ram: ByteSize | None = None
-    vram: tuple[ByteSize, ...] | None = None
-    rpc: tuple[RpcWorker, ...] = ()
-    calibrate: bool = True
+    @model_validator(mode="after")
+    def _workers_differ(self) -> Self:
+        # A worker serves one connection at a time, so the second would wait for the first for ever.
+        if len({worker.endpoint for worker in self.rpc}) < len(self.rpc):
+            raise ValueError("--rpc names one worker twice")
+        return self
+
+
+class ServerOptions(_Options):
+    """How the HTTP server listens, and whom it lets in."""
+
+    host: Annotated[str, Flag("Address to listen on.", "HOST")] = "127.0.0.1"
+    port: Annotated[Port, Flag("Port to listen on; 0 takes a free one.", "PORT")] = 8080
+    api_key: Annotated[
+        tuple[str, ...], CommaSeparated, Flag("A key that clients must send.", "KEY", repeatable=True)
+    ] = Field((), repr=False)
+    api_key_file: Annotated[Path | None, Flag("File of keys, one a line.", "FILE")] = None
+    allow_no_key: Annotated[bool, Flag("Listen beyond loopback without a key.")] = False
+    allow_origin: Annotated[
+        tuple[str, ...],
+        CommaSeparated,
+        Flag("A web origin that may call; * for all.", "ORIGIN", repeatable=True),
+    ] = ()
+    allow_host: Annotated[
+        tuple[str, ...],
+        CommaSeparated,
+        Flag("A host name that clients without a key may use; * for all.", "NAME", repeatable=True),
+    ] = ()
+    max_body_size: Annotated[Size, Field(gt=0), Flag("Largest request body.", "SIZE")] = ByteSize(32 * 2**20)
+    sse_keep_alive: Annotated[
+        Seconds, Flag("Time between keep-alives on a silent stream; 0 sends none.", "SECONDS")
+    ] = 15
+    shutdown_grace: Annotated[
+        Seconds, Flag("Time that running requests get to finish after SIGTERM or Ctrl-C.", "SECONDS")
+    ] = 25
+    log_format: Annotated[Literal["text", "json"], AnyCase, Flag("Format of the log.", "FORMAT")] = "text"
