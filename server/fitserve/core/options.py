@@ -98,6 +98,30 @@ class _Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+class Selection(_Options):
+    """Which models to serve."""
+
+    model: Annotated[
+        tuple[str, ...],
+        Flag(
+            "A GGUF file, a folder, org/repo, org/repo:QUANT or a name in models.yaml. Repeat it for several.",
+            "REF",
+            ("-m", "-hf"),
+            repeatable=True,
+        ),
+    ] = ()
+    alias: Annotated[
+        tuple[str, ...],
+        Flag("The name that clients ask for; one for each model.", "NAME", ("-a",), repeatable=True),
+    ] = ()
+    config: Annotated[
+        Path | None,
+        Flag(
+            "File of models and settings. Without it or --model: ./models.yaml, else a packaged one.", "FILE"
+        ),
+    ] = None
+
+
 class ModelOptions(_Options):
     """One entry of models.yaml. As a flag, a field holds for every model."""
 
@@ -231,3 +255,20 @@ class ServerOptions(_Options):
         Seconds, Flag("Time that running requests get to finish after SIGTERM or Ctrl-C.", "SECONDS")
     ] = 25
     log_format: Annotated[Literal["text", "json"], AnyCase, Flag("Format of the log.", "FORMAT")] = "text"
+
+
+def flags_of(options: type[BaseModel]) -> dict[str, Flag]:
+    fields = options.model_fields.items()
+    return {name: item for name, field in fields for item in field.metadata if isinstance(item, Flag)}
+
+
+def flag_spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_spelling(name: str) -> str:
+    return "FITSERVE_" + name.upper()
+
+
+# Every setting that may stand at the top level of models.yaml.
+ALL_FLAGS = flags_of(ModelOptions) | flags_of(MachineOptions) | flags_of(ServerOptions)

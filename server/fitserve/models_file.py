@@ -1,0 +1,145 @@
+"""Reads models.yaml. Its values stay text, as flags do, and `settings` checks both alike."""
+
+import os
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from fitserve.core.errors import SettingsError
+from fitserve.core.options import ALL_FLAGS, ModelOptions
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelsFile:
+    path: Path
+    # The top-level settings, and each model's own, by field name.
+    shared: dict[str, Any] = field(default_factory=dict)
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Keeps `on`, `007` and `3.10` as typed, and refuses a repeated key, which YAML would let win."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def default_models_file() -> Path:
+    local = Path("models.yaml")
+    return local if local.exists() else Path(__file__).with_name("models.yaml")
+
+
+def read_models_file(path: Path) -> ModelsFile:
+    document = _parse(path)
+    if not isinstance(document, dict):
+        raise SettingsError(f"{path}: expected `models:` with an indented name for each model below it.")
+    if (version := document.get("version") or str(FORMAT_VERSION)) not in ("1", "1.0"):
+        raise SettingsError(
+            f"{path}: version {version} is not known; this fitserve reads version {FORMAT_VERSION}."
+        )
+    shared = _read_keys(document, ["version", "models", *ALL_FLAGS], path, "")
+    shared.pop("version", None)
+    entries = shared.pop("models", {})
+    if not isinstance(entries, dict):
+        raise SettingsError(f"{path}: `models` should map each name to its model, as in `chat: org/repo`.")
+    models = {str(name): _read_entry(entry, path, f"models.{name}") for name, entry in entries.items()}
+    return ModelsFile(path, shared, models)
+
+
+def _parse(path: Path) -> Any:
+    try:
+        with path.open("rb") as stream:
+            return yaml.load(stream, _TextLoader)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        raise SettingsError(
+            f"{path} is not UTF-8 text at position {error.position}. Save it as UTF-8."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = str(error.problem)
+        if "'\\t'" in problem:
+            problem = "YAML takes spaces here, not a tab"
+        elif "escape" in problem:
+            problem += "; write a Windows path without double quotes"
+        raise SettingsError(f"{path}{line}: {problem}.") from None
+    except RecursionError:
+        raise SettingsError(f"{path} is nested too deeply.") from None
+
+
+def _read_entry(entry: Any, path: Path, where: str) -> dict[str, Any]:
+    written = entry if isinstance(entry, dict) else {"model": entry}
+    values = _read_keys(written, ModelOptions.model_fields, path, f" in {where}")
+    if "model" not in values:
+        raise SettingsError(f"{path}: {where} needs `model:` with a GGUF file, a folder or org/repo.")
+    return values
+
+
+def _read_keys(written: Mapping[Any, Any], known: Collection[str], path: Path, where: str) -> dict[str, Any]:
+    values = {}
+    for key, value in written.items():
+        name = _field_name(str(key))
+        if name not in known:
+            raise SettingsError(f"{path}: unknown key {key!r}{where}. {_advice(name, known)}")
+        if name in values:
+            raise SettingsError(f"{path}: {name} is given twice{where}.")
+        if value is not None:
+            values[name] = _anchor(name, value, path.absolute().parent)
+    return values
+
+
+def _field_name(key: str) -> str:
+    """A key may be spelled like any form of its flag: `ctx-size`, `n_gpu_layers`, `ngl`."""
+    dashed = key.lower().replace("_", "-").lstrip("-")
+    for name, flag in ALL_FLAGS.items():
+        if dashed in (spelling.split("/")[0].lstrip("-") for spelling in flag.also):
+            return name
+    return dashed.replace("-", "_")
+
+
+def _advice(name: str, known: Collection[str]) -> str:
+    if name in ALL_FLAGS:
+        return "It holds for the whole server, so move it to the top level."
+    if name in ("n_ctx", "context", "context_length", "context_size", "max_model_len", "num_ctx"):
+        return "Did you mean 'ctx_size'?"
+    if name in ("path", "file", "repo", "name") and "model" in known:
+        return "Did you mean 'model'?"
+    if close := get_close_matches(name, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    if "models" in known:
+        return "A model's name belongs under `models:`, indented; `serve --help` lists the settings."
+    return "`serve --help` lists the settings."
+
+
+def _anchor(name: str, value: Any, folder: Path) -> Any:
+    """Paths are relative to the file. A reference that is no path there names a repository."""
+    if not isinstance(value, str) or name not in ("model", "tokenizer", "chat_template", "api_key_file"):
+        return value
+    text = value.replace("\\", "/")
+    path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
+    is_path = (
+        name in ("chat_template", "api_key_file")
+        or text.startswith((".", "/", "~"))
+        or text.lower().endswith((".gguf", ".safetensors"))
+        or os.path.exists(path)  # noqa: PTH110 (Path's raises for a name that is too long)
+    )
+    return str(path) if is_path else value

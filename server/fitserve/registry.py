@@ -1,0 +1,216 @@
+"""Lends models to requests, and keeps as many of them loaded as fit together."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+from fitserve.core.errors import FitserveError, ModelNotFound, Unavailable
+from fitserve.core.plan import Plan, Task
+from fitserve.core.serving import EngineStats, Health, ModelStatus, ServedModel
+
+log = logging.getLogger(__name__)
+
+# Long enough to carry a request over the restart of a small model.
+START_WAIT_SECONDS = 10.0
+# How long a request waits for others to finish with the models that must make way for its own.
+ROOM_WAIT_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A model in memory."""
+
+    model: ServedModel
+    stats: Callable[[], EngineStats]
+    unload: Callable[[], Awaitable[None]]
+
+
+@dataclass(eq=False)
+class _Slot:
+    name: str
+    plan: Plan
+    resident: Resident | None = None
+    leases: int = 0
+    last_used: float = 0.0
+    # Chosen to make way. New requests wait, or a busy model would keep the other out for ever.
+    leaving: bool = False
+    waiters: list[asyncio.Future[None]] = field(default_factory=list)
+
+
+class ModelRegistry:
+    """The server's `ModelSource`. It lives on the event loop, and one model loads or unloads at a time."""
+
+    def __init__(
+        self,
+        load: Callable[[str, Plan], Awaitable[Resident]],
+        fit_together: Callable[[Sequence[Plan]], bool],
+        is_stuck: Callable[[], bool],
+    ) -> None:
+        self._load = load
+        self._fit_together = fit_together
+        self._is_stuck = is_stuck
+        self._slots: dict[str, _Slot] = {}
+        self._started = asyncio.Event()
+        self._stopping = False
+        self._turn = asyncio.Lock()
+        self._released = asyncio.Event()
+        self._admissions: set[asyncio.Task[None]] = set()
+        # Why the start is held up, if it is. Requests are then refused at once.
+        self.obstacle: str | None = None
+        # Set once a request has ended without taking the process down.
+        self.has_served = asyncio.Event()
+
+    async def start(self, plans: Mapping[str, Plan]) -> None:
+        """Load, in order, the models that fit beside those before them. The rest load on demand."""
+        self.obstacle = None
+        self._slots = {name: _Slot(name, plan) for name, plan in plans.items()}
+        async with self._turn:
+            for slot in self._slots.values():
+                if self._fits(slot, self._loaded()):
+                    slot.resident = await self._load(slot.name, slot.plan)
+                else:
+                    log.info("%s does not fit beside the others, so it loads on demand.", slot.name)
+        self._started.set()
+
+    def refuse_new_requests(self) -> None:
+        self._stopping = True
+
+    async def close(self) -> None:
+        self.refuse_new_requests()
+        async with self._turn:
+            for slot in self._loaded():
+                await self._unload(slot)
+
+    @asynccontextmanager
+    async def lease(self, name: str | None, task: Task | None) -> AsyncIterator[ServedModel]:
+        if not self._started.is_set():
+            await self._wait_for_start()
+        if self._stopping:
+            raise Unavailable("The server is stopping.")
+        slot = self._find(name, task)
+        await self._acquire(slot)
+        try:
+            assert slot.resident is not None
+            yield slot.resident.model
+            self.has_served.set()
+        finally:
+            self._release(slot)
+
+    def statuses(self) -> Sequence[ModelStatus]:
+        return [
+            ModelStatus(slot.name, slot.plan, slot.resident.stats() if slot.resident else None)
+            for slot in self._slots.values()
+        ]
+
+    def health(self) -> Health:
+        if self._stopping:
+            return "stopping"
+        if not self._started.is_set():
+            return "loading"
+        return "stuck" if self._is_stuck() else "ok"
+
+    async def _wait_for_start(self) -> None:
+        if self.obstacle is None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._started.wait(), START_WAIT_SECONDS)
+        if not self._started.is_set():
+            raise Unavailable(self.obstacle or "The model is still loading. Try again shortly.")
+
+    def _find(self, name: str | None, task: Task | None) -> _Slot:
+        slots = list(self._slots.values())
+        if not name or len(slots) == 1:
+            return next((slot for slot in slots if slot.plan.task == task), slots[0])
+        if name not in self._slots:
+            raise ModelNotFound(
+                f"The model {name[:200]!r} does not exist. This server has: {', '.join(self._slots)}.",
+                "model",
+                "model_not_found",
+            )
+        return self._slots[name]
+
+    async def _acquire(self, slot: _Slot) -> None:
+        if slot.resident is not None and not slot.leaving:
+            slot.leases += 1
+            return
+        waiter = asyncio.get_running_loop().create_future()
+        slot.waiters.append(waiter)
+        if len(slot.waiters) == 1:
+            # A task of its own, so that a client that hangs up cannot leave a load half done.
+            admission = asyncio.create_task(self._admit(slot))
+            self._admissions.add(admission)
+            admission.add_done_callback(self._admissions.discard)
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            if not waiter.cancelled() and waiter.exception() is None:
+                self._release(slot)
+            raise
+
+    def _release(self, slot: _Slot) -> None:
+        slot.leases -= 1
+        slot.last_used = time.monotonic()
+        self._released.set()
+
+    async def _admit(self, slot: _Slot) -> None:
+        """Load a model and lease it to all who wait for it, before the next load can unload it again."""
+        async with self._turn:
+            problem = None
+            try:
+                if slot.resident is None and not all(waiter.done() for waiter in slot.waiters):
+                    await self._make_room(slot)
+                    slot.resident = await self._load(slot.name, slot.plan)
+                    log.info("Loaded %s on demand.", slot.name)
+            except Exception as error:
+                problem = f"The model {slot.name!r} cannot be loaded now: {error}"
+                log.error("%s", problem, exc_info=not isinstance(error, FitserveError))
+            waiters, slot.waiters = slot.waiters, []
+            for waiter in waiters:
+                if waiter.done():
+                    continue
+                if problem is None:
+                    slot.leases += 1
+                    waiter.set_result(None)
+                else:
+                    waiter.set_exception(Unavailable(problem))
+
+    async def _make_room(self, slot: _Slot) -> None:
+        leaving = self._choose_leaving(slot)
+        for other in leaving:
+            other.leaving = True
+        try:
+            async with asyncio.timeout(ROOM_WAIT_SECONDS):
+                while any(other.leases for other in leaving):
+                    self._released.clear()
+                    await self._released.wait()
+        except TimeoutError:
+            busy = ", ".join(other.name for other in leaving if other.leases)
+            raise Unavailable(f"its memory is in use by {busy}.") from None
+        else:
+            for other in leaving:
+                await self._unload(other)
+                log.info("Unloaded %s to make room for %s.", other.name, slot.name)
+        finally:
+            for other in leaving:
+                other.leaving = False
+
+    def _choose_leaving(self, slot: _Slot) -> list[_Slot]:
+        """Busy models have the first claim to stay, then the most recently used."""
+        staying: list[_Slot] = []
+        leaving: list[_Slot] = []
+        for other in sorted(self._loaded(), key=lambda each: (each.leases > 0, each.last_used), reverse=True):
+            (staying if self._fits(slot, [*staying, other]) else leaving).append(other)
+        return leaving
+
+    def _fits(self, slot: _Slot, others: Sequence[_Slot]) -> bool:
+        return not others or self._fit_together([slot.plan, *(other.plan for other in others)])
+
+    def _loaded(self) -> list[_Slot]:
+        return [slot for slot in self._slots.values() if slot.resident is not None]
+
+    async def _unload(self, slot: _Slot) -> None:
+        resident, slot.resident = slot.resident, None
+        assert resident is not None
+        await resident.unload()

@@ -1,0 +1,211 @@
+"""Joins what the user asked for: flags win over the environment, and that over models.yaml."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fitserve.core.errors import SettingsError
+from fitserve.core.options import (
+    ALL_FLAGS,
+    MachineOptions,
+    ModelOptions,
+    Selection,
+    ServerOptions,
+    flag_spelling,
+    variable_spelling,
+)
+from fitserve.models_file import ModelsFile, default_models_file, read_models_file
+
+log = logging.getLogger(__name__)
+
+Options = TypeVar("Options", bound=BaseModel)
+
+_NAMES = (*Selection.model_fields, *ALL_FLAGS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: dict[str, ModelOptions]
+    machine: MachineOptions
+    server: ServerOptions
+
+
+@dataclass(frozen=True)
+class _Given:
+    value: Any
+    # As the user wrote it, for messages: `--ctx-size`, `FITSERVE_CTX_SIZE` or a key of a file.
+    source: str
+
+
+_Layer = dict[str, _Given]
+
+
+def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
+    """`flags` go by field name; None is a flag that was not given."""
+    from_flags, from_environment = _flag_layer(flags), _environment_layer(environ)
+    if "model" in from_flags or "config" in from_flags:
+        from_environment.pop("model", None)
+    given = from_environment | from_flags
+    selection = _validate(Selection, given)
+    given.pop("model", None)
+
+    file = _models_file(selection)
+    shared = _file_layer(file.shared, f"{file.path}: ") if file else {}
+    entries = _entries(selection, file)
+    names = _names(selection, [name for name, _ in entries])
+    return Settings(
+        {
+            name: _validate(ModelOptions, shared | own | given)
+            for name, (_, own) in zip(names, entries, strict=True)
+        },
+        _validate(MachineOptions, shared | given),
+        _validate(ServerOptions, shared | given),
+    )
+
+
+def with_keys_from_file(server: ServerOptions) -> ServerOptions:
+    """Only serving reads the key file, so that `serve plan` works for those who may not."""
+    path = server.api_key_file
+    keys = server.api_key
+    if path is not None:
+        try:
+            lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
+        except OSError as error:
+            raise SettingsError(f"Cannot read the key file {path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise SettingsError(f"The key file {path} is not UTF-8 text. Save it as UTF-8.") from None
+        from_file = [line for line in lines if line and not line.startswith("#")]
+        if not from_file:
+            raise SettingsError(f"The key file {path} holds no key. Write one key a line.")
+        keys = (*keys, *from_file)
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise SettingsError(
+            "An API key holds a character that clients cannot send in a header. Use plain ASCII."
+        )
+    return server.model_copy(update={"api_key": keys, "api_key_file": None})
+
+
+def _flag_layer(flags: Mapping[str, Any]) -> _Layer:
+    layer = {}
+    for name, value in flags.items():
+        if name not in _NAMES:
+            close = get_close_matches(name, _NAMES, n=1)
+            raise SettingsError(
+                f"Unknown setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+            )
+        if value is None:
+            continue
+        if name in ("model", "alias"):
+            value = [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+        layer[name] = _Given(value, flag_spelling(name))
+    return layer
+
+
+def _environment_layer(environ: Mapping[str, str]) -> _Layer:
+    names = {variable_spelling(name): name for name in _NAMES}
+    layer = {}
+    for variable, text in environ.items():
+        value = text.strip()
+        # Compose sets a variable to nothing when its own is unset.
+        if not variable.startswith("FITSERVE_") or variable == "FITSERVE_CACHE_DIR" or not value:
+            continue
+        name = names.get(variable)
+        if name is None:
+            if close := get_close_matches(
+                variable.removeprefix("FITSERVE_").lower(), _NAMES, n=1, cutoff=0.8
+            ):
+                log.warning("Ignoring %s. Did you mean %s?", variable, variable_spelling(close[0]))
+        elif name == "port" and "://" in value:
+            log.warning(
+                "Ignoring %s=%s, which Kubernetes sets for a service named fitserve.", variable, value
+            )
+        elif name in ("model", "alias"):
+            layer[name] = _Given([item.strip() for item in value.split(",") if item.strip()], variable)
+        else:
+            layer[name] = _Given(value, variable)
+    return layer
+
+
+def _file_layer(values: Mapping[str, Any], prefix: str) -> _Layer:
+    return {name: _Given(value, prefix + name) for name, value in values.items()}
+
+
+def _models_file(selection: Selection) -> ModelsFile | None:
+    """A file that was not asked for counts only when it supplies a model."""
+    if selection.config is not None:
+        return read_models_file(selection.config)
+    if not selection.model:
+        return read_models_file(default_models_file())
+    names = [reference for reference in selection.model if not _is_file_or_repository(reference)]
+    if names and (file := read_models_file(default_models_file())).models.keys() & names:
+        return file
+    return None
+
+
+def _is_file_or_repository(reference: str) -> bool:
+    return bool(re.search(r"[/\\]|\.(gguf|safetensors)$", reference, re.IGNORECASE))
+
+
+def _entries(selection: Selection, file: ModelsFile | None) -> list[tuple[str, _Layer]]:
+    named = {}
+    if file is not None:
+        named = {name: _file_layer(own, f"{file.path}: models.{name}.") for name, own in file.models.items()}
+        if not named and not selection.model:
+            raise SettingsError(f"{file.path} names no model. List one under `models:`, or pass --model.")
+    return [
+        (reference, named[reference])
+        if reference in named
+        else (_name_of(reference), {"model": _Given(reference, "--model")})
+        for reference in selection.model or named
+    ]
+
+
+def _name_of(reference: str) -> str:
+    """A repository goes by its reference; a file or folder by its own name, so that no path shows."""
+    is_file = reference.lower().endswith((".gguf", ".safetensors"))
+    if not is_file and not os.path.exists(reference):  # noqa: PTH110 (Path's raises for a name that is too long)
+        return reference
+    name = Path(os.path.abspath(reference)).name  # noqa: PTH100 (a link keeps its own name)
+    return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors)$", "", name, flags=re.IGNORECASE) or name
+
+
+def _names(selection: Selection, own_names: list[str]) -> list[str]:
+    names = list(selection.alias) or own_names
+    if len(names) != len(own_names):
+        raise SettingsError(f"Give one --alias for each model, in order: {', '.join(own_names)}.")
+    if selection.alias and not all(names):
+        raise SettingsError("--alias needs a name.")
+    for name in names:
+        if names.count(name) > 1:
+            raise SettingsError(f"Two models would be named {name!r}. Give each its own --alias.")
+    return names
+
+
+def _validate(options: type[Options], layer: _Layer) -> Options:
+    try:
+        return options(**{name: given.value for name, given in layer.items() if name in options.model_fields})
+    except ValidationError as failure:
+        errors = failure.errors()
+        place = errors[0]["loc"][:1]
+        # A field that takes one of several types reports an error for each.
+        wants = dict.fromkeys(_plain(error["msg"]) for error in errors if error["loc"][:1] == place)
+        problem = " or ".join(wants).replace("or should be ", "or ")
+        if not place:
+            raise SettingsError(f"{problem}.") from None
+        given = layer[str(place[0])]
+        shown = ",".join(map(str, given.value)) if isinstance(given.value, list) else given.value
+        value = "the value" if place[0] == "api_key" else repr(shown)[:120]
+        raise SettingsError(f"{given.source}: {value} {problem}.") from None
+
+
+def _plain(message: str) -> str:
+    """Pydantic's sentence, made to follow the value."""
+    message = re.sub(r"^(Value error, |Input |String |Path )|, unable to .*", "", message)
+    return message.replace("a valid integer", "a whole number").replace("a valid boolean", "true or false")
