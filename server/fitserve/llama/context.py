@@ -1,0 +1,166 @@
+"""A llama.cpp context: the KV pool, the compute buffers and one batch. One thread uses it at a time."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.core.errors import EngineError
+from fitserve.core.plan import LlamaSettings, Pooling
+from fitserve.llama.library import native, transcript
+from fitserve.llama.model import Model, load_failure
+
+_KV_TYPES = {
+    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30,
+}  # fmt: skip
+_POOLINGS: dict[Pooling, int] = {"mean": 1, "cls": 2, "last": 3}
+_NO_POOLING, _RANK_POOLING = 0, 4
+_NO_ROOM = 1
+
+
+def pooling_of(model: Model, settings: LlamaSettings) -> Pooling:
+    own = model.metadata(f"{model.architecture}.pooling_type")
+    return settings.pooling or next((name for name, code in _POOLINGS.items() if str(code) == own), "mean")
+
+
+class Context:
+    """Raises as `Model` does."""
+
+    def __init__(self, model: Model, settings: LlamaSettings) -> None:
+        self.model = model
+        # An encoder's token vectors cost nothing, so we pool them ourselves and can also return them.
+        # For a decoder llama.cpp would then compute logits for every token.
+        self.yields_token_vectors = settings.task != "rerank" and model.reads_both_ways
+        params = native.llama_context_default_params()
+        params.n_ctx = settings.n_ctx
+        params.n_batch = settings.n_batch
+        params.n_ubatch = settings.n_ubatch
+        params.n_seq_max = settings.n_seq_max
+        params.n_threads = settings.n_threads
+        params.n_threads_batch = settings.n_threads_batch
+        params.flash_attn_type = int(settings.flash_attn)
+        params.type_k = _KV_TYPES[settings.type_k]
+        params.type_v = _KV_TYPES[settings.type_v]
+        params.kv_unified = True
+        params.swa_full = False
+        params.no_perf = True
+        if settings.task == "generate":
+            params.n_outputs_max = max(settings.n_outputs_max, settings.n_seq_max)
+            params.pooling_type = _NO_POOLING
+        else:
+            params.embeddings = True
+            params.pooling_type = self._native_pooling(settings)
+        with transcript() as logged:
+            self.handle: Any = native.llama_init_from_model(model.handle, params)
+        if not self.handle:
+            raise load_failure(settings.path, logged)
+        self.memory: Any = native.llama_get_memory(self.handle)
+        # llama.cpp adjusts these.
+        self.n_ctx: int = native.llama_n_ctx(self.handle)
+        self.n_batch: int = native.llama_n_batch(self.handle)
+        self.n_ubatch: int = native.llama_n_ubatch(self.handle)
+        self.n_seq_max = settings.n_seq_max
+        self.n_outputs_max: int = params.n_outputs_max or self.n_batch
+        self.native_seconds = 0.0
+        self._vocabulary_size = model.vocabulary_size
+        self.batch = Batch(self.n_batch, self.n_seq_max)
+
+    def _native_pooling(self, settings: LlamaSettings) -> int:
+        if settings.task == "rerank":
+            return _RANK_POOLING
+        return _NO_POOLING if self.yields_token_vectors else _POOLINGS[pooling_of(self.model, settings)]
+
+    def close(self) -> None:
+        if self.handle:
+            native.llama_free(self.handle)
+            self.handle = self.memory = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def decode(self) -> None:
+        self._compute(native.llama_decode)
+
+    def encode(self) -> None:
+        self._compute(native.llama_encode)
+
+    def _compute(self, call: Any) -> None:
+        started = time.perf_counter()
+        status = call(self.handle, self.batch.struct)
+        native.llama_synchronize(self.handle)
+        self.native_seconds += time.perf_counter() - started
+        if status:
+            cause = "the KV pool has no room" if status == _NO_ROOM else f"status {status}"
+            raise EngineError(f"llama.cpp could not compute a batch: {cause}.")
+
+    def logits(self, rows: int) -> NDArray[np.float32]:
+        """A view, in batch order, that the next computation overwrites."""
+        return float_view(native.llama_get_logits(self.handle), rows, self._vocabulary_size)
+
+    def clear(self) -> None:
+        native.llama_memory_clear(self.memory, False)
+
+    def set_threads(self, for_one_token: int, for_batches: int) -> None:
+        native.llama_set_n_threads(self.handle, for_one_token, for_batches)
+
+
+def float_view(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:
+    memory = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(memory, np.float32).reshape(rows, width)
+
+
+class Batch:
+    """A `llama_batch` over numpy arrays, so that a run of tokens is added without a Python loop."""
+
+    def __init__(self, capacity: int, sequences: int) -> None:
+        self._tokens = np.zeros(capacity, np.int32)
+        self._positions = np.zeros(capacity, np.int32)
+        self._wants_output = np.zeros(capacity, np.int8)
+        self._ones = np.ones(capacity, np.int32)
+        # Each row points at its sequence's entry in this table of ids.
+        self._ids = np.arange(sequences, dtype=np.int32)
+        self._id_addresses = (self._ids.ctypes.data + self._ids.itemsize * np.arange(sequences)).tolist()
+        self._id_pointers = np.zeros(capacity, np.uintp)
+        self._counting = np.arange(capacity, dtype=np.int32)
+        self._vectors: NDArray[np.float32] | None = None
+        integers = ctypes.POINTER(ctypes.c_int32)
+        self._token_pointer = self._tokens.ctypes.data_as(integers)
+        self.struct = native.llama_batch(
+            token=self._token_pointer,
+            pos=self._positions.ctypes.data_as(integers),
+            n_seq_id=self._ones.ctypes.data_as(integers),
+            seq_id=self._id_pointers.ctypes.data_as(ctypes.POINTER(integers)),
+            logits=self._wants_output.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def clear(self) -> None:
+        self.struct.n_tokens = 0
+        if self._vectors is not None:
+            self.struct.token, self.struct.embd, self._vectors = self._token_pointer, None, None
+
+    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
+        """The last `outputs` of these tokens yield logits or vectors."""
+        start = self.struct.n_tokens
+        end = start + len(tokens)
+        self._tokens[start:end] = tokens
+        self._positions[start:end] = self._counting[: end - start] + position
+        self._id_pointers[start:end] = self._id_addresses[sequence]
+        self._wants_output[start : end - outputs] = 0
+        self._wants_output[end - outputs : end] = 1
+        self.struct.n_tokens = end
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        return self._tokens[: self.struct.n_tokens]
+
+    def replace_tokens(self, vectors: NDArray[np.float32]) -> None:
+        """Feed one input vector per row in place of its token's own."""
+        self._vectors = vectors
+        self.struct.token = None
+        self.struct.embd = vectors.ctypes.data_as(ctypes.POINTER(ctypes.c_float))

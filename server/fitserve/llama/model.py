@@ -1,0 +1,97 @@
+"""A model's weights and metadata in llama.cpp."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from fitserve.core.errors import AllocationError, FitserveError, ModelError
+from fitserve.core.plan import LlamaSettings
+from fitserve.llama.library import Transcript, native, transcript
+from fitserve.llama.placement import place
+
+_SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
+_LOAD_MODES = {"none": 0, "mmap": 1}
+_OUT_OF_MEMORY = re.compile(r"out of memory|(failed|unable) to alloc|bad_alloc|insufficient memory", re.I)
+
+
+class Model:
+    """Raises `ModelError`, or `AllocationError` when memory ran out. A dry run reads no weights."""
+
+    def __init__(self, settings: LlamaSettings, *, dry_run: bool = False, vocab_only: bool = False) -> None:
+        self.path = settings.path
+        with transcript() as logged:
+            params = native.llama_model_default_params()
+            params.n_gpu_layers = settings.n_gpu_layers
+            params.split_mode = _SPLIT_MODES[settings.split_mode]
+            params.load_mode = _LOAD_MODES["none" if dry_run else settings.load_mode]
+            # Repacked weights are a second copy in RAM, which a model paged from disk has no room for.
+            params.use_extra_bufts = settings.load_mode == "none"
+            params.no_alloc = dry_run
+            params.vocab_only = vocab_only
+            self._placement = place(params, settings)
+            self.handle: Any = native.llama_model_load_from_file(os.fsencode(settings.path), params)
+        if not self.handle:
+            raise load_failure(settings.path, logged)
+
+    def close(self) -> None:
+        if self.handle:
+            native.llama_model_free(self.handle)
+            self.handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def metadata(self, key: str) -> str | None:
+        size = native.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
+        if size < 0:
+            return None
+        buffer = ctypes.create_string_buffer(size + 1)
+        native.llama_model_meta_val_str(self.handle, key.encode(), buffer, size + 1)
+        return buffer.value.decode(errors="replace")
+
+    @property
+    def architecture(self) -> str:
+        return self.metadata("general.architecture") or ""
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(native.llama_vocab_n_tokens(native.llama_model_get_vocab(self.handle)))
+
+    @property
+    def embedding_width(self) -> int:
+        return int(native.llama_model_n_embd_out(self.handle))
+
+    @property
+    def has_encoder(self) -> bool:
+        """True for T5, whose encoder has a call of its own. BERT is run as a decoder without memory."""
+        return bool(native.llama_model_has_encoder(self.handle))
+
+    @property
+    def reads_both_ways(self) -> bool:
+        return self.has_encoder or self.metadata(f"{self.architecture}.attention.causal") == "false"
+
+    @property
+    def keeps_every_token(self) -> bool:
+        """Whether a sequence can be cut back to any length. Windows and recurrent states forget."""
+        return not (
+            native.llama_model_is_recurrent(self.handle)
+            or native.llama_model_is_hybrid(self.handle)
+            or native.llama_model_n_swa(self.handle)
+            # These compress their older tokens, yet report no window.
+            or self.architecture.startswith("deepseek4")
+        )
+
+
+def load_failure(path: str, logged: Transcript) -> FitserveError:
+    name = Path(path).name
+    # Each line starts with the name of the function that wrote it, and the first has the root cause.
+    causes = [re.sub(r"^\w+: (error loading model: )?", "", line) for line in logged.errors]
+    for cause in causes:
+        if _OUT_OF_MEMORY.search(cause):
+            return AllocationError(f"Memory ran out while loading {name}: {cause}")
+    return ModelError(f"llama.cpp cannot load {name}: {causes[0] if causes else 'it gave no reason'}")

@@ -1,0 +1,148 @@
+"""A GGUF's vocabulary, behind the `Tokenizer` protocol."""
+
+import ctypes
+import functools
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from fitserve.core.errors import ModelError, RequestError
+from fitserve.core.plan import LlamaSettings
+from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens
+from fitserve.llama.library import native
+from fitserve.llama.model import Model
+
+_NO_VOCABULARY, _SENTENCEPIECE, _BPE = 0, 1, 2
+_UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
+
+# BPE splits words with std::regex, which recurses per character and overflows the stack on a word of
+# some 20,000. A window of text in which no word surely ends gets a cut.
+_WINDOW = 2048
+_WORD_END = re.compile(r" \S|\w[.,!?。，、]")
+_LONGEST_MARKER = 64
+
+
+def load_tokenizer(path: str | Path) -> "LlamaTokenizer":
+    """The vocabulary alone, without weights."""
+    model = Model(LlamaSettings(path=str(path)), vocab_only=True)
+    tokenizer = LlamaTokenizer(model)
+    weakref.finalize(tokenizer, model.close)
+    return tokenizer
+
+
+class LlamaTokenizer:
+    """Valid for as long as its model is open."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._vocab = native.llama_model_get_vocab(model.handle)
+        self._kind = native.llama_vocab_type(self._vocab)
+        if self._kind == _NO_VOCABULARY:
+            raise ModelError(f"{Path(model.path).name} has no vocabulary, so it cannot read text.")
+        self.vocabulary_size = model.vocabulary_size
+        self._pieces: dict[int, bytes] = {}
+        get_attributes = native.llama_vocab_get_attr
+        marked = {
+            token: attributes
+            for token in range(self.vocabulary_size)
+            if (attributes := get_attributes(self._vocab, token)) & (_UNKNOWN | _CONTROL | _USER_DEFINED)
+        }
+        self.markers: Mapping[str, int] = {
+            text: token
+            for token in marked
+            if (text := native.llama_vocab_get_text(self._vocab, token).decode(errors="replace"))
+        }
+        self.special = self._find_special(marked)
+        # SentencePiece puts a space before a text, which is wrong for a part that continues another.
+        spaced = self._kind in (_SENTENCEPIECE, _BPE) and self.piece(self._tokenize("a")[0]).startswith(b" ")
+        self._newline = self._tokenize("\n") if spaced else None
+
+    def _find_special(self, marked: Mapping[int, int]) -> SpecialTokens:
+        def role(name: str) -> int | None:
+            token = getattr(native, f"llama_vocab_{name}")(self._vocab)
+            return token if 0 <= token < self.vocabulary_size else None
+
+        bos, eos = role("bos"), role("eos")
+        around = tuple(self._tokenize("", add_special=True))
+        starts = len(around) > 1 or (around[:1] == (bos,) and native.llama_vocab_get_add_bos(self._vocab))
+        named = [role(name) for name in ("eos", "eot", "fim_pad", "fim_rep", "fim_sep")]
+        candidates = {*marked, *(token for token in named if token is not None)}
+        return SpecialTokens(
+            end_of_generation=frozenset(t for t in candidates if native.llama_vocab_is_eog(self._vocab, t)),
+            bos=bos,
+            eos=eos,
+            sep=role("sep"),
+            leading=around[:1] if starts else (),
+            trailing=around[1:] if starts else around,
+            fim_prefix=role("fim_pre"),
+            fim_suffix=role("fim_suf"),
+            fim_middle=role("fim_mid"),
+            control=frozenset(token for token, attributes in marked.items() if attributes & _CONTROL),
+        )
+
+    def encode(self, text: str, *, add_special: bool = False, parse_markers: bool = True) -> list[int]:
+        tokens: list[int] = []
+        for part in self._parts(text):
+            continues = bool(tokens) and tokens[-1] not in self.special.control
+            tokens += (self._continue if continues else self._tokenize)(part, parse_markers=parse_markers)
+        if not add_special:
+            return tokens
+        leading = self.special.leading
+        return [*(() if tuple(tokens[:1]) == leading else leading), *tokens, *self.special.trailing]
+
+    def _parts(self, text: str) -> Iterator[str]:
+        for part in text.split(TOKEN_BREAK):
+            start = 0
+            if self._kind == _BPE:
+                for end in range(_WINDOW, len(part) - _LONGEST_MARKER, _WINDOW):
+                    if not _WORD_END.search(part, end - _WINDOW, end):
+                        cut = self._outside_markers(part, end)
+                        yield part[start:cut]
+                        start = cut
+            yield part[start:]
+
+    def _outside_markers(self, text: str, near: int) -> int:
+        places = range(near, near + _LONGEST_MARKER)
+        return next((at for at in places if text[at - 1 : at + 1] not in self._marker_pairs), near)
+
+    @functools.cached_property
+    def _marker_pairs(self) -> frozenset[str]:
+        return frozenset(text[at : at + 2] for text in self.markers for at in range(len(text) - 1))
+
+    def _continue(self, text: str, *, parse_markers: bool) -> list[int]:
+        if self._newline:
+            tokens = self._tokenize("\n" + text, parse_markers=parse_markers)
+            if tokens[: len(self._newline)] == self._newline:
+                return tokens[len(self._newline) :]
+        return self._tokenize(text, parse_markers=parse_markers)
+
+    def _tokenize(self, text: str, *, add_special: bool = False, parse_markers: bool = False) -> list[int]:
+        raw = text.encode(errors="replace")
+        room = len(raw) + 8
+        while True:
+            tokens = (ctypes.c_int32 * room)()
+            count = native.llama_tokenize(self._vocab, raw, len(raw), tokens, room, add_special, parse_markers)
+            if count >= 0:
+                return tokens[:count]
+            room = -count
+
+    def piece(self, token: int) -> bytes:
+        piece = self._pieces.get(token)
+        if piece is None:
+            self._check(token)
+            size = -native.llama_token_to_piece(self._vocab, token, None, 0, 0, True)
+            buffer = ctypes.create_string_buffer(size)
+            native.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
+            piece = self._pieces[token] = buffer.raw
+        return piece
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        # llama_detokenize also "cleans" spaces before punctuation, which changes the text.
+        text = b"".join(map(self.piece, tokens)).decode(errors="replace")
+        adds_space = self._newline is not None or self._kind not in (_SENTENCEPIECE, _BPE)
+        return text.removeprefix(" ") if adds_space else text
+
+    def _check(self, token: int) -> None:
+        if not 0 <= token < self.vocabulary_size:
+            raise RequestError(f"Token id {token} is outside the vocabulary of {self.vocabulary_size}.")
