@@ -1,0 +1,75 @@
+"""The machine as the planner sees it, measured or imagined. Sizes are bytes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+# A shared GPU takes its memory from the host's RAM. A worker is another machine's device, reached by RPC.
+DeviceKind = Literal["gpu", "shared", "worker", "imagined"]
+
+
+@dataclass(frozen=True)
+class Rate:
+    """How fast a processor multiplies by a matrix of one tensor type."""
+
+    # For one token, with the matrix streamed from memory.
+    bytes_per_s: float
+    # Weights times tokens, in a large batch.
+    products_per_s: float
+
+
+@dataclass(frozen=True)
+class Kernels:
+    # By ggml's name of the tensor type. Holds f32, f16 and every type of the model being planned.
+    rates: Mapping[str, Rate]
+    # To start one operation of a graph, however small.
+    operation_seconds: float = 0.0
+    # To hand a graph over and have its result back.
+    round_trip_seconds: float = 0.0
+
+    @property
+    def bandwidth(self) -> float:
+        return max(rate.bytes_per_s for rate in self.rates.values())
+
+
+@dataclass(frozen=True)
+class FoundDevice:
+    """A device as ggml reports it."""
+
+    name: str
+    # The card's name, or a worker's endpoint.
+    description: str
+    kind: DeviceKind
+    free: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    kind: DeviceKind
+    budget: int
+    kernels: Kernels
+
+
+@dataclass(frozen=True)
+class Cores:
+    # Threads to start from, and why.
+    threads: int
+    reason: str
+    # Other counts worth timing.
+    others: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hardware:
+    # For all our processes together.
+    ram_budget: int
+    cores: Cores
+    kernels: Kernels
+    # In llama.cpp's order: workers, then this machine's GPUs.
+    devices: tuple[Device, ...] = ()
+    rpc: tuple[str, ...] = ()
+    summary: str = ""
+    notes: tuple[str, ...] = field(default=())

@@ -1,0 +1,44 @@
+"""Tells llama.cpp which device holds which layer."""
+
+import ctypes
+from ctypes import c_char_p, c_float, c_void_p
+from typing import Any
+
+from fitserve.core.errors import AllocationError
+from fitserve.core.plan import LlamaSettings
+from fitserve.llama.devices import local_gpus
+from fitserve.llama.library import bind, native
+from fitserve.llama.rpc import worker_devices
+
+# Routed experts. Shared ones end in `shexp` and stay with the attention.
+EXPERT_TENSORS = r"ffn_(gate|up|down|gate_up)_(ch)?exps"
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
+
+
+def find_devices(names: tuple[str, ...], rpc: tuple[str, ...]) -> list[int]:
+    known = worker_devices(rpc)
+    if not known.keys() >= set(names):
+        known |= local_gpus()
+    if gone := [name for name in names if name not in known]:
+        raise AllocationError(f"The plan counts on {gone[0]}, which is no longer there.")
+    return [known[name] for name in names]
+
+
+def place(params: Any, settings: LlamaSettings) -> object:
+    """Fill in a `llama_model_params`. The result must live as long as the model."""
+    # Each list ends with a null. Without a list of devices llama.cpp would take every GPU.
+    handles = find_devices(settings.devices, settings.rpc)
+    devices = (c_void_p * (len(handles) + 1))(*handles)
+    params.devices = ctypes.addressof(devices)
+    shares = (c_float * native.llama_max_devices())(*settings.tensor_split)
+    params.tensor_split = shares
+    overrides = (_Override * 2)()
+    if handles and settings.n_cpu_moe:
+        layers = "|".join(map(str, range(settings.n_cpu_moe)))
+        overrides[0].pattern = rf"^blk\.({layers})\.{EXPERT_TENSORS}".encode()
+        overrides[0].buffer_type = bind("ggml_backend_cpu_buffer_type", c_void_p)()
+        params.tensor_buft_overrides = ctypes.addressof(overrides)
+    return devices, shares, overrides
