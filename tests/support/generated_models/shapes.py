@@ -61,6 +61,8 @@ TINY = {
     ),
     "varied_heads": replace(_DENSE, architecture="deci", kv_heads=(4, 1, 2, 1)),
     "encoder": replace(_DENSE, architecture="bert", layers=2, kv_heads=4, context=512),
+    "t5": replace(_DENSE, architecture="t5", layers=2, kv_heads=4, context=512),
+    "t5_encoder": replace(_DENSE, architecture="t5encoder", layers=2, kv_heads=4, context=512),
 }
 
 # fmt: off

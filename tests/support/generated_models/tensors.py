@@ -12,6 +12,8 @@ from tests.support.generated_models.shapes import Latent, Shape
 CONVOLUTION_TAPS = 4
 SHORT_CONVOLUTION_TAPS = 3
 STATE_SIZE = 16
+POSITION_BUCKETS = 32
+T5_STACKS = {"t5": ("enc", "dec"), "t5encoder": ("enc",)}
 _ATTENTION_SHARPNESS = 2.0
 _LOGIT_SPREAD = 2.0
 _HEAD_NORMS = ("qwen3", "qwen3moe", "gemma3", "lfm2")
@@ -34,6 +36,9 @@ def time_step_rank(shape: Shape) -> int:
 
 
 def tensors_of(shape: Shape) -> Iterator[Tensor]:
+    if shape.architecture in T5_STACKS:
+        yield from _t5(shape)
+        return
     encoder = shape.architecture == "bert"
     yield from _encoder_input(shape) if encoder else _decoder_ends(shape)
     for layer in range(shape.layers):
@@ -160,6 +165,31 @@ def _encoder_layer(shape: Shape) -> Iterator[Tensor]:
         _matrix("ffn_down", shape.feed_forward, shape.width, gain=0.5),
         _norm("layer_output_norm", shape.width),
     )
+
+
+def _t5(shape: Shape) -> Iterator[Tensor]:
+    yield _matrix("token_embd", shape.width, shape.vocabulary, gain=shape.width**0.5)
+    for stack in T5_STACKS[shape.architecture]:
+        yield _norm(f"{stack}.output_norm", shape.width)
+        yield Tensor(f"{stack}.blk.0.attn_rel_b.weight", (shape.heads, POSITION_BUCKETS), spread=1.0)
+        for layer in range(shape.layers):
+            for tensor in _t5_layer(shape, ("attn", "cross_attn") if stack == "dec" else ("attn",)):
+                yield replace(tensor, name=f"{stack}.blk.{layer}.{tensor.name}", layer=layer)
+        if stack == "dec":
+            yield _matrix("output", shape.width, shape.vocabulary, gain=_LOGIT_SPREAD)
+
+
+def _t5_layer(shape: Shape, attentions: tuple[str, ...]) -> Iterator[Tensor]:
+    inner = shape.heads * shape.head_size
+    for name in attentions:
+        yield _norm(f"{name}_norm", shape.width)
+        # T5 does not scale its attention scores.
+        yield _matrix(f"{name}_q", shape.width, inner, gain=_ATTENTION_SHARPNESS / shape.head_size**0.5)
+        yield _matrix(f"{name}_k", shape.width, inner)
+        yield _matrix(f"{name}_v", shape.width, inner)
+        yield _matrix(f"{name}_o", inner, shape.width)
+    yield _norm("ffn_norm", shape.width)
+    yield from _gated("", shape.width, shape.feed_forward)
 
 
 def _biased(*weights: Tensor) -> Iterator[Tensor]:

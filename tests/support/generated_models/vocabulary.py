@@ -43,11 +43,7 @@ def add_byte_pairs(writer: GGUFWriter, size: int) -> None:
 def add_word_pieces(writer: GGUFWriter, size: int) -> None:
     """BERT's markers, single characters at a word's start and inside it, then runs of letters."""
     markers = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-    pieces = [
-        start + character for start in ("▁", "") for character in ascii_lowercase + digits + punctuation
-    ]
-    longer = (run for run in _letter_runs(word_start="▁") if len(run.lstrip("▁")) > 1)
-    pieces += islice(longer, size - len(markers) - len(pieces))
+    pieces = _pieces(size - len(markers))
     writer.add_tokenizer_model("bert")
     writer.add_token_list(markers + pieces)
     writer.add_token_types([TokenType.CONTROL] * len(markers) + [TokenType.NORMAL] * len(pieces))
@@ -57,6 +53,24 @@ def add_word_pieces(writer: GGUFWriter, size: int) -> None:
     writer.add_bos_token_id(markers.index("[CLS]"))
     writer.add_sep_token_id(markers.index("[SEP]"))
     writer.add_mask_token_id(markers.index("[MASK]"))
+
+
+def add_unigrams(writer: GGUFWriter, size: int) -> None:
+    """T5's markers, then the same pieces as BERT's."""
+    markers = {"<pad>": TokenType.CONTROL, "</s>": TokenType.CONTROL, "<unk>": TokenType.UNKNOWN}
+    pieces = ["▁", *_pieces(size - len(markers) - 1)]
+    writer.add_tokenizer_model("t5")
+    writer.add_token_list([*markers, *pieces])
+    writer.add_token_types([*markers.values()] + [TokenType.NORMAL] * len(pieces))
+    writer.add_token_scores([-1.0] * size)
+    writer.add_add_space_prefix(True)
+    writer.add_add_eos_token(True)
+
+
+def _pieces(how_many: int) -> list[str]:
+    single = [start + letter for start in ("▁", "") for letter in ascii_lowercase + digits + punctuation]
+    longer = (run for run in _letter_runs(word_start="▁") if len(run.lstrip("▁")) > 1)
+    return [*single, *islice(longer, how_many - len(single))]
 
 
 def _byte_spellings() -> list[str]:

@@ -44,6 +44,8 @@ def write_model(
     _add_sizes(writer, shape)
     if shape.architecture == "bert":
         vocabulary.add_word_pieces(writer, shape.vocabulary)
+    elif shape.architecture in tensors.T5_STACKS:
+        vocabulary.add_unigrams(writer, shape.vocabulary)
     else:
         vocabulary.add_byte_pairs(writer, shape.vocabulary)
         writer.add_chat_template(chat_template or "")
@@ -97,6 +99,9 @@ def _add_sizes(writer: GGUFWriter, shape: Shape) -> None:
             writer.add_ssm_inner_size(2 * shape.width)
             writer.add_ssm_state_size(tensors.STATE_SIZE)
             writer.add_ssm_time_step_rank(tensors.time_step_rank(shape))
+        case "t5" | "t5encoder":
+            writer.add_relative_attn_buckets_count(tensors.POSITION_BUCKETS)
+            writer.add_decoder_start_token_id(0)
         case "lfm2":
             writer.add_shortconv_l_cache(tensors.SHORT_CONVOLUTION_TAPS)
         case "granitemoe":
