@@ -1,9 +1,12 @@
 """One model, and the precisions at which it can be served. Everything here can be pickled."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+# A task's label, and how much of it is done, from 0 to 1.
+Progress = Callable[[str, float], None]
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,8 @@ class Target:
     gpu: bool = False
     # The CPU has bf16 instructions (AVX512-BF16, AMX or Arm's BF16).
     cpu_bf16: bool = False
+    # RAM and VRAM budgets together. Larger weights are not worth a dry run.
+    memory: int | None = None
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,14 @@ class Source(Protocol):
     def alternatives(self) -> Iterator[Candidate]:
         """Every precision that `--precision` could ask for, largest first."""
 
-    def header(self, candidate: Candidate) -> Path:
-        """A GGUF to dry-run: the real one if it exists, else its header with a hole for the weights."""
+    def header(self, candidate: Candidate, folder: Path) -> Path:
+        """A GGUF to dry-run: the real one if it exists, else its header with a hole for the weights.
 
-    def build(self, candidate: Candidate, threads: int) -> Path:
-        """Download and convert what is missing, with progress bars on stderr.
+        The latter is written under `folder`, which the caller removes.
+        """
+
+    def build(self, candidate: Candidate, threads: int, progress: Progress | None = None) -> Path:
+        """Download and convert what is missing. A download draws its own bar on stderr.
 
         Tensors pass through a few rows at a time, so this takes less memory than serving the result.
         """
