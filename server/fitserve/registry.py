@@ -24,6 +24,8 @@ class Resident:
     """A model in memory."""
 
     model: ServedModel
+    # Smaller than the one asked for, if that one's memory had gone.
+    plan: Plan
     stats: Callable[[], EngineStats]
     unload: Callable[[], Awaitable[None]]
 
@@ -38,6 +40,9 @@ class _Slot:
     # Chosen to make way. New requests wait, or a busy model would keep the other out for ever.
     leaving: bool = False
     waiters: list[asyncio.Future[None]] = field(default_factory=list)
+
+    def is_wanted(self) -> bool:
+        return not all(waiter.done() for waiter in self.waiters)
 
 
 class ModelRegistry:
@@ -56,30 +61,32 @@ class ModelRegistry:
         self._started = asyncio.Event()
         self._stopping = False
         self._turn = asyncio.Lock()
-        self._released = asyncio.Event()
+        self._demand_changed = asyncio.Event()
         self._admissions: set[asyncio.Task[None]] = set()
         # Why the start is held up, if it is. Requests are then refused at once.
         self.obstacle: str | None = None
         # Set once a request has ended without taking the process down.
         self.has_served = asyncio.Event()
 
-    async def start(self, plans: Mapping[str, Plan]) -> None:
-        """Load, in order, the models that fit beside those before them. The rest load on demand."""
+    def assign(self, plans: Mapping[str, Plan]) -> None:
         self.obstacle = None
         self._slots = {name: _Slot(name, plan) for name, plan in plans.items()}
+
+    async def preload(self) -> None:
+        """Load, in order, the models that fit beside those before them."""
         async with self._turn:
             for slot in self._slots.values():
-                if self._fits(slot, self._loaded()):
-                    slot.resident = await self._load(slot.name, slot.plan)
-                else:
-                    log.info("%s does not fit beside the others, so it loads on demand.", slot.name)
+                if slot.resident is None and self._fits(slot, self._loaded()):
+                    await self._bring_in(slot)
+
+    def accept_requests(self) -> None:
+        """A model that is not loaded by now loads when it is asked for."""
         self._started.set()
 
     def refuse_new_requests(self) -> None:
         self._stopping = True
 
-    async def close(self) -> None:
-        self.refuse_new_requests()
+    async def unload_all(self) -> None:
         async with self._turn:
             for slot in self._loaded():
                 await self._unload(slot)
@@ -147,21 +154,21 @@ class ModelRegistry:
         except asyncio.CancelledError:
             if not waiter.cancelled() and waiter.exception() is None:
                 self._release(slot)
+            self._demand_changed.set()
             raise
 
     def _release(self, slot: _Slot) -> None:
         slot.leases -= 1
         slot.last_used = time.monotonic()
-        self._released.set()
+        self._demand_changed.set()
 
     async def _admit(self, slot: _Slot) -> None:
         """Load a model and lease it to all who wait for it, before the next load can unload it again."""
         async with self._turn:
             problem = None
             try:
-                if slot.resident is None and not all(waiter.done() for waiter in slot.waiters):
-                    await self._make_room(slot)
-                    slot.resident = await self._load(slot.name, slot.plan)
+                if slot.resident is None and await self._make_room(slot):
+                    await self._bring_in(slot)
                     log.info("Loaded %s on demand.", slot.name)
             except Exception as error:
                 problem = f"The model {slot.name!r} cannot be loaded now: {error}"
@@ -176,22 +183,26 @@ class ModelRegistry:
                 else:
                     waiter.set_exception(Unavailable(problem))
 
-    async def _make_room(self, slot: _Slot) -> None:
+    async def _make_room(self, slot: _Slot) -> bool:
+        """False, with nothing unloaded, if all who wanted the model hang up first."""
         leaving = self._choose_leaving(slot)
         for other in leaving:
             other.leaving = True
         try:
             async with asyncio.timeout(ROOM_WAIT_SECONDS):
-                while any(other.leases for other in leaving):
-                    self._released.clear()
-                    await self._released.wait()
+                while slot.is_wanted() and any(other.leases for other in leaving):
+                    self._demand_changed.clear()
+                    await self._demand_changed.wait()
         except TimeoutError:
             busy = ", ".join(other.name for other in leaving if other.leases)
             raise Unavailable(f"its memory is in use by {busy}.") from None
         else:
+            if not slot.is_wanted():
+                return False
             for other in leaving:
                 await self._unload(other)
                 log.info("Unloaded %s to make room for %s.", other.name, slot.name)
+            return True
         finally:
             for other in leaving:
                 other.leaving = False
@@ -209,6 +220,10 @@ class ModelRegistry:
 
     def _loaded(self) -> list[_Slot]:
         return [slot for slot in self._slots.values() if slot.resident is not None]
+
+    async def _bring_in(self, slot: _Slot) -> None:
+        slot.resident = await self._load(slot.name, slot.plan)
+        slot.plan = slot.resident.plan
 
     async def _unload(self, slot: _Slot) -> None:
         resident, slot.resident = slot.resident, None

@@ -104,7 +104,7 @@ class Selection(_Options):
     model: Annotated[
         tuple[str, ...],
         Flag(
-            "A GGUF file, a folder, org/repo, org/repo:QUANT or a name in models.yaml. Repeat it for several.",
+            "A GGUF file, a folder, org/repo, org/repo:QUANT or a name in models.yaml. Repeat for more.",
             "REF",
             ("-m", "-hf"),
             repeatable=True,

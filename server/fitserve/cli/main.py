@@ -1,0 +1,174 @@
+"""The `serve` command line. Each command's work is in a module of its own."""
+
+import io
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from fitserve.cli.flags import given_flags, takes_settings
+from fitserve.cli.plan_view import plans_view, precisions_view
+from fitserve.cli.serve import serve
+from fitserve.cli.terminal import console, progress_bars, start_log
+from fitserve.cli.usage import Command, Commands
+from fitserve.core.errors import DoesNotFit, FitserveError, SettingsError
+from fitserve.core.options import DEFAULT_WORKER_PORT, ServerOptions
+from fitserve.core.plan import fit_together
+from fitserve.prepare import compare_precisions, plan_models
+from fitserve.settings import Settings, load_settings
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON; sizes are bytes.")]
+
+
+app = typer.Typer(
+    cls=Commands,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fitserve {version('fitserve')} (llama-cpp-python {version('llama-cpp-python')})")
+        raise typer.Exit
+
+
+@app.callback(invoke_without_command=True, subcommand_metavar="[COMMAND]")
+@takes_settings()
+def _serve(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True),
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Serve models to OpenAI and Anthropic clients, with settings chosen for this machine.
+
+    Start with: serve --model x.gguf
+
+    Each flag is also a variable (FITSERVE_CTX_SIZE) and a key in models.yaml (ctx_size).
+    """
+    context.obj = given_flags(context, flags)
+    if context.invoked_subcommand is None:
+        serve(load_settings(context.obj))
+
+
+@app.command("plan", cls=Command, short_help="Show what the same flags would serve with, and why.")
+@takes_settings(ServerOptions)
+def _plan(
+    context: typer.Context,
+    as_json: AsJson = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Show size, largest context and speed at each precision.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Show the settings, memory and speed that the same flags would serve with.
+
+    It loads nothing, and exits with 1 if a model does not fit. --ram and --vram may describe another machine.
+    """
+    settings = load_settings(given_flags(context, flags))
+    if compare:
+        _compare(settings, as_json)
+        return
+    with progress_bars() as progress:
+        plans = plan_models(settings.models, settings.machine, build=False, progress=progress)
+    if as_json:
+        together = all(plan.fits for plan in plans.values()) and fit_together(plans.values())
+        _print_json({name: asdict(plan) for name, plan in plans.items()}, fit_together=together)
+    else:
+        console().print(plans_view(plans))
+    if refusals := [str(plan.refusal) for plan in plans.values() if not plan.fits]:
+        raise DoesNotFit(" ".join(refusals))
+
+
+def _compare(settings: Settings, as_json: bool) -> None:
+    with progress_bars() as progress:
+        found = {
+            name: compare_precisions(options, settings.machine, progress=progress)
+            for name, options in settings.models.items()
+        }
+    if as_json:
+        _print_json({name: {"precisions": list(map(asdict, rows))} for name, rows in found.items()})
+        return
+    for name, rows in found.items():
+        console().print(precisions_view(name, rows))
+
+
+@app.command("bench", cls=Command, short_help="Measure the speed beside the prediction.")
+@takes_settings(ServerOptions)
+def _bench(context: typer.Context, as_json: AsJson = False, **flags: Any) -> None:
+    """Measure prefill and decode on this machine, beside the prediction.
+
+    It serves the models on a private port and times them as one HTTP client, with drafting off.
+    """
+    from fitserve.cli.bench import bench, bench_view
+
+    results = bench(load_settings(given_flags(context, flags) | {"speculate": False}))
+    if as_json:
+        _print_json({name: asdict(result) for name, result in results.items()})
+    else:
+        console().print(bench_view(results))
+
+
+@app.command("worker", short_help="Lend this machine's devices to another.")
+def _worker(
+    context: typer.Context,
+    host: Annotated[
+        str,
+        typer.Option(
+            "--host", metavar="HOST", help="Address to listen on. Whoever reaches it can use the devices."
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option("--port", metavar="PORT", min=1, max=65_535, help="Port to listen on.")
+    ] = DEFAULT_WORKER_PORT,
+    threads: Annotated[
+        int | None,
+        typer.Option(
+            "--threads", "-t", metavar="N", min=1, max=512, help="CPU threads. Default: the usable cores."
+        ),
+    ] = None,
+) -> None:
+    """Lend this machine's devices to a server that names it with --rpc HOST:PORT."""
+    from fitserve.cli.worker import run_worker
+
+    if context.obj:
+        raise SettingsError(
+            "A worker's flags go after its name: serve worker --host HOST --port PORT --threads N"
+        )
+    run_worker(host, port, threads)
+
+
+def _print_json(by_model: dict[str, dict[str, Any]], **of_several: object) -> None:
+    """One model's object stands alone; several go under `models`, by name."""
+    document = next(iter(by_model.values())) if len(by_model) == 1 else {**of_several, "models": by_model}
+    print(json.dumps(document, indent=2))
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name may hold what the output's encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    start_log()
+    try:
+        sys.exit(app(prog_name="serve", standalone_mode=False))
+    except SettingsError as error:
+        _fail(str(error), 2)
+    except FitserveError as error:
+        _fail(str(error), 1)
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} (--help shows the usage)", error.exit_code)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    sys.stdout.flush()
+    print("error:", *message.splitlines(), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,165 @@
+"""A plan as people read it: the settings with their reasons, a memory bar per device, the predicted speed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from fitserve.core.plan import MemoryUse, Plan, PrecisionOption, fit_together
+from fitserve.core.sizes import size_text
+
+BAR_WIDTH = 40
+
+# The plan's settings in the order shown, by the flag that pins each.
+_FLAGS = {
+    "precision": "--precision",
+    "n_gpu_layers": "--gpu-layers",
+    "n_cpu_moe": "--n-cpu-moe",
+    "tensor_split": "--tensor-split",
+    "split_mode": "--split-mode",
+    "n_ctx": "--ctx-size",
+    "n_parallel": "--parallel",
+    "n_threads": "--threads",
+    "n_threads_batch": "--threads-batch",
+    "n_batch": "--batch-size",
+    "n_ubatch": "--ubatch-size",
+    "flash_attn": "--flash-attn",
+    "type_k": "--cache-type-k",
+    "type_v": "--cache-type-v",
+    "prompt_cache": "--cache-ram",
+    "pooling": "--pooling",
+}
+# Each part has a sign as well as a colour, so that the bar reads in a log file too.
+_PARTS = (
+    ("weights", "weights", "#", "cyan"),
+    ("kv_cache", "KV cache", "=", "green"),
+    ("compute", "compute", "+", "yellow"),
+    ("prompt_cache", "prompt cache", "~", "magenta"),
+    ("other", "other", ":", "blue"),
+)
+_TASKS = {"generate": "generates text", "embed": "embeds", "rerank": "reranks"}
+
+
+def plans_view(plans: Mapping[str, Plan]) -> RenderableType:
+    parts: list[RenderableType] = [
+        Text.assemble(("Machine: ", "bold"), next(iter(plans.values())).machine_summary)
+    ]
+    for name, plan in plans.items():
+        parts += [Text(), _title(name, plan), Padding.indent(Group(*_details(plan)), 2)]
+    if len(plans) > 1 and all(plan.fits for plan in plans.values()):
+        parts += [Text(), Text(_sharing(list(plans.values())))]
+    return Group(*parts)
+
+
+def precisions_view(name: str, options: Sequence[PrecisionOption]) -> RenderableType:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Precision")
+    for heading in ("Size", "Largest context", "Decode tokens/s", "Prefill tokens/s"):
+        table.add_column(heading, justify="right")
+    for option in options:
+        predicted = option.plan.predicted
+        if option.largest_context is None:
+            table.add_row(option.precision, size_text(option.size), "does not fit", "-", "-", style="dim")
+        else:
+            speeds = map(rate_text, (predicted.decode_tokens_per_s, predicted.prefill_tokens_per_s))
+            table.add_row(option.precision, size_text(option.size), f"{option.largest_context:,}", *speeds)
+    machine = options[0].plan.machine_summary
+    return Group(Text.assemble((name, "bold"), f" on {machine}"), Padding.indent(table, 2))
+
+
+def rate_text(tokens_per_s: float | None) -> str:
+    if tokens_per_s is None:
+        return "-"
+    return f"{tokens_per_s:,.0f}" if tokens_per_s >= 20 else f"{tokens_per_s:.1f}"
+
+
+def _title(name: str, plan: Plan) -> Text:
+    return Text.assemble((name, "bold"), f" {_TASKS[plan.task]}: {plan.model_summary}")
+
+
+def _details(plan: Plan) -> Iterator[RenderableType]:
+    yield _settings(plan)
+    yield Text()
+    yield _memory(plan)
+    if plan.fits:
+        yield _speed(plan)
+    for note in plan.notes:
+        yield Text.assemble(("Note: ", "yellow"), note)
+
+
+def _settings(plan: Plan) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("Setting", no_wrap=True)
+    table.add_column("Value", style="bold", justify="right", no_wrap=True)
+    table.add_column("Why", overflow="fold")
+    for name in _FLAGS | plan.reasons:
+        if name in plan.reasons:
+            table.add_row(_FLAGS.get(name, name.replace("_", " ")), _value(plan, name), plan.reasons[name])
+    return table
+
+
+def _value(plan: Plan, name: str) -> str:
+    if name == "prompt_cache":
+        return size_text(plan.memory.host.prompt_cache)
+    match value := getattr(plan, name, None):
+        case bool():
+            return "on" if value else "off"
+        case tuple():
+            return ",".join(f"{each:.3g}" if isinstance(each, float) else str(each) for each in value) or "-"
+        case None:
+            return "-"
+        case _:
+            return str(value)
+
+
+def _memory(plan: Plan) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    for pool in (plan.memory.host, *plan.memory.devices):
+        use = Text(
+            f" {size_text(pool.total)} of {size_text(pool.budget)}", "red" if pool.total > pool.budget else ""
+        )
+        legend = [
+            Text.assemble((sign, colour), f" {label} {size_text(getattr(pool, part))}")
+            for part, label, sign, colour in _PARTS
+            if getattr(pool, part)
+        ]
+        table.add_row("RAM" if pool is plan.memory.host else pool.name, _bar(pool) + use)
+        table.add_row("", Text("  ").join(legend))
+    return table
+
+
+def _bar(pool: MemoryUse) -> Text:
+    """Its full width is the budget, or the need where that is more; a stroke then marks the budget."""
+    whole = max(pool.budget, pool.total, 1)
+    bar = Text()
+    filled = 0
+    for part, _, sign, colour in _PARTS:
+        filled += getattr(pool, part)
+        bar.append(sign * (min(round(BAR_WIDTH * filled / whole), BAR_WIDTH) - len(bar)), colour)
+    bar.append("." * (BAR_WIDTH - len(bar)), "dim")
+    if pool.total > pool.budget:
+        within, beyond = bar.divide([BAR_WIDTH * pool.budget // whole])
+        bar = Text.assemble(within, "|", (beyond.plain[1:], "red"))
+    return Text.assemble("[", bar, "]")
+
+
+def _speed(plan: Plan) -> Text:
+    predicted = plan.predicted
+    speeds = f"prefill {rate_text(predicted.prefill_tokens_per_s)} tokens/s"
+    if predicted.decode_tokens_per_s is not None:
+        speeds = f"decode {rate_text(predicted.decode_tokens_per_s)} tokens/s, {speeds}"
+    basis = "timed on this model" if predicted.calibrated else "estimated"
+    return Text.assemble("Predicted: ", (speeds, "bold"), f" ({basis})")
+
+
+def _sharing(plans: Sequence[Plan]) -> str:
+    if not fit_together(plans):
+        return (
+            "These models do not all fit at once, so they load on demand and the least recently used unloads."
+        )
+    own = sum(plan.memory.host.total - plan.memory.processes for plan in plans)
+    total = own + max(plan.memory.processes for plan in plans)
+    return f"All {len(plans)} models stay loaded, in {size_text(total)} of RAM together."

@@ -1,0 +1,70 @@
+"""`serve`: the launcher's side of serving."""
+
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from fitserve.cli.plan_view import plans_view
+from fitserve.cli.terminal import console, progress_bars, start_log
+from fitserve.core.errors import SettingsError
+from fitserve.core.options import ServerOptions
+from fitserve.launch.listener import is_loopback, listen, url_of
+from fitserve.launch.supervisor import Plans, Supervisor
+from fitserve.prepare import plan_models, replan_models
+from fitserve.settings import Settings, with_keys_from_file
+
+log = logging.getLogger(__name__)
+
+# -P keeps files in the working directory from standing in for our imports.
+SERVER_PROCESS = (sys.executable, "-P", "-m", "fitserve.cli.server_process")
+
+
+def serve(settings: Settings) -> None:
+    start_log(settings.server.log_format)
+    settings = replace(settings, server=with_keys_from_file(settings.server))
+    _check_exposure(settings.server)
+    with listen(settings.server.host, settings.server.port) as listener:
+        # Docker and systemd stop a program with SIGTERM; it gets the same care as Ctrl-C.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        Supervisor(SERVER_PROCESS, listener, settings, _planner(settings), _announcer(listener)).run()
+
+
+def _check_exposure(server: ServerOptions) -> None:
+    if server.api_key or is_loopback(server.host):
+        return
+    if not server.allow_no_key:
+        raise SettingsError(
+            f"--host {server.host} would let other machines in without a key. "
+            "Set one with --api-key or FITSERVE_API_KEY, or pass --allow-no-key if that is meant."
+        )
+    log.warning("Listening on %s without a key: whoever reaches this port can use the server.", server.host)
+
+
+def _planner(settings: Settings) -> Callable[[Plans | None], Plans]:
+    def make_plans(previous: Plans | None) -> Plans:
+        with progress_bars() as progress:
+            if previous is None:
+                plans = plan_models(settings.models, settings.machine, build=True, progress=progress)
+            else:
+                plans = replan_models(settings.models, settings.machine, previous, progress=progress)
+        if previous is None or any(plans[name].notes != previous[name].notes for name in plans):
+            _show(plans, settings.server)
+        return plans
+
+    return make_plans
+
+
+def _show(plans: Plans, server: ServerOptions) -> None:
+    if server.log_format == "text":
+        console(stderr=True).print(plans_view(plans), "")
+        return
+    for name, plan in plans.items():
+        log.info("Planned %s.", name, extra={"fields": {"model": name, "plan": asdict(plan)}})
+
+
+def _announcer(listener: socket.socket) -> Callable[[Plans], None]:
+    url = url_of(listener)
+    return lambda plans: log.info("Ready at %s with %s. OpenAI clients use %s/v1", url, ", ".join(plans), url)

@@ -1,0 +1,133 @@
+"""Runs the application under uvicorn in the server process, as the launcher orders."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO
+
+import uvicorn
+
+from fitserve.api import build_application
+from fitserve.app import build_registry
+from fitserve.cli.terminal import start_log
+from fitserve.core.errors import FitserveError
+from fitserve.core.plan import Plan
+from fitserve.launch.listener import BACKLOG
+from fitserve.launch.messages import Failed, Listen, Load, Message, Ready, Served, Stop, Wait, received, send
+from fitserve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Longer than clients and proxies keep an idle connection, so that we never close one that is being reused.
+KEEP_ALIVE_SECONDS = 120
+# How long `/health` says "stuck" before the process gives way to a new one.
+STUCK_SECONDS = 30
+
+
+def run(orders: IO[bytes], reports: IO[bytes]) -> int:
+    """Returns the exit status."""
+    messages = received(orders)
+    first = next(messages, None)
+    if not isinstance(first, Listen):
+        return 1
+    start_log(first.settings.server.log_format, first.log_level)
+    if sys.platform == "win32":
+        listener = socket.fromshare(first.socket)
+    else:
+        listener = socket.socket(fileno=int(first.socket))
+        # A probe that we start must not keep the port.
+        listener.set_inheritable(False)
+    server = _Server(first.settings, reports)
+    # Collections then skip all that the imports made, and no longer pause the streams.
+    gc.freeze()
+    gc.enable()
+    asyncio.Runner(loop_factory=server.config.get_loop_factory()).run(server.follow(messages, listener))
+    return 0
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, settings: Settings, reports: IO[bytes]) -> None:
+        self._registry = build_registry(settings)
+        self._report = partial(send, reports)
+        self._loading: asyncio.Task[None] | None = None
+        config = uvicorn.Config(
+            build_application(self._registry, settings.server),
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            workers=1,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.server.shutdown_grace,  # type: ignore[arg-type]
+        )
+        config.load()
+        super().__init__(config)
+
+    async def follow(self, orders: Iterator[Message], listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._relay, args=(orders, loop), daemon=True).start()
+        # systemd signals every process of a service.
+        signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(self._obey, Stop()))
+        watchers = asyncio.gather(self._report_first_reply(), self._leave_when_stuck())
+        await self.serve([listener])
+        watchers.cancel()
+        if cancelled := self.server_state.tasks:
+            # They are sending their clients an error.
+            await asyncio.wait(cancelled, timeout=1)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    def _relay(self, orders: Iterator[Message], loop: asyncio.AbstractEventLoop) -> None:
+        for order in orders:
+            loop.call_soon_threadsafe(self._obey, order)
+        # The launcher was killed.
+        os._exit(1)
+
+    def _obey(self, order: Message) -> None:
+        match order:
+            case Load(plans):
+                self._loading = asyncio.create_task(self._load(plans))
+            case Wait(reason):
+                self._registry.obstacle = reason
+            case Stop():
+                self._registry.refuse_new_requests()
+                self.should_exit = True
+
+    async def _load(self, plans: dict[str, Plan]) -> None:
+        try:
+            self._registry.assign(plans)
+            await self._registry.preload()
+        except FitserveError as error:
+            self._die(str(error))
+        except Exception as error:
+            log.exception("Loading failed.")
+            self._die(f"Loading failed with {error!r}.")
+        self._registry.accept_requests()
+        self._report(Ready())
+
+    async def _report_first_reply(self) -> None:
+        await self._registry.has_served.wait()
+        self._report(Served())
+
+    async def _leave_when_stuck(self) -> None:
+        """Nothing can interrupt a native call, and Docker does not restart an unhealthy container."""
+        stuck_for = 0
+        while stuck_for < STUCK_SECONDS:
+            await asyncio.sleep(1)
+            stuck_for = stuck_for + 1 if self._registry.health() == "stuck" else 0
+        self._die("The engine was stuck in one step.")
+
+    def _die(self, reason: str) -> None:
+        self._report(Failed(reason))
+        os._exit(1)

@@ -1,0 +1,83 @@
+"""The log and progress bars."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+
+from rich.console import Console
+
+log = logging.getLogger(__name__)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Names and paths stay text. Where no terminal sets a width, lines get room to stay whole."""
+    terminal = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not terminal.is_terminal:
+        terminal.width = 200
+    return terminal
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{record.message}"
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        if record.name == "fitserve.requests":
+            return record.getMessage()
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": super().format(record),
+        }
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+def start_log(log_format: str = "text", level: int = logging.INFO) -> None:
+    """To stderr: our own lines from `level`, and the libraries' warnings."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("fitserve").setLevel(level)
+    logging.captureWarnings(True)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, float], None]]:
+    """A bar for the task under way, or one log line for each where stderr is no terminal."""
+    terminal = console(stderr=True)
+    with ExitStack() as shown:
+        current = None
+        move: Callable[[float], None] | None = None
+
+        def report(label: str, done: float) -> None:
+            nonlocal current, move
+            if label != current:
+                current = label
+                shown.close()
+                if terminal.is_terminal:
+                    move = shown.enter_context(_bar(terminal, label))
+                else:
+                    log.info("%s.", label)
+            if move is not None:
+                move(done)
+            if done >= 1:
+                # A download's own bar may be next.
+                shown.close()
+
+        yield report
+
+
+@contextmanager
+def _bar(terminal: Console, label: str) -> Iterator[Callable[[float], None]]:
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    # Drawing shares the cores with the calibration that it shows.
+    with Progress(*columns, console=terminal, transient=True, refresh_per_second=3) as progress:
+        task = progress.add_task(label, total=1)
+        yield lambda done: progress.update(task, completed=done)

@@ -1,0 +1,51 @@
+"""`serve worker`: lends this machine's devices over llama.cpp's RPC."""
+
+import logging
+import os
+import signal
+import threading
+from queue import Empty, SimpleQueue
+
+from fitserve.launch.cores import usable_cores
+from fitserve.launch.listener import is_loopback
+from fitserve.llama.rpc import lendable_devices, serve_devices
+
+log = logging.getLogger(__name__)
+
+
+def run_worker(host: str, port: int, threads: int | None) -> None:
+    if not is_loopback(host):
+        log.warning(
+            "RPC has no authentication: whoever reaches %s:%d can run code on this machine. "
+            "Keep the port inside a network that you trust.",
+            host,
+            port,
+        )
+    threads = threads or usable_cores().threads
+    devices = ", ".join(lendable_devices())
+    failures: SimpleQueue[Exception] = SimpleQueue()
+
+    def lend() -> None:
+        try:
+            serve_devices(f"{host}:{port}", threads)
+        except Exception as error:
+            failures.put(error)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The native call never returns to Python, which handles signals on the main thread only.
+    threading.Thread(target=lend, daemon=True).start()
+    try:
+        _raise_any(failures)
+        log.info("Lending %s at %s:%d, with --threads %d.", devices, host, port, threads)
+        while True:
+            _raise_any(failures)
+    except KeyboardInterrupt:
+        # The interpreter's own exit would free ggml's backends under the thread that uses them.
+        os._exit(0)
+
+
+def _raise_any(failures: SimpleQueue[Exception]) -> None:
+    try:
+        raise failures.get(timeout=0.3)
+    except Empty:
+        return

@@ -1,0 +1,103 @@
+"""The server process, as the launcher sees it."""
+
+import logging
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Self
+
+from fitserve.launch.messages import Failed, Listen, Message, Stop, received, send
+from fitserve.settings import Settings
+
+# Beyond the grace period, for the last errors to reach their clients.
+EXIT_SECONDS = 3.0
+
+
+class Child:
+    """Starts at once, so that its imports overlap the planning. Leaving the `with` block ends it."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        listener: socket.socket,
+        settings: Settings,
+        log_level: int = logging.INFO,
+    ) -> None:
+        self._grace = settings.server.shutdown_grace
+        self._reports: SimpleQueue[Message | None] = SimpleQueue()
+        self._last_words: str | None = None
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=() if sys.platform == "win32" else (listener.fileno(),),
+        )
+        threading.Thread(target=self._read, daemon=True).start()
+        if sys.platform == "win32":
+            self.send(Listen(settings, listener.share(self.pid), log_level))
+        else:
+            self.send(Listen(settings, listener.fileno(), log_level))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        assert self._process.stdin is not None
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, order: Message) -> None:
+        assert self._process.stdin is not None
+        send(self._process.stdin, order)
+
+    def reports(self) -> Iterator[Message]:
+        """Until the process ends."""
+        while True:
+            try:
+                # On Windows, Ctrl-C does not interrupt a wait without an end.
+                report = self._reports.get(timeout=1)
+            except Empty:
+                continue
+            if report is None:
+                return
+            if isinstance(report, Failed):
+                self._last_words = report.reason
+            yield report
+
+    def cause_of_death(self) -> str:
+        """One sentence, once `reports` has ended."""
+        status = self._process.wait()
+        if self._last_words is not None:
+            return self._last_words
+        if status >= 0:
+            return f"The server process exited with status {status}."
+        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+        hint = ", as happens when the system runs out of memory" if name == "SIGKILL" else ""
+        return f"The server process was ended by {name}{hint}."
+
+    def drain(self) -> None:
+        """Give running requests their grace period."""
+        self.send(Stop())
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(self._grace + EXIT_SECONDS)
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as stream:
+            for report in received(stream):
+                self._reports.put(report)
+        self._reports.put(None)

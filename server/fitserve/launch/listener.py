@@ -1,0 +1,51 @@
+"""The listening socket. The launcher owns it, so that clients queue while the server process restarts."""
+
+import errno
+import ipaddress
+import os
+import socket
+
+from fitserve.core.errors import SettingsError
+
+BACKLOG = 4096
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(resolve(host)[1]).is_loopback
+
+
+def resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    """Of a name with both kinds of address, such as localhost, the IPv4 one, which every client reaches."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise SettingsError(
+            f"--host: {host!r} is no address or known name. Write one such as 127.0.0.1, without a port."
+        ) from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, str(address[0])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family, address = resolve(host)
+    try:
+        listener = socket.create_server(
+            (address, port),
+            family=family,
+            backlog=BACKLOG,
+            dualstack_ipv6=address == "::" and socket.has_dualstack_ipv6(),
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SettingsError(f"Port {port} is already in use. Choose another with --port.") from None
+        if error.errno == errno.EADDRNOTAVAIL:
+            raise SettingsError(f"--host: {host} is not an address of this machine.") from None
+        raise SettingsError(f"Cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}.") from None
+    # Connections inherit it. Without it a token could wait for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

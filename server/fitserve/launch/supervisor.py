@@ -1,0 +1,106 @@
+"""Keeps a server process running: starts it, hands it plans, and replaces it when it dies."""
+
+import logging
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fitserve.core.errors import FitserveError, Unavailable
+from fitserve.core.plan import Plan
+from fitserve.launch.child import Child
+from fitserve.launch.messages import Load, Ready, Served, Wait
+from fitserve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Plans = dict[str, Plan]
+
+
+@dataclass(frozen=True)
+class RestartPolicy:
+    # Before each restart in a row. One more death, and the launcher gives up.
+    pause_seconds: tuple[float, ...] = (0, 0.5, 1, 2, 4)
+    # A process that was ready for this long, or answered a request, starts the row afresh.
+    steady_seconds: float = 30
+    # Between looks for an RPC worker that has gone.
+    worker_poll_seconds: float = 1
+
+
+@dataclass
+class Supervisor:
+    command: Sequence[str]
+    listener: socket.socket
+    settings: Settings
+    # Given the plans of the process that died, or None at first.
+    make_plans: Callable[[Plans | None], Plans]
+    on_ready: Callable[[Plans], None]
+    policy: RestartPolicy = RestartPolicy()
+
+    def __post_init__(self) -> None:
+        self._plans: Plans | None = None
+        self._has_been_ready = False
+        self._deaths = 0
+
+    def run(self) -> None:
+        """Returns after a KeyboardInterrupt. Raises if the first start fails, or the server keeps dying."""
+        pause = 0.0
+        while True:
+            with Child(self.command, self.listener, self.settings) as child:
+                try:
+                    cause = self._attend(child, pause)
+                except KeyboardInterrupt:
+                    self._stop(child)
+                    return
+            if not self._has_been_ready:
+                raise FitserveError(cause)
+            if self._deaths == len(self.policy.pause_seconds):
+                raise FitserveError(f"Giving up after {self._deaths + 1} failures in a row. {cause}")
+            pause = self.policy.pause_seconds[self._deaths]
+            self._deaths += 1
+            log.error("%s Restarting%s.", cause, f" in {pause:g} s" if pause else "")
+
+    def _attend(self, child: Child, pause: float) -> str:
+        """One life of the server process, and why it ended. It answers 503 during the pause."""
+        time.sleep(pause)
+        try:
+            self._plans = self._plan(child)
+        except FitserveError as error:
+            if not self._has_been_ready:
+                raise
+            return str(error)
+        child.send(Load(self._plans))
+        ready_at = None
+        for report in child.reports():
+            if isinstance(report, Ready):
+                ready_at = time.monotonic()
+                self._has_been_ready = True
+                self.on_ready(self._plans)
+            elif isinstance(report, Served):
+                self._deaths = 0
+        if ready_at is not None and time.monotonic() - ready_at >= self.policy.steady_seconds:
+            self._deaths = 0
+        return child.cause_of_death()
+
+    def _plan(self, child: Child) -> Plans:
+        """A worker that was there before is waited for, however long it takes."""
+        said = None
+        while True:
+            try:
+                return self.make_plans(self._plans)
+            except Unavailable as error:
+                if not self._has_been_ready or not child.is_running():
+                    raise
+                if str(error) != said:
+                    said = str(error)
+                    log.warning("%s Waiting for it.", said)
+                    child.send(Wait(said))
+            time.sleep(self.policy.worker_poll_seconds)
+
+    def _stop(self, child: Child) -> None:
+        # While we hold it open, new clients would queue for a server that never comes.
+        self.listener.close()
+        if self._has_been_ready:
+            grace = self.settings.server.shutdown_grace
+            log.info("Stopping. Running requests have %g s to finish; a second signal ends them now.", grace)
+            child.drain()

@@ -1,0 +1,74 @@
+"""The supervisor against a small stand-in for the server process, whose plan is a script to act out."""
+
+import socket
+import sys
+
+import pytest
+
+from fitserve.core.errors import DoesNotFit, FitserveError, Unavailable
+from fitserve.launch.supervisor import RestartPolicy, Supervisor
+from fitserve.settings import load_settings
+
+STAND_IN = """
+import os, sys
+from fitserve.launch.messages import *
+for order in received(sys.stdin.buffer):
+    if isinstance(order, Stop):
+        break
+    for act in order.plans if isinstance(order, Load) else ():
+        if act == "die":
+            os._exit(7)
+        send(sys.stdout.buffer, {"ready": Ready(), "serve": Served()}.get(act) or Failed(act))
+"""
+STAY = ["ready"]
+
+
+def supervise(*lives, pauses=(0,)):
+    """Plan each life in turn, and interrupt once the server stays. Returns what each planning was given."""
+    script, given = iter(lives), []
+
+    def make_plans(previous):
+        given.append(previous)
+        if isinstance(life := next(script), Exception):
+            raise life
+        return life
+
+    def on_ready(plans):
+        if plans is STAY:
+            raise KeyboardInterrupt
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        policy = RestartPolicy(pauses, worker_poll_seconds=0)
+        settings = load_settings({"model": "a.gguf"}, {})
+        Supervisor([sys.executable, "-c", STAND_IN], listener, settings, make_plans, on_ready, policy).run()
+    return given
+
+
+def test_a_failed_first_start_is_not_repeated():
+    with pytest.raises(FitserveError, match=r"^The file is cut short\.$"):
+        supervise(["The file is cut short.", "die"])
+
+
+def test_a_worker_that_is_missing_at_the_first_start_is_an_error():
+    with pytest.raises(Unavailable):
+        supervise(Unavailable("No worker."))
+
+
+def test_it_backs_off_and_gives_up_with_the_reason(caplog):
+    with pytest.raises(FitserveError, match=r"^Giving up after 3 failures in a row\. Too big now\.$"):
+        supervise(["ready", "die"], ["die"], DoesNotFit("Too big now."), pauses=(0, 0.01))
+    assert caplog.messages == [
+        "The server process exited with status 7. Restarting.",
+        "The server process exited with status 7. Restarting in 0.01 s.",
+    ]
+
+
+def test_an_answered_request_forgives_earlier_deaths():
+    useful = ["ready", "serve", "die"]
+    assert supervise(useful, useful, STAY) == [None, useful, useful]
+
+
+def test_a_worker_that_has_gone_is_waited_for_and_mentioned_once(caplog):
+    gone = [Unavailable("No worker.")] * 20
+    assert len(supervise(["ready", "die"], *gone, STAY)) == 22
+    assert caplog.messages.count("No worker. Waiting for it.") == 1
