@@ -1,0 +1,80 @@
+# `make help` lists the targets. ARGS goes to the command: make run ARGS="--model x.gguf"
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Named after the build of llama.cpp, so that another CPU, card or CMAKE_ARGS installs another.
+LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/llama_wheel.py --name)
+
+.PHONY: help install run test lint format pins page-check router-check install-check \
+	bench bench-scaling bench-plan bench-replicas sizing gpu-check
+
+help:
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
+
+install: $(VENV)/.installed ## Install the serve command into .venv
+
+run: install ## Install, then serve models.yaml
+	$(BIN)/serve $(ARGS)
+
+test: $(VENV)/.extra-dev ## Install, then run the tests
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.extra-dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.extra-dev ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+pins: $(BIN)/python ## Write constraints.txt from pyproject.toml; ARGS=--upgrade moves the pins
+	$(INSTALL) uv
+	$(BIN)/uv pip compile pyproject.toml --quiet --extra dev --extra browser --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make pins" --output-file constraints.txt $(ARGS)
+
+page-check: $(VENV)/.extra-dev $(VENV)/.extra-browser ## Use the page in a browser (needs Chromium)
+	$(BIN)/python -m pytest checks/test_page.py $(ARGS)
+
+router-check: $(VENV)/.extra-dev ## Run two replicas behind the router (needs HAProxy)
+	$(BIN)/python -m pytest checks/test_router.py $(ARGS)
+
+install-check: $(VENV)/.extra-dev ## Install from a wheel and from a git URL, and serve
+	$(BIN)/python -m pytest checks/test_install.py $(ARGS)
+
+bench: $(VENV)/.extra-dev ## Race llama-server
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-scaling: $(VENV)/.extra-dev ## Measure throughput as clients are added
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+bench-plan: $(VENV)/.extra-dev ## Compare plans with measured memory and speed
+	$(BIN)/python -m benchmarks.plan_accuracy $(ARGS)
+
+bench-replicas: $(VENV)/.extra-dev ## Measure two replicas behind the router (needs HAProxy)
+	$(BIN)/python -m benchmarks.replicas $(ARGS)
+
+sizing: $(VENV)/.extra-dev ## Size deployments from the cost model
+	$(BIN)/python -m benchmarks.sizing $(ARGS)
+
+gpu-check: $(VENV)/.extra-dev ## Check plans on a real card (needs nvcc and an NVIDIA card)
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed, as in: make run PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(LLAMA): | $(BIN)/python
+	wheel=$$($(BIN)/python scripts/llama_wheel.py) && $(INSTALL) --no-deps --force-reinstall "$$wheel"
+	@rm -f $(VENV)/.llama-* && touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt $(LLAMA)
+	$(INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(INSTALL) --constraint constraints.txt --editable ".[$*]"
+	@touch $@
