@@ -1,14 +1,84 @@
 """Joins the routes, guards, metrics and page into one ASGI application."""
 
+from functools import cache
+from typing import Any
+
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Lifespan
 
+from fitserve.api.errors import Failure, failure_of, refuse
+from fitserve.api.exchange import Chats, Service
+from fitserve.api.guards import Access, install_guards
+from fitserve.api.guards.access import route_path
+from fitserve.api.metrics import current_meter, install_metrics
+from fitserve.api.openapi import complete_description
+from fitserve.api.page import install_page
+from fitserve.api.protocols import (
+    chat_completions,
+    completions,
+    embeddings,
+    messages,
+    rerank,
+    responses,
+    tokens,
+)
+from fitserve.api.protocols.status import install_status
+from fitserve.api.routing import Post, add_post
+from fitserve.core.errors import FitserveError
 from fitserve.core.options import ServerOptions
 from fitserve.core.serving import ModelSource
+
+_POSTS: list[Post[Any]] = [
+    *chat_completions.ROUTES,
+    *completions.ROUTES,
+    *responses.ROUTES,
+    *messages.ROUTES,
+    *embeddings.ROUTES,
+    *rerank.ROUTES,
+    *tokens.ROUTES,
+]
 
 
 def build_application(
     source: ModelSource, options: ServerOptions, *, lifespan: Lifespan[FastAPI] | None = None
 ) -> FastAPI:
     """`options.api_key` must already hold the key file's keys."""
-    return FastAPI(title="fitserve", lifespan=lifespan)
+    app = FastAPI(
+        title="fitserve",
+        version="1",
+        lifespan=lifespan,
+        redoc_url=None,
+        exception_handlers={HTTPException: _no_such_route, FitserveError: _failed, Exception: _failed},
+    )
+    service = Service(source, Chats(source), options.sse_keep_alive)
+    for post in _POSTS:
+        add_post(app, post, service)
+    install_status(app, source)
+    install_page(app, source)
+    access = Access(options.api_key, options.allow_origin, options.allow_host, options.max_body_size)
+    install_guards(app, access, refuse)
+    install_metrics(app, source, json_log=options.log_format == "json")
+    app.openapi = cache(lambda: complete_description(app, _POSTS))  # type: ignore[method-assign]
+    return app
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    current_meter().error = type(error).__name__
+    path = route_path(request.scope)
+    return failure_of(error, path).response(path)
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    path = route_path(request.scope)
+    routes = ", ".join(
+        f"{method} {route.path_format}"
+        for route in request.app.routes
+        if isinstance(route, APIRoute) and route.include_in_schema
+        for method in route.methods or ()
+    )
+    message = f"There is no route {request.method} {path[:200]}. The routes are: {routes}. See /docs."
+    return Failure(error.status_code, message, "unknown_route").response(path, error.headers)

@@ -1,0 +1,79 @@
+"""What a protocol's handler may do for one request. All that it takes is given back when the reply ends."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from fitserve.api.generation.replying import Streamed, Writer, collected
+from fitserve.api.generation.run import Generation, Order
+from fitserve.chat.facade import Chat, PreparedChat
+from fitserve.core.errors import RequestError
+from fitserve.core.plan import Task
+from fitserve.core.serving import ModelSource, ServedModel
+
+_IS_FOR: dict[Task, str] = {
+    "generate": "generates text",
+    "embed": "makes embeddings",
+    "rerank": "scores documents for /v1/rerank",
+}
+_NEEDS: dict[Task, str] = {
+    "generate": "a chat or completion model, such as HuggingFaceTB/SmolLM2-135M-Instruct",
+    "embed": "an embedding model, such as sentence-transformers/all-MiniLM-L6-v2",
+    "rerank": "a reranker with a scoring head, such as cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+
+
+class Chats:
+    """Keeps each loaded model's compiled templates and grammars from one request to the next."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self._kept: dict[str, tuple[ServedModel, Chat]] = {}
+
+    def of(self, model: ServedModel) -> Chat:
+        kept = self._kept.get(model.name)
+        if kept is None or kept[0] is not model:
+            # A model has loaded, so others may have made way for it.
+            loaded = {status.name for status in self._source.statuses() if status.stats is not None}
+            self._kept = {name: other for name, other in self._kept.items() if name in loaded}
+            kept = self._kept[model.name] = (model, Chat(model))
+        return kept[1]
+
+
+@dataclass(frozen=True)
+class Service:
+    """What all requests share."""
+
+    source: ModelSource
+    chats: Chats
+    keep_alive_seconds: float
+
+
+@dataclass(frozen=True)
+class Exchange:
+    model: ServedModel
+    chat: Chat
+    _service: Service
+    _held: AsyncExitStack
+
+    async def generate(
+        self, prompts: Sequence[PreparedChat], order: Order, writer: Writer, *, stream: bool
+    ) -> Response:
+        generation = Generation(self.model, prompts, order)
+        self._held.callback(generation.cancel)
+        if stream:
+            return Streamed(generation, writer, self._service.keep_alive_seconds)
+        return await collected(generation, writer)
+
+
+async def open_exchange(
+    service: Service, name: str | None, task: Task | None, held: AsyncExitStack
+) -> Exchange:
+    model = await held.enter_async_context(service.source.lease(name, task))
+    exchange = Exchange(model, service.chats.of(model), service, held)
+    if task is not None and model.task != task:
+        message = f"The model {model.name!r} {_IS_FOR[model.task]}. This route needs {_NEEDS[task]}."
+        raise RequestError(message, "model", "wrong_kind_of_model")
+    return exchange

@@ -1,0 +1,64 @@
+"""A reply as it arrives, and collected."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fitserve.chat.events import Event, Reasoning, Text, ToolArguments, ToolCallBroken, ToolCallStart
+from fitserve.core.generation import TokenLogprobs
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one step added to one choice. Each choice's last delta, and no other, has `finish`."""
+
+    index: int
+    events: Sequence[Event]
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    finish: FinishReason | None = None
+    # The stop string that ended the choice, if one did.
+    stop: str | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str
+
+
+def by_choice(deltas: Iterable[Delta]) -> list[list[Delta]]:
+    choices: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        choices.setdefault(delta.index, []).append(delta)
+    return [choices[index] for index in sorted(choices)]
+
+
+def collect_parts(deltas: Iterable[Delta]) -> list[Text | Reasoning | Call]:
+    """One choice's events, joined into whole parts and without its broken calls."""
+    runs: list[tuple[Text | Reasoning | ToolCallStart, list[str]]] = []
+    for event in (event for delta in deltas for event in delta.events):
+        if isinstance(event, ToolCallBroken):
+            runs.pop()
+        elif isinstance(event, ToolCallStart):
+            runs.append((event, []))
+        elif isinstance(event, ToolArguments) or (runs and type(runs[-1][0]) is type(event)):
+            runs[-1][1].append(event.text)
+        else:
+            runs.append((event, [event.text]))
+    return [
+        Call(first.name, "".join(pieces))
+        if isinstance(first, ToolCallStart)
+        else type(first)("".join(pieces))
+        for first, pieces in runs
+    ]

@@ -1,0 +1,90 @@
+"""Sends a generation to the client, as a stream or collected, in the words of a protocol's writer."""
+
+import logging
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Protocol
+
+from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette.sse import SendTimeoutError
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from fitserve.api.errors import Failure, failure_of
+from fitserve.api.generation.deltas import Delta, Usage
+from fitserve.api.generation.run import Generation
+from fitserve.api.offload import offload
+from fitserve.api.wire import Json, dump, json_response
+from fitserve.core.errors import FitserveError
+
+log = logging.getLogger(__name__)
+
+# A client that takes no bytes for this long is dropped, or it would keep its model loaded for ever.
+SEND_TIMEOUT_SECONDS = 120.0
+
+
+class Writer(Protocol):
+    """One reply in one protocol. `whole` is used alone; the others give server-sent events."""
+
+    def opening(self, usage: Usage) -> bytes: ...
+
+    def delta(self, delta: Delta) -> bytes: ...
+
+    def closing(self, usage: Usage) -> bytes: ...
+
+    def failure(self, failure: Failure) -> bytes: ...
+
+    def keep_alive(self) -> ServerSentEvent: ...
+
+    def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json: ...
+
+
+def typed_event(event: Json) -> bytes:
+    """For the protocols that repeat an event's type as its name."""
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), dump(event))
+
+
+async def collected(generation: Generation, writer: Writer) -> Response:
+    deltas = [delta async for delta in generation]
+    size = len(deltas) + sum(map(_logprob_count, deltas))
+    return json_response(await offload(size, lambda: dump(writer.whole(deltas, generation.usage()))))
+
+
+class Streamed(EventSourceResponse):
+    def __init__(self, generation: Generation, writer: Writer, keep_alive_seconds: float) -> None:
+        super().__init__(
+            _events(generation, writer),
+            ping=keep_alive_seconds,  # type: ignore[arg-type]  # Its setter takes fractions.
+            ping_message_factory=writer.keep_alive,
+            send_timeout=SEND_TIMEOUT_SECONDS,
+            # The library would cut streams at SIGTERM. The server's own grace period ends them instead.
+            shutdown_grace_period=math.inf,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(SendTimeoutError):
+            await super().__call__(scope, receive, send)
+
+
+async def _events(generation: Generation, writer: Writer) -> AsyncIterator[bytes]:
+    try:
+        if opening := writer.opening(generation.usage()):
+            yield opening
+        async for delta in generation:
+            if delta.prompt_logprobs:
+                yield await offload(_logprob_count(delta), partial(writer.delta, delta))
+            elif events := writer.delta(delta):
+                yield events
+        yield writer.closing(generation.usage())
+    except Exception as error:
+        # The status line has gone, so the stream itself must say it.
+        generation.cancel()
+        if not isinstance(error, FitserveError):
+            log.exception("A stream failed.")
+        yield writer.failure(failure_of(error))
+
+
+def _logprob_count(delta: Delta) -> int:
+    return sum(1 + len(entry.top) for entry in (*delta.prompt_logprobs, *delta.logprobs))

@@ -1,0 +1,83 @@
+"""Submits prompts to the engine and reads their choices back."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+
+from fitserve.api.generation.choice import Choice
+from fitserve.api.generation.deltas import Delta, Usage
+from fitserve.api.metrics import current_meter
+from fitserve.chat.facade import PreparedChat
+from fitserve.core.generation import Request, Sampling
+from fitserve.core.serving import ServedModel
+
+_SEEDS = 2**63
+
+
+@dataclass(frozen=True)
+class Order:
+    """How to continue each prompt."""
+
+    sampling: Sampling
+    max_tokens: int | None
+    stops: Sequence[str] = ()
+    n: int = 1
+    top_logprobs: int | None = None
+    prompt_logprobs: bool = False
+
+
+class Generation:
+    """Building one submits it, so a refusal comes before any byte of the reply. Always `cancel` it."""
+
+    def __init__(self, model: ServedModel, prompts: Sequence[PreparedChat], order: Order) -> None:
+        assert model.generator is not None
+        pairs = [(prompt, number) for prompt in prompts for number in range(order.n)]
+        self._choices = [Choice(prompt.new_reader(order.stops)) for prompt, _ in pairs]
+        self._n = order.n
+        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self._meter = current_meter()
+        self._job = model.generator.submit([_request(prompt, number, order) for prompt, number in pairs])
+        self._meter.admitted(model.name, self._prompt_tokens)
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        running = len(self._choices)
+        async for output in self._job:
+            choice = self._choices[output.index]
+            # The engine may have been a step past the stop string.
+            if choice.finished:
+                continue
+            self._meter.output(output)
+            delta = choice.read(output)
+            if delta.stop is not None:
+                self._job.cancel(output.index)
+            yield delta
+            running -= choice.finished
+            if not running:
+                return
+
+    def cancel(self) -> None:
+        self._job.cancel()
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices share it."""
+        return Usage(
+            prompt=self._prompt_tokens,
+            cached=sum(choice.cached_tokens for choice in self._choices[:: self._n]),
+            completion=sum(choice.tokens for choice in self._choices),
+            reasoning=sum(choice.reasoning_tokens for choice in self._choices),
+        )
+
+
+def _request(prompt: PreparedChat, number: int, order: Order) -> Request:
+    sampling = order.sampling
+    if sampling.seed is not None:
+        # With one seed for all, the choices would be copies of each other.
+        sampling = replace(sampling, seed=(sampling.seed + number) % _SEEDS)
+    return Request(
+        prompt=prompt.tokens,
+        max_tokens=order.max_tokens,
+        sampling=sampling,
+        constraint=prompt.new_constraint(),
+        top_logprobs=order.top_logprobs,
+        prompt_logprobs=order.prompt_logprobs,
+        stable_prefix=prompt.stable_prefix,
+    )

@@ -1,0 +1,19 @@
+"""OpenAI's `/v1/chat/completions`."""
+
+from starlette.responses import Response
+
+from fitserve.api.exchange import Exchange
+from fitserve.api.protocols.chat_completions.reply import ChatWriter
+from fitserve.api.protocols.chat_completions.request import ChatRequest
+from fitserve.api.routing import Post
+
+
+async def create(request: ChatRequest, exchange: Exchange) -> Response:
+    order = request.order(exchange.model)
+    prompt = await exchange.chat.prepare(request.conversation())
+    return await exchange.generate(
+        [prompt], order, ChatWriter(request, exchange.model), stream=request.stream
+    )
+
+
+ROUTES = (Post("/v1/chat/completions", "Chat, as OpenAI's", "generate", ChatRequest, create),)

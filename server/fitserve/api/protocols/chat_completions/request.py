@@ -1,0 +1,142 @@
+"""A chat completion request, and the conversation that it means."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AliasChoices, Field
+
+from fitserve.api.generation.fields import MaxTokens, TopLogprobs
+from fitserve.api.generation.run import Order
+from fitserve.api.protocols.choices import ChoicesRequest
+from fitserve.api.protocols.content import Content, result_text, text_of
+from fitserve.api.protocols.tools import Effort, Function, History, ReasoningOptions, Tools, only_allowed
+from fitserve.api.wire import Items, Json, Name, Schema, Wire, dump
+from fitserve.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall, ToolChoice
+from fitserve.core.errors import RequestError
+from fitserve.core.serving import ServedModel
+
+
+class CalledFunction(Wire):
+    name: str
+    # Clients written for other local servers send an object.
+    arguments: str | Json = ""
+
+
+class ChatToolCall(Wire):
+    id: str = ""
+    function: CalledFunction
+
+    def call(self) -> ToolCall:
+        arguments = self.function.arguments
+        text = arguments if isinstance(arguments, str) else dump(arguments).decode()
+        return ToolCall(self.id, self.function.name, text)
+
+
+class ChatMessage(Wire):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = Field(None, validation_alias=AliasChoices("content", "refusal"))
+    name: str | None = None
+    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Items[ChatToolCall] = Field(default_factory=list)
+    tool_call_id: str | None = None
+
+    def message(self, param: str) -> Message:
+        if self.content is None and self.role not in ("assistant", "tool"):
+            raise RequestError(f"{param} is required.", param)
+        content = self.content or ""
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            text=result_text(content) if self.role == "tool" else text_of(content, param),
+            reasoning=self.reasoning_content,
+            tool_calls=[call.call() for call in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+        )
+
+
+class ChatTool(Wire):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Wire):
+    name: Name
+
+
+class NamedFunction(Wire):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class AllowedFunctions(Wire):
+    mode: Literal["auto", "required"]
+    tools: Tools[NamedFunction]
+
+
+class AllowedFunctionsChoice(Wire):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedFunctions
+
+
+class ChatRequest(ChoicesRequest):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **ChoicesRequest.refused,
+        "add_generation_prompt": (True,),
+        "audio": (),
+        "best_of": (1,),
+        "chat_template": (),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "moderation": (),
+        "web_search_options": (),
+    }
+
+    messages: History[ChatMessage]
+    max_completion_tokens: MaxTokens = Field(
+        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
+    )
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: Tools[ChatTool] = Field(default_factory=list)
+    tool_choice: (
+        Literal["auto", "none", "required"]
+        | Annotated[NamedFunction | AllowedFunctionsChoice, Field(discriminator="type")]
+    ) = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions | None = None
+    chat_template_kwargs: Schema = Field(default_factory=dict)
+
+    def order(self, model: ServedModel) -> Order:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError('top_logprobs needs "logprobs": true.', "top_logprobs")
+        top_logprobs = self.top_logprobs if self.logprobs else None
+        return Order(self.sampling(model), self.max_completion_tokens, self.stops(), self.n, top_logprobs)
+
+    def conversation(self) -> Conversation:
+        tools, tool_choice = self._tools()
+        output, output_param = self.output()
+        return Conversation(
+            messages=[each.message(f"messages[{index}].content") for index, each in enumerate(self.messages)],
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            output=output,
+            output_param=output_param,
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort or (self.reasoning.effort if self.reasoning else None),
+        )
+
+    def _tools(self) -> tuple[list[Tool], ToolChoice]:
+        tools = [tool.function.tool() for tool in self.tools]
+        match self.tool_choice:
+            case NamedFunction(function=function):
+                return tools, NamedTool(function.name)
+            case AllowedFunctionsChoice(allowed_tools=allowed):
+                return only_allowed(tools, {tool.function.name for tool in allowed.tools}), allowed.mode
+            case mode:
+                return tools, mode

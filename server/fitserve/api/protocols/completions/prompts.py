@@ -1,0 +1,41 @@
+"""Prompts without a chat template, fill-in-the-middle included."""
+
+from fitserve.api.inputs import Encoded, Input, check_ids, encode_text, too_long
+from fitserve.api.protocols.completions.request import CompletionRequest
+from fitserve.api.wire import unsupported
+from fitserve.core.errors import RequestError
+from fitserve.core.serving import ServedModel
+
+
+def encode_prompt(model: ServedModel, request: CompletionRequest, prompt: Input, param: str) -> list[int]:
+    special = model.tokenizer.special
+    fills = request.suffix is not None and None not in (
+        special.fim_prefix,
+        special.fim_suffix,
+        special.fim_middle,
+    )
+    if request.suffix and not fills:
+        raise unsupported("suffix", "This model's vocabulary has no fill-in-the-middle markers.")
+    if isinstance(prompt, str):
+        add_special = request.add_special_tokens and not fills
+        encoded = encode_text(model, prompt, add_special=add_special, parse_markers=not fills)
+    else:
+        check_ids(model.tokenizer, prompt, param)
+        encoded = Encoded(prompt)
+    if fills:
+        encoded = _round_the_gap(model, encoded, request.suffix or "")
+    if not encoded.tokens:
+        raise RequestError(f"{param} is empty.", param)
+    # The engine judges a prompt that just fills the context.
+    if len(encoded.tokens) > model.card.context_length:
+        raise too_long(model, encoded, param, "Shorten it, or serve with a larger --ctx-size.")
+    return encoded.tokens
+
+
+def _round_the_gap(model: ServedModel, before: Encoded, suffix: str) -> Encoded:
+    special = model.tokenizer.special
+    after = encode_text(model, suffix, add_special=False, parse_markers=False)
+    tokens = (special.fim_prefix, *before.tokens, special.fim_suffix, *after.tokens, special.fim_middle)
+    return Encoded(
+        [*special.leading, *(token for token in tokens if token is not None)], before.whole and after.whole
+    )

@@ -1,0 +1,122 @@
+"""OpenAI's `/v1/embeddings`."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt
+from starlette.responses import Response
+
+from fitserve.api.exchange import Exchange
+from fitserve.api.inputs import Encoded, Input, Inputs, as_list, check_ids, encode_each, encode_text, too_long
+from fitserve.api.limits import MAX_EMBEDDING_NUMBERS
+from fitserve.api.metrics import current_meter
+from fitserve.api.offload import offload
+from fitserve.api.routing import Post
+from fitserve.api.wire import ModelRequest, dump, json_response
+from fitserve.core.errors import RequestError
+from fitserve.core.serving import Passage, ServedModel
+from fitserve.core.tokenizer import SpecialTokens
+
+TRUNCATE_REMEDY = 'Shorten it, send "truncate": true, or serve with --truncate.'
+# Writing a number costs about this much less than tokenizing a character.
+_NUMBERS_PER_CHARACTER = 8
+
+
+class EmbeddingRequest(ModelRequest):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "embd_normalize": (2,),
+        "normalize": (True,),
+        "prompt_name": (),
+        "truncate_prompt_tokens": (),
+    }
+
+    input: Inputs
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = None
+    pooling: Literal["none", "mean", "cls", "last"] | None = Field(
+        None,
+        description="`none` gives one vector for each token, not normalised. The default is the model's.",
+    )
+    truncate: bool | None = Field(None, description="Cut inputs that are too long instead of refusing them.")
+
+
+async def create(request: EmbeddingRequest, exchange: Exchange) -> Response:
+    model = exchange.model
+    assert model.embedder is not None
+    width = model.card.embedding_width
+    if request.dimensions and request.dimensions > width:
+        raise RequestError(f"dimensions is {request.dimensions}, but this model has {width}.", "dimensions")
+    truncate = model.options.truncate if request.truncate is None else request.truncate
+    inputs = await encode_each(as_list(request.input), "input", partial(_encode, model, truncate))
+    tokens = sum(map(len, inputs))
+    numbers = width * (tokens if request.pooling else len(inputs))
+    if numbers > MAX_EMBEDDING_NUMBERS:
+        message = f"input makes {numbers:,} numbers, and the limit is {MAX_EMBEDDING_NUMBERS:,}. Split it."
+        raise RequestError(message, "input")
+    current_meter().admitted(model.name, tokens)
+    results = await model.embedder.embed([Passage(each) for each in inputs], per_token=bool(request.pooling))
+    write = partial(_write, request, results, model.name, tokens)
+    return json_response(await offload(numbers // _NUMBERS_PER_CHARACTER, write))
+
+
+def _encode(model: ServedModel, truncate: bool, item: Input, param: str) -> list[int]:
+    if isinstance(item, str):
+        encoded = encode_text(model, item, add_special=True, parse_markers=False)
+    elif _has_own_frame(item, model.tokenizer.special):
+        check_ids(model.tokenizer, item, param)
+        encoded = Encoded(item)
+    else:
+        raise RequestError(
+            f"{param} holds token ids without this model's start and end tokens, so they are probably "
+            "another tokenizer's. Send text; in LangChain, set check_embedding_ctx_length=False.",
+            param,
+        )
+    if not encoded.tokens:
+        raise RequestError(f"{param} is empty.", param)
+    if len(encoded.tokens) <= model.card.context_length:
+        return encoded.tokens
+    if not truncate:
+        raise too_long(model, encoded, param, TRUNCATE_REMEDY)
+    trailing = model.tokenizer.special.trailing
+    return [*encoded.tokens[: model.card.context_length - len(trailing)], *trailing]
+
+
+def _has_own_frame(ids: list[int], special: SpecialTokens) -> bool:
+    leading, trailing = list(special.leading), list(special.trailing)
+    if leading or trailing:
+        return ids[: len(leading)] == leading and ids[len(ids) - len(trailing) :] == trailing
+    return ids[:1] == [special.bos] or ids[-1:] == [special.eos]
+
+
+def _write(
+    request: EmbeddingRequest, results: Sequence[NDArray[np.float32]], name: str, tokens: int
+) -> bytes:
+    """Item by item, since a number takes eight times the memory in a Python list."""
+    items = [
+        dump({"object": "embedding", "index": index, "embedding": _embedding(request, result)})
+        for index, result in enumerate(results)
+    ]
+    usage = dump({"prompt_tokens": tokens, "total_tokens": tokens})
+    return b'{"object":"list","data":[%b],"model":%b,"usage":%b}' % (b",".join(items), dump(name), usage)
+
+
+def _embedding(request: EmbeddingRequest, result: NDArray[np.float32]) -> object:
+    result = result[..., : request.dimensions]
+    if request.pooling == "none":
+        return [_encoded(row, request.encoding_format) for row in result]
+    if request.pooling is not None:
+        result = {"mean": result.mean(axis=0), "cls": result[0], "last": result[-1]}[request.pooling]
+    return _encoded(result / (np.linalg.norm(result) or 1.0), request.encoding_format)
+
+
+def _encoded(vector: NDArray[np.floating], encoding_format: str) -> object:
+    if encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector.tolist()
+
+
+ROUTES = (Post("/v1/embeddings", "Embeddings, as OpenAI's", "embed", EmbeddingRequest, create),)

@@ -1,0 +1,136 @@
+"""Cohere's `/v1/rerank`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt
+from starlette.responses import Response
+
+from fitserve.api.exchange import Exchange
+from fitserve.api.inputs import Encoded, Input, Several, encode_each, encode_text, too_long
+from fitserve.api.metrics import current_meter
+from fitserve.api.offload import offload
+from fitserve.api.protocols.embeddings import TRUNCATE_REMEDY
+from fitserve.api.routing import Post
+from fitserve.api.wire import Json, ModelRequest, Wire, dump, json_response, new_id
+from fitserve.core.serving import Passage, ServedModel
+
+
+class Document(Wire):
+    text: str
+
+
+class RerankRequest(ModelRequest):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "max_chunks_per_doc": (1,),
+        "rank_fields": ([], ["text"]),
+        "truncate_prompt_tokens": (),
+    }
+
+    query: str
+    documents: Several[str | Document]
+    top_n: PositiveInt | None = None
+    return_documents: bool = False
+    max_tokens_per_doc: PositiveInt | None = None
+    truncate: bool | None = Field(
+        None, description="Cut documents that are too long instead of refusing them."
+    )
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What stands round each document: the query and the model's separators."""
+
+    before: list[int]
+    after: list[int]
+    # A template's space before the document belongs to the document's first token.
+    lead: str = ""
+
+
+async def create(request: RerankRequest, exchange: Exchange) -> Response:
+    model = exchange.model
+    assert model.embedder is not None
+    frame = await offload(len(request.query), partial(_frame, model, request.query))
+    texts = [document if isinstance(document, str) else document.text for document in request.documents]
+    pairs = await encode_each(texts, "documents", partial(_pair, model, request, frame))
+    tokens = sum(map(len, pairs))
+    current_meter().admitted(model.name, tokens)
+    is_prompt = model.card.rerank_template is not None
+    second_segment = None if is_prompt else len(frame.before)
+    outputs = await model.embedder.embed([Passage(pair, second_segment) for pair in pairs])
+    results: list[Json] = [
+        {"index": index, "relevance_score": _score(output, is_prompt)}
+        | ({"document": {"text": texts[index]}} if request.return_documents else {})
+        for index, output in enumerate(outputs)
+    ]
+    results.sort(key=lambda result: -result["relevance_score"])
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    reply = {
+        "id": new_id("rerank-"),
+        "model": model.name,
+        "results": results[: request.top_n],
+        "usage": usage,
+    }
+    return json_response(dump(reply))
+
+
+def _frame(model: ServedModel, query: str) -> _Frame:
+    if model.card.rerank_template is not None:
+        before, _, after = model.card.rerank_template.partition("{document}")
+        lead = " " if before.endswith(" ") else ""
+        frame = _Frame(_filled(model, before.removesuffix(" "), query), _filled(model, after, query), lead)
+    else:
+        special = model.tokenizer.special
+        end = list(special.trailing)
+        # RoBERTa's family closes the query and opens the document with one </s> each.
+        between = end * 2 if [model.tokenizer.piece(token) for token in end] == [b"</s>"] else end
+        frame = _Frame([*special.leading, *_plain(model, query).tokens, *between], end)
+    if len(tokens := frame.before + frame.after) >= model.card.context_length:
+        raise too_long(model, Encoded(tokens, whole=False), "query", "It leaves no room for a document.")
+    return frame
+
+
+def _filled(model: ServedModel, template: str, query: str) -> list[int]:
+    """The template's markers are tokens, and the query's stay text."""
+    tokens = []
+    for part in re.split(r"( ?\{query\})", template):
+        is_query = part.endswith("{query}")
+        tokens += (
+            _plain(model, part.replace("{query}", query)).tokens if is_query else model.tokenizer.encode(part)
+        )
+    return tokens
+
+
+def _plain(model: ServedModel, text: str) -> Encoded:
+    return encode_text(model, text, add_special=False, parse_markers=False)
+
+
+def _pair(model: ServedModel, request: RerankRequest, frame: _Frame, text: Input, param: str) -> list[int]:
+    document = _plain(model, f"{frame.lead}{text}")
+    tokens = document.tokens[: request.max_tokens_per_doc]
+    room = model.card.context_length - len(frame.before) - len(frame.after)
+    if len(tokens) > room and not (model.options.truncate if request.truncate is None else request.truncate):
+        pair = Encoded(frame.before + tokens + frame.after, document.whole)
+        raise too_long(model, pair, param, f"That counts the query too. {TRUNCATE_REMEDY}")
+    return frame.before + tokens[:room] + frame.after
+
+
+def _score(output: NDArray[np.float32], is_prompt: bool) -> float:
+    classes = output.astype(np.float64).ravel()
+    if is_prompt and len(classes) > 1:
+        # llama.cpp has already turned such a model's "yes" and "no" into probabilities.
+        return float(classes[0])
+    # One class is a logit; of two, the second means relevant. This is a sigmoid that cannot overflow.
+    logit = classes[-1] - classes[0] if len(classes) > 1 else classes[0]
+    return float(np.exp(-np.logaddexp(0.0, -logit)))
+
+
+ROUTES = (
+    Post("/v1/rerank", "Rank documents by relevance, as Cohere's", "rerank", RerankRequest, create),
+    Post("/v2/rerank", "The same, where Cohere's newer clients look for it", "rerank", RerankRequest, create),
+)

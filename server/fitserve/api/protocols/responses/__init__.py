@@ -1,0 +1,30 @@
+"""OpenAI's `/v1/responses`, without stored state."""
+
+from starlette.responses import Response
+
+from fitserve.api.exchange import Exchange
+from fitserve.api.protocols.responses.reply import ResponseWriter
+from fitserve.api.protocols.responses.request import ResponsesRequest
+from fitserve.api.routing import Post
+from fitserve.api.wire import dump, json_response
+
+
+async def create(request: ResponsesRequest, exchange: Exchange) -> Response:
+    order = request.order(exchange.model)
+    toolbox = request.toolbox()
+    prompt = await exchange.chat.prepare(request.conversation(toolbox))
+    writer = ResponseWriter(request.echoed(order.sampling), exchange.model, toolbox)
+    return await exchange.generate([prompt], order, writer, stream=request.stream)
+
+
+async def count_tokens(request: ResponsesRequest, exchange: Exchange) -> Response:
+    count = await exchange.chat.count_tokens(request.conversation(request.toolbox()))
+    return json_response(dump({"object": "response.input_tokens", "input_tokens": count}))
+
+
+ROUTES = (
+    Post("/v1/responses", "Responses, as OpenAI's but stateless", "generate", ResponsesRequest, create),
+    Post(
+        "/v1/responses/input_tokens", "The length of that prompt", "generate", ResponsesRequest, count_tokens
+    ),
+)

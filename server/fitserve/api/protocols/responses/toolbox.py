@@ -1,0 +1,125 @@
+"""Function, custom and namespaced tools, all shown to the model as plain functions."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Discriminator, Field, Tag
+
+from fitserve.api.limits import MAX_TOOLS
+from fitserve.api.protocols.tools import Function, Tools, warn_of_hosted
+from fitserve.api.wire import Name, Wire, dump
+from fitserve.chat.conversation import Tool
+from fitserve.core.errors import RequestError
+
+_FREE_TEXT = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class CustomFormat(Wire):
+    type: Literal["text", "grammar"]
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class CustomTool(Wire):
+    """Takes free text, which the model writes as a function's one argument."""
+
+    type: Literal["custom"]
+    name: Name
+    description: str = ""
+    format: CustomFormat | None = None
+
+    def tool(self) -> Tool:
+        description = self.description
+        if self.format and self.format.definition:
+            description += (
+                f"\n\nThe input must follow this {self.format.syntax} grammar:\n{self.format.definition}"
+            )
+        return Tool(self.name, description, _FREE_TEXT, strict=True)
+
+
+class Namespace(Wire):
+    type: Literal["namespace"]
+    name: Name
+    description: str = ""
+    tools: Tools[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+
+
+class HostedTool(Wire):
+    """Skipped with a warning."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Name
+
+
+def _kind(tool: Any) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return kind if kind in ("function", "custom", "namespace") else "hosted"
+
+
+ResponseTool = Annotated[
+    Annotated[FunctionTool, Tag("function")]
+    | Annotated[CustomTool, Tag("custom")]
+    | Annotated[Namespace, Tag("namespace")]
+    | Annotated[HostedTool, Tag("hosted")],
+    Discriminator(_kind),
+]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the client calls a tool."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+class Toolbox:
+    def __init__(self, offered: Iterable[ResponseTool]) -> None:
+        self.tools: list[Tool] = []
+        self._origins: dict[str, Origin] = {}
+        hosted = []
+        for tool in offered:
+            if isinstance(tool, HostedTool):
+                hosted.append(tool.type)
+            elif isinstance(tool, Namespace):
+                for member in tool.tools:
+                    self._add(member, tool.name)
+            else:
+                self._add(tool, None)
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"tools should have at most {MAX_TOOLS} items, namespaces included.", "tools")
+        warn_of_hosted(hosted)
+
+    def origin(self, name: str) -> Origin:
+        return self._origins.get(name) or Origin(name)
+
+    def _add(self, offered: FunctionTool | CustomTool, namespace: str | None) -> None:
+        tool = offered.tool()
+        name = flat_name(tool.name, namespace)
+        self.tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
+        self._origins[name] = Origin(tool.name, namespace, isinstance(offered, CustomTool))
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def as_arguments(free_text: str) -> str:
+    return dump({"input": free_text}).decode()
+
+
+def as_free_text(arguments: str) -> str:
+    return str(json.loads(arguments, strict=False).get("input", ""))

@@ -1,0 +1,59 @@
+"""What the server is doing: its health, its models and their plans. None of these waits for the engine."""
+
+import time
+
+from fastapi import FastAPI
+from starlette.responses import Response
+
+from fitserve.api.wire import Json, dump, json_response
+from fitserve.core.errors import ModelNotFound, Unavailable
+from fitserve.core.serving import ModelSource, ModelStatus
+
+
+def install_status(app: FastAPI, source: ModelSource) -> None:
+    started = int(time.time())
+
+    def planned() -> list[ModelStatus]:
+        if statuses := list(source.statuses()):
+            return statuses
+        raise Unavailable("The server is still starting. Try again shortly.")
+
+    def named(name: str | None) -> ModelStatus:
+        statuses = {status.name: status for status in planned()}
+        if not name or len(statuses) == 1:
+            return next(iter(statuses.values()))
+        if name not in statuses:
+            message = f"The model {name[:200]!r} does not exist. This server has: {', '.join(statuses)}."
+            raise ModelNotFound(message, "model", "model_not_found")
+        return statuses[name]
+
+    def described(status: ModelStatus) -> Json:
+        return {
+            "id": status.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "fitserve",
+            "task": status.plan.task,
+            "loaded": status.stats is not None,
+            # Clients look for the served length under either name.
+            "context_length": status.plan.context_length,
+            "max_model_len": status.plan.context_length,
+        }
+
+    @app.get("/v1/models", summary="The models that are served")
+    async def list_models() -> Response:
+        return json_response(dump({"object": "list", "data": [described(status) for status in planned()]}))
+
+    @app.get("/v1/models/{name:path}", summary="One model")
+    async def get_model(name: str) -> Response:
+        return json_response(dump(described(named(name))))
+
+    @app.get("/plan", summary="The settings that were chosen for a model, and why; the first by default")
+    async def plan(model: str | None = None) -> Response:
+        return json_response(dump(named(model).plan))
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", summary="Whether the server can serve", responses={503: {"description": "It cannot"}})
+    async def health() -> Response:
+        state = source.health()
+        return json_response(dump({"status": state}), 200 if state == "ok" else 503)

@@ -1,0 +1,55 @@
+"""Runs a protocol's handler as a route: parses its body, lends it a model and notices a hang-up."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic
+
+import anyio
+from fastapi import Depends, FastAPI
+from starlette.requests import Request
+from starlette.responses import Response
+
+from fitserve.api.exchange import Exchange, Service, open_exchange
+from fitserve.api.metrics.observer import HUNG_UP
+from fitserve.api.wire import Body, parse_body
+from fitserve.core.plan import Task
+
+
+@dataclass(frozen=True)
+class Post(Generic[Body]):
+    path: str
+    summary: str
+    # What the model must do. None takes any model.
+    task: Task | None
+    body: type[Body]
+    handler: Callable[[Body, Exchange], Awaitable[Response]]
+
+
+async def _held_until_sent() -> AsyncIterator[AsyncExitStack]:
+    async with AsyncExitStack() as held:
+        yield held
+
+
+def add_post(app: FastAPI, post: Post[Any], service: Service) -> None:
+    async def endpoint(
+        request: Request, held: Annotated[AsyncExitStack, Depends(_held_until_sent)]
+    ) -> Response:
+        body = parse_body(post.body, await request.body())
+        # Once the handler has returned a stream, the stream listens for the hang-up.
+        with anyio.CancelScope() as scope:
+            watcher = asyncio.create_task(_cancel_on_hang_up(request, scope))
+            try:
+                return await post.handler(body, await open_exchange(service, body.model, post.task, held))
+            finally:
+                watcher.cancel()
+        return Response(status_code=HUNG_UP)
+
+    app.add_api_route(post.path, endpoint, methods=["POST"], summary=post.summary, name="post")
+
+
+async def _cancel_on_hang_up(request: Request, scope: anyio.CancelScope) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()

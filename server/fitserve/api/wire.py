@@ -1,0 +1,138 @@
+"""JSON in and out: the base of every request model, and refusals that name the field."""
+
+import codecs
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, from_json, to_json
+from starlette.responses import Response
+
+from fitserve.api.limits import MAX_NAME_LENGTH, MAX_SCHEMA_BYTES
+from fitserve.core.errors import RequestError
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+
+def _within_schema_size(value: T) -> T:
+    if (size := len(to_json(value))) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"is {size:,} bytes long, and the limit is {MAX_SCHEMA_BYTES:,}")
+    return value
+
+
+SchemaSized = AfterValidator(_within_schema_size)
+Schema = Annotated[Json, SchemaSized]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+# Otherwise a million wrong items make a million errors.
+Items = Annotated[list[T], Field(fail_fast=True)]
+TokenIds = Items[Annotated[int, Field(strict=True, ge=0)]]
+
+
+class Wire(BaseModel):
+    """Unknown fields are ignored, and `null` stands for a field that was left out."""
+
+    # Built at first use, which keeps it out of the server's start.
+    model_config = ConfigDict(defer_build=True, allow_inf_nan=False)
+
+    # Fields that would change the answer and are not supported, each with its values that change nothing.
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name, neutral in cls.refused.items():
+            if name in given and given[name] not in neutral:
+                raise unsupported(name)
+        return given
+
+
+class ModelRequest(Wire):
+    model: str | None = Field(None, description="With one model served, any name or none reaches it.")
+
+
+Body = TypeVar("Body", bound=ModelRequest)
+
+
+def unsupported(field: str, remedy: str = "Leave it out.") -> RequestError:
+    return RequestError(f"{field} is not supported. {remedy}", field, "unsupported_parameter")
+
+
+def parse_body(kind: type[Body], body: bytes) -> Body:
+    """Reads JSON whatever the content type says, since `curl -d` calls it a form."""
+    try:
+        data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(
+            f"The request body is not valid UTF-8 JSON: {error}.", code="invalid_json"
+        ) from None
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        raise _first_mistake(error.errors(include_url=False, include_input=False), data) from None
+
+
+def _first_mistake(errors: list[ErrorDetails], data: object) -> RequestError:
+    """A union fails once for each member. The member that got furthest is the one that was meant."""
+    located = [(_path(error, data), error) for error in errors]
+    path = located[0][0]
+    for other, _ in located:
+        if len(other) > len(path) and other[:1] == path[:1]:
+            path = other
+    here = [error for other, error in located if other == path]
+    specific = [error for error in here if not error["type"].endswith("_type")]
+    causes = dict.fromkeys(_cause(error) for error in specific[:1] or here)
+    cause = " or ".join(causes).replace(" or should be ", " or ")
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path).lstrip(".")
+    return RequestError(f"{param or 'The request body'} {cause[:500]}.", param or None, "invalid_value")
+
+
+def _path(error: ErrorDetails, data: Any) -> list[int | str]:
+    """The error's location without the names of union members, which the client never wrote."""
+    path: list[int | str] = []
+    *steps, last = error["loc"] or ("",)
+    missing = error["type"] == "missing"
+    for step in steps if missing else (*steps, last):
+        if isinstance(data, dict):
+            # A tag may be a key too, as `text` is in {"type": "text", "text": "..."}.
+            is_tag = step == data.get("type") and error["loc"].count(step) > path.count(step) + 1
+            inside = step in data and not is_tag
+        else:
+            inside = isinstance(data, list) and isinstance(step, int)
+        if inside:
+            path.append(step)
+            data = data[step]
+    return [*path, last] if missing else path
+
+
+def _cause(error: ErrorDetails) -> str:
+    context = error.get("ctx", {})
+    match error["type"]:
+        case "missing":
+            return "is required"
+        case "model_type" | "model_attributes_type" | "dict_type":
+            return "should be an object"
+        case "value_error":
+            return str(context["error"])
+        case "union_tag_invalid":
+            return f"has the type {context['tag'][:100]!r}, but should be one of {context['expected_tags']}"
+        case "union_tag_not_found":
+            return "needs a type"
+    # "Input should be ...", "List should have ...".
+    return error["msg"].partition(" ")[2].replace(" after validation", "")
+
+
+def dump(value: object) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def json_response(body: bytes, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(body, status, headers, media_type="application/json")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
