@@ -89,6 +89,9 @@ REAL = {
         architecture="granitemoe", layers=24, width=1024, feed_forward=512, heads=16, kv_heads=8,
         head_size=64, vocabulary=49155, context=131072, tied_output=True,
         experts=32, experts_used=8, expert_width=512),
+    "olmoe-1b-7b": Shape(
+        architecture="olmoe", layers=16, width=2048, feed_forward=1024, heads=16, kv_heads=16,
+        head_size=128, vocabulary=50304, context=4096, experts=64, experts_used=8, expert_width=1024),
     "gemma-3-1b": Shape(
         architecture="gemma3", layers=26, width=1152, feed_forward=6912, heads=4, kv_heads=1, head_size=256,
         vocabulary=262144, context=32768, tied_output=True, window=512),

@@ -94,6 +94,9 @@ def _attention(shape: Shape, kv_heads: int) -> Iterator[Tensor]:
     if shape.architecture in _HEAD_NORMS:
         yield _norm("attn_q_norm", shape.head_size, gain=_ATTENTION_SHARPNESS)
         yield _norm("attn_k_norm", shape.head_size)
+    elif shape.architecture == "olmoe":
+        yield _norm("attn_q_norm", shape.width, gain=_ATTENTION_SHARPNESS)
+        yield _norm("attn_k_norm", shape.width)
 
 
 def _latent_attention(shape: Shape, latent: Latent) -> Iterator[Tensor]:

@@ -70,9 +70,10 @@ def _random_blocks(kind: Type, count: int, spread: float, rng: np.random.Generat
     size = count * GGML_QUANT_SIZES[kind][1]
     blocks = rng.bit_generator.random_raw(size // 8 + 1).view(np.uint8)[:size].reshape(count, -1)
     halves = blocks.view(np.float16)
-    step = spread * 12**0.5 / 2 ** _QUANT_BITS[kind]
+    # Quants lean half a step below 0. With one sign for all steps, that lean would drown the input.
+    step = rng.choice((-1.0, 1.0), count) * spread * 12**0.5 / 2 ** _QUANT_BITS[kind]
     if kind == Type.Q4_K:
-        halves[:, :2] = step, 7.5 * step
+        halves[:, 0], halves[:, 1] = step, 7.5 * step
         # Six-bit scales and minimums, all 1.
         blocks[:, 4:16] = [0x01] * 8 + [0x11] * 4
     elif kind == Type.Q6_K:

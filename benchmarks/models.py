@@ -1,0 +1,46 @@
+"""The GGUF files that benchmarks serve."""
+
+from pathlib import Path
+
+from fitserve.core.options import MachineOptions, ModelOptions
+from fitserve.core.paths import cache_dir
+from fitserve.llama.header import read_header
+from fitserve.prepare import plan_models
+from tests.support.generated_models import REAL, write_model
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2:f32"
+MODEL_HELP = (
+    f"a GGUF, org/repo:PRECISION, or SHAPE:PRECISION for generated weights (shapes: {', '.join(REAL)})"
+)
+
+
+def gguf_of(reference: str) -> Path:
+    if Path(reference).is_file():
+        return Path(reference).absolute()
+    name, _, precision = reference.lower().partition(":")
+    if name in REAL:
+        return _generated(name, precision or "q4_k_m")
+    options = ModelOptions(model=reference.partition(":")[0], precision=precision or "auto")
+    return Path(plan_models({name: options}, MachineOptions(calibrate=False), build=True)[name].path)
+
+
+def bytes_per_token(model: Path) -> int:
+    """The weights that one step of one token must read."""
+    header = read_header(model)
+    sizes = {tensor.name: tensor.size for tensor in header.tensors}
+    if "output.weight" in sizes:
+        del sizes["token_embd.weight"]
+    facts, architecture = header.metadata, header.metadata["general.architecture"]
+    used = facts.get(f"{architecture}.expert_used_count", 0) / (
+        facts.get(f"{architecture}.expert_count") or 1
+    )
+    return round(sum(size * used if "_exps." in name else size for name, size in sizes.items()))
+
+
+def _generated(shape: str, precision: str) -> Path:
+    path = cache_dir() / "benchmarks" / f"{shape}-{precision}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_model(path.with_suffix(".part"), REAL[shape], precision).replace(path)
+    return path

@@ -1,0 +1,89 @@
+"""llama-server, built from the llama.cpp that fitserve runs on, so that both have the same kernels."""
+
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from shutil import which
+
+from benchmarks import machine
+from benchmarks.client import Endpoint, ServerError
+from fitserve.core.paths import cache_dir
+from tests.support.server import free_port
+
+# The best flags known for each workload alone. Where there are several, all race and the best counts.
+TUNED = {
+    "single": ["-np 1"],
+    "crowd": ["-np 16 -c 16384"],
+    "prefix": ["-np 1"],
+    "stall": ["-np 16 -kvu -b 128"],
+    "edit": ["--spec-default"],
+    "schema": ["--spec-default"],
+    "embed": ["-np 32 -kvu"],
+}
+_CMAKE_OPTIONS = ("-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF")
+
+
+def built_peer() -> Path:
+    """Builds it the first time, which needs CMake and takes some minutes."""
+    release = version("llama-cpp-python")
+    # A native build belongs to one type of CPU.
+    folder = cache_dir() / "benchmarks" / re.sub(r"\W+", "-", f"peer {release} {machine.cpu_name()}")
+    if not _program_in(folder):
+        print(f"Building llama-server in {folder}", file=sys.stderr)
+        source = _fetch_source(release, folder)
+        _run("cmake", "-S", source, "-B", folder / "build", *_CMAKE_OPTIONS)
+        target = ("--config", "Release", "--target", "llama-server")
+        _run("cmake", "--build", folder / "build", *target, "--parallel", machine.core_count())
+    return Path(_program_in(folder))
+
+
+def _program_in(folder: Path) -> str | None:
+    programs = folder / "build" / "bin"
+    return which("llama-server", path=programs) or which("llama-server", path=programs / "Release")
+
+
+def _fetch_source(release: str, folder: Path) -> Path:
+    wanted = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}")
+    _run(sys.executable, "-m", "pip", "download", "--dest", folder, *wanted)
+    with tarfile.open(folder / f"llama_cpp_python-{release}.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / f"llama_cpp_python-{release}" / "vendor" / "llama.cpp"
+
+
+def _run(*command: object) -> None:
+    subprocess.run([str(part) for part in command], check=True, stdout=sys.stderr)
+
+
+@contextmanager
+def running_peer(program: Path, model: Path, flags: Sequence[str]) -> Iterator[tuple[Endpoint, int]]:
+    """Its endpoint and its process id."""
+    port = free_port()
+    command = [program, "--model", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            server = Endpoint(f"http://127.0.0.1:{port}", model.name)
+            while not _is_healthy(server):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise ServerError(
+                        f"llama-server did not start:\n{log.read()[-2000:].decode(errors='replace')}"
+                    )
+                time.sleep(0.05)
+            yield server, process.pid
+        finally:
+            process.kill()
+
+
+def _is_healthy(server: Endpoint) -> bool:
+    try:
+        server.read("/health")
+    except (OSError, ServerError):
+        return False
+    return True

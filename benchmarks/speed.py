@@ -1,0 +1,112 @@
+"""Race fitserve, with no flags, against llama-server at its defaults and tuned for each workload."""
+
+import argparse
+import shlex
+from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
+
+from benchmarks import machine, models, peer
+from benchmarks import speed_report as report
+from benchmarks.race import Race, Turn, add_race_arguments, run_race
+from benchmarks.results import Results
+from benchmarks.servers import Starter, running_fitserve, taking_turns
+from benchmarks.workloads import WORKLOADS
+
+CONTENDERS = ("fitserve", "default", "tuned")
+
+
+def main() -> None:
+    results = Results(_parser(), "speed")
+    options = results.options
+    if options.peer is None and options.contenders != ["fitserve"]:
+        options.peer = peer.built_peer()
+    races: list[Race] = []
+    plans, limit = {}, {}
+    # One fitserve and one default peer run all the workloads of a model, as they would in service.
+    for embeds, names in groupby(options.workloads, lambda name: WORKLOADS[name].embeds):
+        model = models.gguf_of(options.embed_model if embeds else options.model)
+        with ExitStack() as servers:
+            standing = _standing_contenders(servers, options, model, embeds)
+            if report.OURS in standing:
+                with standing[report.OURS]() as server:
+                    plans[model.name] = server.get("/plan")
+            for name in names:
+                if name == "single":
+                    limit = {
+                        "bytes_per_token": models.bytes_per_token(model),
+                        "bytes_per_s": machine.read_bandwidth(),
+                    }
+                races.append(_race(name, standing, options, model))
+                _save(results, races, plans, limit)
+    print(results.markdown)
+
+
+def _standing_contenders(
+    servers: ExitStack, options: argparse.Namespace, model: Path, embeds: bool
+) -> dict[str, Turn]:
+    starters = {}
+    if "fitserve" in options.contenders:
+        starters[report.OURS] = running_fitserve(model, options.fitserve_flags)
+    if "default" in options.contenders:
+        starters[report.DEFAULT] = _peer(options, model, embeds, "")
+    return {name: servers.enter_context(taking_turns(starter)) for name, starter in starters.items()}
+
+
+def _race(name: str, standing: dict[str, Turn], options: argparse.Namespace, model: Path) -> Race:
+    given = [flags for workload, flags in options.tuned if workload == name]
+    contenders = dict(standing)
+    with ExitStack() as servers:
+        for flags in (given or peer.TUNED[name]) if "tuned" in options.contenders else ():
+            starter = _peer(options, model, WORKLOADS[name].embeds, flags)
+            contenders[f"{report.DEFAULT} {flags}"] = servers.enter_context(taking_turns(starter))
+        return run_race(name, contenders, options.rounds, options.seed)
+
+
+def _peer(options: argparse.Namespace, model: Path, embeds: bool, flags: str) -> Starter:
+    needed = ["--embeddings"] if embeds else []
+    return peer.running_peer(options.peer, model, [*needed, *options.peer_flags, *shlex.split(flags)])
+
+
+def _save(results: Results, races: list[Race], plans: dict[str, object], limit: dict[str, float]) -> None:
+    sections = [report.ratio_table(races), report.detail_table(races)]
+    sections += [report.bandwidth_table(race, **limit) for race in races if race.workload == "single"]
+    measurements = {race.workload: race.measurements for race in races}
+    results.save(
+        "\n\n".join(sections), seed=results.options.seed, races=measurements, limit=limit, plans=plans
+    )
+    if "fitserve" in results.options.contenders and len(results.options.contenders) > 1:
+        results.write(".svg", report.chart(races))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_race_arguments(parser)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--model", default=models.CHAT_MODEL, help=models.MODEL_HELP)
+    parser.add_argument("--embed-model", default=models.EMBEDDING_MODEL)
+    parser.add_argument("--peer", type=Path, help="a llama-server; default: build one in the cache folder")
+    parser.add_argument(
+        "--tuned",
+        type=_tuning,
+        action="append",
+        default=[],
+        metavar="WORKLOAD=FLAGS",
+        help="the tuned peer's flags; repeat it to race several sets, of which the best counts",
+    )
+    parser.add_argument(
+        "--peer-flags", type=shlex.split, default=[], help="for every peer: --peer-flags='-c 8192'"
+    )
+    parser.add_argument("--fitserve-flags", type=shlex.split, default=[], help="for experiments")
+    return parser
+
+
+def _tuning(text: str) -> tuple[str, str]:
+    workload, _, flags = text.partition("=")
+    if workload not in WORKLOADS or not flags.strip():
+        raise argparse.ArgumentTypeError("should be a workload and its flags, as in 'crowd=-np 16'")
+    return workload, flags.strip()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The tables and the chart of `benchmarks.speed`."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from benchmarks import tables
+from benchmarks.chart import ratio_chart
+from benchmarks.race import Race
+from benchmarks.workloads import WORKLOADS
+
+# Contenders' names. A tuned peer's name goes on with its flags.
+OURS, DEFAULT = "fitserve", "llama-server"
+_SERIES = ("against its defaults", "against its best flags for that workload")
+
+
+def best_tuned(race: Race) -> str | None:
+    tuned = [name for name in race.measurements if name.startswith(f"{DEFAULT} ")]
+    choose = min if WORKLOADS[race.workload].lower_is_better else max
+    return choose(tuned, key=race.median, default=None)
+
+
+def ratio_table(races: Sequence[Race]) -> str:
+    heads = ["Workload", "Unit", OURS, DEFAULT, "Ratio", "Tuned", "Ratio", "Tuned with"]
+    rows = []
+    for race in races:
+        tuned = best_tuned(race)
+        row = [race.workload, WORKLOADS[race.workload].unit, _figure(race, OURS)]
+        for peer in (DEFAULT, tuned):
+            ratios = _ratios(race, peer)
+            row += [_figure(race, peer), tables.ratio(ratios) if ratios else ""]
+        rows.append([*row, f"`{tuned.removeprefix(DEFAULT).strip()}`" if tuned else ""])
+    return tables.table(heads, rows)
+
+
+def detail_table(races: Sequence[Race]) -> str:
+    rows = []
+    for race in races:
+        for name, rounds in race.measurements.items():
+            facts = [
+                f"{fact.replace('_', ' ')} {tables.figure(race.median(name, fact))}"
+                for fact in rounds[0]
+                if fact != "figure"
+            ]
+            figures = ", ".join(tables.figure(measured["figure"]) for measured in rounds)
+            rows.append([race.workload, f"`{name}`", figures, ", ".join(facts)])
+    return tables.table(["Workload", "Server", "Rounds", "Medians"], rows)
+
+
+def bandwidth_table(single: Race, bytes_per_token: int, bytes_per_s: float) -> str:
+    limit = bytes_per_s / bytes_per_token
+    rates = {name: single.median(name, "decode_tokens_per_s") for name in single.measurements}
+    return (
+        f"A token reads {tables.mebibytes(bytes_per_token)} MiB of weights and memory gives "
+        f"{bytes_per_s / 1e9:.1f} GB/s, which allows {tables.figure(limit)} tokens/s without drafts.\n\n"
+    ) + tables.table(
+        ["Server", "Decode, tokens/s", "Share of the limit"],
+        [[f"`{name}`", tables.figure(rate), f"{rate / limit:.0%}"] for name, rate in rates.items()],
+    )
+
+
+def chart(races: Sequence[Race]) -> str:
+    groups = {
+        race.workload: {
+            name: median(ratios)
+            for name, peer in zip(_SERIES, (DEFAULT, best_tuned(race)), strict=True)
+            if (ratios := _ratios(race, peer))
+        }
+        for race in races
+    }
+    return ratio_chart("fitserve with no flags, as a multiple of llama-server", _SERIES, groups)
+
+
+def _figure(race: Race, contender: str | None) -> str:
+    return tables.figure(race.median(contender)) if contender in race.measurements else ""
+
+
+def _ratios(race: Race, peer: str | None) -> list[float]:
+    return race.ratios(OURS, peer) if {OURS, peer} <= race.measurements.keys() else []

@@ -1,0 +1,64 @@
+"""Seeded English, so that each round has prompts that no server has seen and all servers get the same."""
+
+from random import Random
+
+# Each is one token in common vocabularies, so that a count of words and stops is close to one of tokens.
+# fmt: off
+_PEOPLE = ("farmer", "doctor", "teacher", "captain", "student", "painter", "driver", "writer", "judge",
+           "nurse", "pilot", "baker", "singer", "soldier")
+_QUALITIES = ("old", "young", "quiet", "bright", "small", "heavy", "green", "strange", "careful", "famous",
+              "empty", "warm", "broken", "simple")
+_ACTIONS = ("found", "carried", "painted", "opened", "watched", "sold", "cleaned", "moved", "built", "lost",
+            "studied", "brought", "checked")
+_THINGS = ("boat", "letter", "garden", "window", "bridge", "machine", "basket", "table", "engine",
+           "picture", "clock", "road", "map", "box", "book")
+_PLACES = ("river", "market", "village", "station", "forest", "school", "harbor", "castle", "mountain",
+           "factory", "library", "island")
+_LINKS = ("near", "behind", "beside", "outside", "beyond", "above")
+_TIMES = ("morning", "evening", "winter", "summer", "storm", "holiday", "night", "spring")
+_NAMES = ("Anna", "Peter", "Maria", "David", "Laura", "Simon", "Helen", "Martin", "Julia", "Oscar", "Nina",
+          "Victor")
+_SURNAMES = ("Miller", "Novak", "Garcia", "Larsen", "Rossi", "Tanaka", "Weber", "Silva", "Murphy", "Khan")
+_CITIES = ("Paris", "Lisbon", "Oslo", "Vienna", "Dublin", "Madrid", "Prague", "Boston", "Tokyo", "Cairo")
+# fmt: on
+
+
+def sentence(rng: Random) -> str:
+    pick = rng.choice
+    clause = f"the {pick(_QUALITIES)} {pick(_PEOPLE)} {pick(_ACTIONS)} the {pick(_THINGS)}"
+    where, when = f"{pick(_LINKS)} the {pick(_PLACES)}", f"in the {pick(_TIMES)}"
+    forms = (
+        f"{clause} {where}",
+        f"{when} {clause}",
+        f"{where} {clause} {when}",
+        f"{clause} and a {pick(_THINGS)}",
+    )
+    return pick(forms).capitalize() + "."
+
+
+def words(rng: Random, count: int) -> str:
+    found: list[str] = []
+    while len(found) < count:
+        found += sentence(rng).split()
+    return " ".join(found[:count])
+
+
+def prose(rng: Random, tokens: int) -> str:
+    """Whole sentences, of about this many tokens."""
+    sentences = []
+    while tokens > 0:
+        sentences.append(sentence(rng))
+        tokens -= len(sentences[-1].split()) + 1
+    return " ".join(sentences)
+
+
+def story_request(rng: Random) -> str:
+    return f"{sentence(rng)} Write a long story about it."
+
+
+def person(rng: Random) -> str:
+    pick = rng.choice
+    return (
+        f"{pick(_NAMES)} {pick(_SURNAMES)} is a {rng.randint(20, 70)}-year-old {pick(_PEOPLE)} who lives in "
+        f"{pick(_CITIES)} and is {pick(('married', 'not married'))}."
+    )

@@ -1,0 +1,152 @@
+"""The seven workloads. Each returns its `figure`, and facts that show what work the figure stands for."""
+
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import pairwise
+from random import Random
+from time import perf_counter
+
+from benchmarks import texts
+from benchmarks.client import Endpoint, Reply, ServerError, at_once, text_of
+
+Measurement = dict[str, float]
+
+_PERSON_FIELDS = {
+    "first_name": {"type": "string", "maxLength": 24},
+    "last_name": {"type": "string", "maxLength": 24},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "occupation": {"type": "string", "maxLength": 24},
+    "city": {"type": "string", "maxLength": 24},
+    "married": {"type": "boolean"},
+}
+_PERSON_SCHEMA = {
+    "type": "object",
+    "properties": _PERSON_FIELDS,
+    "required": list(_PERSON_FIELDS),
+    "additionalProperties": False,
+}
+
+
+def story(server: Endpoint, request: str, tokens: int, system: str | None = None) -> Reply:
+    """A sampled reply of exactly this length, so that every server does the same work."""
+    reply = server.chat(request, system, max_tokens=tokens, temperature=0.8, ignore_eos=True)
+    if reply.tokens != tokens:
+        raise ServerError(f"{server.url} gave {reply.tokens} tokens of {tokens}; does it know ignore_eos?")
+    return reply
+
+
+def single(server: Endpoint, rng: Random) -> Measurement:
+    reply = story(server, texts.story_request(rng), 192)
+    return {"figure": reply.tokens / (perf_counter() - reply.sent), "decode_tokens_per_s": reply.decode_rate}
+
+
+def crowd(server: Endpoint, rng: Random) -> Measurement:
+    requests = [texts.story_request(rng) for _ in range(16)]
+    start = perf_counter()
+    replies = at_once(lambda request: story(server, request, 96), requests)
+    return {
+        "figure": sum(reply.tokens for reply in replies) / (perf_counter() - start),
+        "prompt_tokens": sum(reply.prompt_tokens for reply in replies),
+    }
+
+
+def prefix(server: Endpoint, rng: Random) -> Measurement:
+    system = texts.prose(rng, 1500)
+    questions = [f"{texts.sentence(rng)} Is that true?" for _ in range(8)]
+    start = perf_counter()
+    replies = at_once(lambda question: story(server, question, 16, system), questions)
+    return {"figure": len(replies) / (perf_counter() - start), "prompt_tokens": replies[0].prompt_tokens}
+
+
+def stall(server: Endpoint, rng: Random) -> Measurement:
+    request, long_prompt = texts.story_request(rng), texts.prose(rng, 3000)
+    stream = server.events(request, max_tokens=4000, temperature=0.8, ignore_eos=True)
+    arrivals = (arrived for arrived, data in stream if text_of(json.loads(data)))
+    with closing(stream), ThreadPoolExecutor(1) as pool:
+        heard = [next(arrivals) for _ in range(8)]
+        intruder = pool.submit(story, server, long_prompt, 1)
+        for arrived in arrivals:
+            heard.append(arrived)
+            if intruder.done():
+                break
+        else:
+            raise ServerError(f"{server.url} ended the stream before it answered the long prompt.")
+    long_reply = intruder.result()
+    return {
+        "figure": max(later - earlier for earlier, later in pairwise(heard)),
+        # Short gaps are easy for a server that starves the newcomer.
+        "long_prompt_seconds": heard[-1] - long_reply.sent,
+        "prompt_tokens": long_reply.prompt_tokens,
+    }
+
+
+def edit(server: Endpoint, rng: Random) -> Measurement:
+    text = texts.prose(rng, 150)
+    reply = server.chat(
+        f"Copy this text exactly, correcting any spelling mistakes:\n\n{text}",
+        max_tokens=128,
+        temperature=0,
+        ignore_eos=True,
+    )
+    rate = reply.tokens / (perf_counter() - reply.sent)
+    said = reply.text.split()
+    runs = [" ".join(said[start : start + 6]) for start in range(max(len(said) - 5, 1))]
+    return {"figure": rate, "repeated_share": sum(run in text for run in runs) / len(runs)}
+
+
+def schema(server: Endpoint, rng: Random) -> Measurement:
+    wanted = {
+        "type": "json_schema",
+        "json_schema": {"name": "person", "strict": True, "schema": _PERSON_SCHEMA},
+    }
+    requests = [f"{texts.person(rng)} Describe this person in JSON." for _ in range(4)]
+    start = perf_counter()
+    replies = [
+        server.chat(request, max_tokens=256, temperature=0, response_format=wanted) for request in requests
+    ]
+    seconds = perf_counter() - start
+    for reply in replies:
+        if json.loads(reply.text).keys() != _PERSON_FIELDS.keys():
+            raise ServerError(f"{server.url} did not keep to the schema: {reply.text}")
+    return {
+        "figure": len(replies) / seconds,
+        "tokens_per_document": sum(reply.tokens for reply in replies) / len(replies),
+    }
+
+
+def embed(server: Endpoint, rng: Random) -> Measurement:
+    batches = [[texts.words(rng, rng.randint(5, 60)) for _ in range(64)] for _ in range(8)]
+    start = perf_counter()
+    # The official client asks for base64 too.
+    bodies = [server.post("/v1/embeddings", input=batch, encoding_format="base64") for batch in batches]
+    seconds = perf_counter() - start
+    return {"figure": sum(len(json.loads(body)["data"]) for body in bodies) / seconds}
+
+
+@dataclass(frozen=True)
+class Workload:
+    measure: Callable[[Endpoint, Random], Measurement]
+    unit: str
+    lower_is_better: bool = False
+    embeds: bool = False
+
+    def warm_up(self, server: Endpoint) -> None:
+        """So that no round pays for a server's first request."""
+        if self.embeds:
+            server.post("/v1/embeddings", input=["Hello."] * 8)
+        else:
+            story(server, "Hello.", 8)
+
+
+WORKLOADS = {
+    "single": Workload(single, "tokens/s"),
+    "crowd": Workload(crowd, "tokens/s"),
+    "prefix": Workload(prefix, "requests/s"),
+    "stall": Workload(stall, "s, longest gap", lower_is_better=True),
+    "edit": Workload(edit, "tokens/s"),
+    "schema": Workload(schema, "documents/s"),
+    "embed": Workload(embed, "texts/s", embeds=True),
+}

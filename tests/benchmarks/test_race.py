@@ -1,0 +1,43 @@
+from contextlib import nullcontext
+from functools import partial
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import speed_report
+from benchmarks.race import Race, run_race
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+def race_of(workload, figures):
+    return Race(workload, {name: [{"figure": one} for one in rounds] for name, rounds in figures.items()})
+
+
+def test_the_order_rotates_and_a_round_gives_everyone_the_same_fresh_prompts(monkeypatch):
+    turns = []
+
+    def measure(server, rng):
+        turns.append((server, rng.random()))
+        return {"figure": 1}
+
+    monkeypatch.setitem(WORKLOADS, "single", Workload(measure, ""))
+    monkeypatch.setattr(Workload, "warm_up", lambda *_: None)
+    run_race("single", {name: partial(nullcontext, name) for name in "abc"}, rounds=3, seed=1)
+    assert "".join(name for name, _ in turns) == "abcbcacab"
+    drawn = [{number for _, number in turns[start : start + 3]} for start in (0, 3, 6)]
+    assert [len(numbers) for numbers in drawn] == [1, 1, 1]
+    assert len(set.union(*drawn)) == 3
+
+
+@pytest.mark.parametrize(("workload", "ratios"), [("crowd", [2, 0.5]), ("stall", [0.5, 2])])
+def test_ratios_pair_the_rounds_and_are_above_one_for_the_better(workload, ratios):
+    assert race_of(workload, {"a": [4, 10], "b": [2, 20]}).ratios("a", "b") == ratios
+
+
+def test_the_report_measures_against_the_best_tuned_peer_and_shows_a_loss():
+    figures = {"fitserve": [2], "llama-server": [8], "llama-server -b 16": [1], "llama-server -b 128": [4]}
+    races = [race_of("stall", figures)]
+    row = speed_report.ratio_table(races).splitlines()[-1]
+    assert "**4.00x**" in row and "**0.50x**" in row and "`-b 16`" in row
+    labels = [element.text for element in ElementTree.fromstring(speed_report.chart(races))]
+    assert {"stall", "4.00x", "0.50x"} <= set(labels)

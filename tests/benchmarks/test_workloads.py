@@ -1,0 +1,35 @@
+"""The benchmarks' client against the real server, on models too small for the figures to mean anything."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.client import Endpoint, ServerError
+from benchmarks.workloads import WORKLOADS
+from tests.support.generated_models import tiny_model
+from tests.support.server import running_server
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, tiny_encoder):
+    # With runs of letters for tokens, the long prompts fit.
+    chat = tiny_model(tmp_path_factory.mktemp("workloads"), layers=1, vocabulary=20_000, context=16_384)
+    names = ("--alias", "chat", "--alias", "embed")
+    with running_server("--model", chat, "--model", tiny_encoder, *names, "--no-calibrate") as running:
+        yield running
+
+
+def test_compare_prints_a_ratio_for_each_workload(served):
+    urls = (served.url, f"{served.url}/v1/")
+    options = ("--rounds", "1", "--seed", "0", "--embed-models", "embed", "embed")
+    command = [sys.executable, "-m", "benchmarks.compare", *urls, *options]
+    table = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    rows = [line.split(" | ") for line in table.splitlines()[2:]]
+    assert [row[0].strip("| ") for row in rows] == list(WORKLOADS)
+    assert all(float(figure.replace(",", "")) > 0 for row in rows for figure in row[2:4])
+
+
+def test_a_refused_request_is_an_error_and_never_a_figure(served):
+    with pytest.raises(ServerError, match="404"):
+        Endpoint(served.url, "missing").chat("Hello.")
