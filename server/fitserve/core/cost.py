@@ -3,6 +3,9 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
+# From this many rows on, llama.cpp's attention on the CPU works in tiles, at another speed.
+TILED_ROWS = 64
+
 
 @dataclass(frozen=True)
 class StepCost:
@@ -24,6 +27,14 @@ class StepCost:
         above, above_seconds = self.by_rows[at]
         below, below_seconds = self.by_rows[at - 1] if at else (0, 0.0)
         return below_seconds + (above_seconds - below_seconds) * (rows - below) / (above - below)
+
+    def pair_seconds(self, rows: int) -> float:
+        """For a run of this many rows."""
+        return self.prefill_pair_seconds if rows >= TILED_ROWS else self.decode_pair_seconds
+
+    def best_pack(self) -> int:
+        """How many tokens of short passages an encoder reads fastest in one batch."""
+        return min((rows for rows, _ in self.by_rows), key=lambda rows: self.prefill_seconds(rows, 0) / rows)
 
     def decode_seconds(self, streams: int, depth: int) -> float:
         """One token for each of `streams` sequences."""

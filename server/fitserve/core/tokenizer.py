@@ -23,6 +23,8 @@ class SpecialTokens:
     fim_middle: int | None = None
     # Tokens that are structure, not text: a reply hides them unless its format reads them.
     control: frozenset[int] = frozenset()
+    # Tokens that the model's makers say must never be sampled.
+    suppressed: frozenset[int] = frozenset()
 
 
 class Tokenizer(Protocol):

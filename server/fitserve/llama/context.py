@@ -65,6 +65,7 @@ class Context:
         self.n_seq_max = settings.n_seq_max
         self.n_outputs_max: int = params.n_outputs_max or self.n_batch
         self.native_seconds = 0.0
+        self.encodings = 0
         self._vocabulary_size = model.vocabulary_size
         self.batch = Batch(self.n_batch, self.n_seq_max)
 
@@ -88,6 +89,7 @@ class Context:
         self._compute(native.llama_decode)
 
     def encode(self) -> None:
+        self.encodings += 1
         self._compute(native.llama_encode)
 
     def _compute(self, call: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from fitserve.core.errors import AllocationError, FitserveError, ModelError
 from fitserve.core.plan import LlamaSettings
+from fitserve.core.runner import Rewind
 from fitserve.llama.library import Transcript, native, transcript
 from fitserve.llama.placement import place
 
@@ -76,15 +77,20 @@ class Model:
         return self.has_encoder or self.metadata(f"{self.architecture}.attention.causal") == "false"
 
     @property
+    def window(self) -> int:
+        return int(native.llama_model_n_swa(self.handle))
+
+    @property
+    def rewind(self) -> Rewind:
+        recurrent = native.llama_model_is_recurrent(self.handle) or native.llama_model_is_hybrid(self.handle)
+        # DeepSeek 4 compresses its older tokens, yet reports neither a window nor a state.
+        if recurrent or self.architecture.startswith("deepseek4"):
+            return "none"
+        return "batch" if self.window else "any"
+
+    @property
     def keeps_every_token(self) -> bool:
-        """Whether a sequence can be cut back to any length. Windows and recurrent states forget."""
-        return not (
-            native.llama_model_is_recurrent(self.handle)
-            or native.llama_model_is_hybrid(self.handle)
-            or native.llama_model_n_swa(self.handle)
-            # These compress their older tokens, yet report no window.
-            or self.architecture.startswith("deepseek4")
-        )
+        return self.rewind == "any"
 
 
 def load_failure(path: str, logged: Transcript) -> FitserveError:

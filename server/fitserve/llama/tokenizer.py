@@ -79,7 +79,13 @@ class LlamaTokenizer:
             fim_suffix=role("fim_suf"),
             fim_middle=role("fim_mid"),
             control=frozenset(token for token, attributes in marked.items() if attributes & _CONTROL),
+            suppressed=self._suppressed(),
         )
+
+    def _suppressed(self) -> frozenset[int]:
+        count = ctypes.c_int32()
+        tokens = native.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        return frozenset(tokens[at] for at in range(count.value) if 0 <= tokens[at] < self.vocabulary_size)
 
     def encode(self, text: str, *, add_special: bool = False, parse_markers: bool = True) -> list[int]:
         tokens: list[int] = []
@@ -122,7 +128,9 @@ class LlamaTokenizer:
         room = len(raw) + 8
         while True:
             tokens = (ctypes.c_int32 * room)()
-            count = native.llama_tokenize(self._vocab, raw, len(raw), tokens, room, add_special, parse_markers)
+            count = native.llama_tokenize(
+                self._vocab, raw, len(raw), tokens, room, add_special, parse_markers
+            )
             if count >= 0:
                 return tokens[:count]
             room = -count

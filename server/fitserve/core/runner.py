@@ -1,0 +1,95 @@
+"""What the engine needs from a loaded model. Only the engine thread calls these."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.core.serving import ModelCard, Passage
+from fitserve.core.tokenizer import Tokenizer
+
+# How far a sequence can be cut back: to any length; to where its latest batch began, as with a
+# sliding window; or not at all, as with a recurrent state. Further back it needs a checkpoint.
+Rewind = Literal["any", "batch", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    # Tokens in the KV pool, and sequence ids, which the engine calls slots.
+    cells: int
+    slots: int
+    # Tokens, and rows of logits, in one batch.
+    rows: int
+    outputs: int
+    rewind: Rewind = "any"
+    # Each slot keeps this many of its latest tokens in cells that it shares with no other.
+    window: int = 0
+    # False when a prompt is read as a whole, so that its start is of no use to another.
+    causal: bool = True
+    # The size of a saved state: fixed, per token, and per token in the window.
+    state_bytes: int = 0
+    token_bytes: int = 0
+    window_token_bytes: int = 0
+
+    def snapshot_bytes(self, length: int, *, partial: bool) -> int:
+        forgetful = self.state_bytes + self.window_token_bytes * min(length, self.window)
+        return forgetful if partial else forgetful + self.token_bytes * length
+
+
+class Run(Protocol):
+    """Consecutive tokens of one sequence, the last `outputs` of which yield logits."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    outputs: int
+    prompt_length: int
+
+
+class Runner(Protocol):
+    """A generating model and its KV pool. Failures raise `EngineError`."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def forward(self, runs: Sequence[Run]) -> NDArray[np.float32]:
+        """The rows of logits in order, which the caller may change, until the next call."""
+
+    def share(self, source: int, target: int, length: int) -> None:
+        """Let an empty slot hold the first cells of another, without copying them."""
+
+    def truncate(self, slot: int, length: int) -> None: ...
+
+    def save(self, slot: int, *, partial: bool) -> object:
+        """Copy a slot's state to RAM; with `partial`, only the part that cannot be rewound."""
+
+    def restore(self, slot: int, state: object, *, partial: bool) -> None: ...
+
+    def clear(self) -> None: ...
+
+
+class Encoder(Protocol):
+    @property
+    def most_tokens(self) -> int: ...
+
+    @property
+    def most_passages(self) -> int: ...
+
+    @property
+    def yields_token_vectors(self) -> bool: ...
+
+    def encode(self, passages: Sequence[Passage], per_token: Sequence[bool]) -> list[NDArray[np.float32]]:
+        """One pass over all the passages. The results are those of `Embedder.embed`."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    card: ModelCard
+    tokenizer: Tokenizer
+    # Computes a little, so the engine thread calls it: a second thread that computes would bring a
+    # second OpenMP team, and the two would slow each other.
+    start: Callable[[], tuple[Runner | None, Encoder | None]]
+    native_seconds: Callable[[], float]
+    close: Callable[[], None]

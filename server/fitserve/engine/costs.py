@@ -1,0 +1,96 @@
+"""The plan's cost model, refined by the steps that really run."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fitserve.core.cost import StepCost
+
+# Attention skips the cells of the other sequences in a mixed batch, but has to look at their mask.
+_MASKED_SHARE = 0.2
+# A slowdown of the whole machine is believed at once, one of a single batch size only slowly.
+_PACE_RATE, _SIZE_RATE = 0.1, 0.05
+# No single batch counts for more than this factor: it may have met a page fault or another program.
+_MOST_SURPRISE = 1.5
+# A size that looks slow is not tried again, so its record fades back to the plan's.
+_FADE_EVERY, _FADE_TO = 500, 0.8
+
+
+class Shape(NamedTuple):
+    """What a batch's time depends on."""
+
+    rows: int = 0
+    outputs: int = 0
+    # Pairs of a row and a cell that it attends to, and the cells of all the sequences.
+    pairs: float = 0
+    cells: int = 0
+    # The length of each run if all are equal, else 0. Equal runs attend to their own cells alone.
+    run: int = 0
+
+    @staticmethod
+    def of_run(rows: int, depth: int, outputs: int) -> "Shape":
+        return Shape(rows, outputs, rows * (depth + rows / 2), depth + rows, rows)
+
+    def join(self, other: "Shape") -> "Shape":
+        if not self.rows:
+            return other
+        return Shape(
+            self.rows + other.rows,
+            self.outputs + other.outputs,
+            self.pairs + other.pairs,
+            self.cells + other.cells,
+            self.run if self.run == other.run else 0,
+        )
+
+
+def joined(shapes: Iterable[Shape]) -> Shape:
+    total = Shape()
+    for shape in shapes:
+        total = total.join(shape)
+    return total
+
+
+class Costs:
+    def __init__(self, planned: StepCost) -> None:
+        self._planned = planned
+        self._pace = 1.0
+        # Corrections by size class: to the time of the rows, and to that of their attention.
+        self._row_factors: dict[int, float] = {}
+        self._pair_factors: dict[int, float] = {}
+        self._observed = 0
+
+    def seconds(self, shape: Shape) -> float:
+        return sum(self._parts(shape)) if shape.rows else 0.0
+
+    def observe(self, shape: Shape, seconds: float) -> None:
+        rows, attention = self._parts(shape)
+        error = min(max(seconds / (rows + attention), 1 / _MOST_SURPRISE), _MOST_SURPRISE) - 1
+        self._pace *= 1 + _PACE_RATE * error
+        share = rows / (rows + attention)
+        for factors, size, blame in (
+            (self._row_factors, _size_class(shape.rows), share),
+            (self._pair_factors, _size_class(shape.run or shape.rows), 1 - share),
+        ):
+            factors[size] = factors.get(size, 1.0) * (1 + _SIZE_RATE * blame * error)
+        self._observed += 1
+        if self._observed % _FADE_EVERY == 0:
+            for factors in (self._row_factors, self._pair_factors):
+                factors.update({size: factor**_FADE_TO for size, factor in factors.items()})
+
+    def _parts(self, shape: Shape) -> tuple[float, float]:
+        planned = self._planned
+        rows = planned.rows_seconds(shape.rows) + shape.outputs * planned.output_seconds
+        together = shape.run or shape.rows
+        attention = shape.pairs * planned.pair_seconds(together)
+        if not shape.run:
+            masked = max(shape.rows * shape.cells - shape.pairs, 0)
+            attention += masked * _MASKED_SHARE * planned.prefill_pair_seconds
+        return (
+            self._pace * rows * self._row_factors.get(_size_class(shape.rows), 1.0),
+            self._pace * attention * self._pair_factors.get(_size_class(together), 1.0),
+        )
+
+
+def _size_class(rows: int) -> int:
+    """Exact up to 16, where kernels change from one size to the next; then two classes a doubling."""
+    coarseness = rows.bit_length() - 2 if rows > 16 else 0
+    return rows >> coarseness << coarseness

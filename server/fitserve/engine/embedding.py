@@ -1,0 +1,168 @@
+"""Packing the passages of many calls into the batches that run fastest."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.core.errors import ContextOverflow, EngineError, FitserveError, RequestError, Unavailable
+from fitserve.core.runner import Encoder
+from fitserve.core.serving import EngineStats, Passage
+from fitserve.engine.admission import Backlog, check_tokens
+from fitserve.engine.execution import request_failure
+from fitserve.engine.thread import EngineThread
+
+# Far above what an indexer sends at once, since indexers do not retry a 429.
+MOST_QUEUED_PASSAGES = 2**17
+MOST_QUEUED_TOKENS = 2**21
+
+Vector = NDArray[np.float32]
+
+
+@dataclass(eq=False)
+class _Call:
+    passages: Sequence[Passage]
+    per_token: bool
+    done: asyncio.Future[list[Vector]]
+    # Places in `passages`, shortest first.
+    waiting: deque[int]
+    results: dict[int, Vector] = field(default_factory=dict)
+
+
+class EmbeddingWorker:
+    """Calls take turns, so a search query is not stuck behind an indexer's thousands of passages."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        pack_tokens: int,
+        reply: Callable[[Callable[[], None]], None],
+        patience_seconds: float,
+    ) -> None:
+        self._encoder = encoder
+        self._pack_tokens = min(pack_tokens, encoder.most_tokens)
+        self._reply = reply
+        self._calls: deque[_Call] = deque()
+        self.yields_token_vectors = encoder.yields_token_vectors
+        self.patience_seconds = patience_seconds
+        self.stats = EngineStats()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._calls)
+
+    def add(self, call: _Call) -> None:
+        self._calls.append(call)
+        self.stats.waiting += len(call.waiting)
+
+    def cancel(self, call: _Call) -> None:
+        self.stats.waiting -= len(call.waiting)
+        call.waiting.clear()
+
+    def close(self) -> None:
+        while self._calls:
+            self._fail(self._calls.pop(), Unavailable("The model was unloaded."))
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        if pack := self._pack():
+            self._encode(pack)
+            self.stats.steps += 1
+            self.stats.step_seconds += time.perf_counter() - started
+
+    def _pack(self) -> list[tuple[_Call, int]]:
+        """A call's longest passages go first, and its shortest fill what room they leave."""
+        pack: list[tuple[_Call, int]] = []
+        room = self._pack_tokens
+        while self._calls and len(pack) < self._encoder.most_passages:
+            call = self._calls[0]
+            if call.waiting:
+                if not pack or len(call.passages[call.waiting[-1]].tokens) <= room:
+                    place = call.waiting.pop()
+                elif len(call.passages[call.waiting[0]].tokens) <= room:
+                    place = call.waiting.popleft()
+                else:
+                    break
+                pack.append((call, place))
+                room -= len(call.passages[place].tokens)
+            if call.waiting:
+                self._calls.rotate(-1)
+            else:
+                self._calls.popleft()
+        self.stats.waiting -= len(pack)
+        return pack
+
+    def _encode(self, pack: list[tuple[_Call, int]]) -> None:
+        passages = [call.passages[place] for call, place in pack]
+        try:
+            vectors = self._encoder.encode(passages, [call.per_token for call, _ in pack])
+        except Exception as error:
+            failure = request_failure(error)
+            for call, _ in pack:
+                self._fail(call, failure)
+            return
+        for (call, place), vector in zip(pack, vectors, strict=True):
+            if np.isfinite(vector).all():
+                call.results[place] = vector
+                self.stats.prompt_tokens += len(call.passages[place].tokens)
+                if len(call.results) == len(call.passages):
+                    self._reply(partial(_settle, call, None))
+            elif len(pack) > 1:
+                # One passage's NaN spreads to its neighbours through attention.
+                self._encode([(call, place)])
+            else:
+                self._fail(call, EngineError(f"The model's result for input {place} is not a number."))
+
+    def _fail(self, call: _Call, error: FitserveError) -> None:
+        self.cancel(call)
+        self._reply(partial(_settle, call, error))
+
+
+def _settle(call: _Call, error: FitserveError | None) -> None:
+    if call.done.done():
+        return
+    if error is None:
+        call.done.set_result([call.results[place] for place in range(len(call.passages))])
+    else:
+        call.done.set_exception(error)
+
+
+class QueuedEmbedder:
+    """The event loop's side."""
+
+    def __init__(
+        self, engine: EngineThread, worker: EmbeddingWorker, vocabulary_size: int, context_length: int
+    ) -> None:
+        self._engine = engine
+        self._worker = worker
+        self._vocabulary_size = vocabulary_size
+        self._context_length = context_length
+        self.backlog = Backlog(MOST_QUEUED_PASSAGES, MOST_QUEUED_TOKENS)
+
+    async def embed(self, passages: Sequence[Passage], *, per_token: bool = False) -> list[Vector]:
+        if per_token and not self._worker.yields_token_vectors:
+            raise RequestError("Only encoders such as BERT and T5 give a vector per token.", "pooling")
+        lengths = [len(passage.tokens) for passage in passages]
+        for place, passage in enumerate(passages):
+            if not passage.tokens:
+                raise RequestError(f"Input {place} is empty.", "input")
+            if lengths[place] > self._context_length:
+                raise ContextOverflow(lengths[place], self._context_length, "input")
+            check_tokens(passage.tokens, self._vocabulary_size, "input")
+        if not passages:
+            return []
+        by_length = deque(sorted(range(len(passages)), key=lengths.__getitem__))
+        call = _Call(passages, per_token, asyncio.get_running_loop().create_future(), by_length)
+        self.backlog.enter(len(passages), sum(lengths))
+        self._engine.post(partial(self._worker.add, call))
+        try:
+            return await call.done
+        finally:
+            self.backlog.leave(len(passages), sum(lengths))
+            if call.done.cancelled():
+                self._engine.post(partial(self._worker.cancel, call))

@@ -1,0 +1,81 @@
+"""Carrying out a step on a runner."""
+
+import logging
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.core.errors import EngineError, FitserveError
+from fitserve.core.runner import Runner
+from fitserve.engine.step import (
+    BatchResult,
+    Chunk,
+    Move,
+    Picked,
+    Restore,
+    Save,
+    Share,
+    Step,
+    StepResult,
+    Truncate,
+)
+
+log = logging.getLogger(__name__)
+
+
+def execute(step: Step, runner: Runner) -> StepResult:
+    while step.moves:
+        _move(step.moves.popleft(), runner)
+    return [_compute(batch, runner) for batch in step.batches]
+
+
+def _move(move: Move, runner: Runner) -> None:
+    match move:
+        case Share(source, target, length):
+            runner.share(source, target, length)
+        case Truncate(slot, length):
+            runner.truncate(slot, length)
+        case Save(slot, snapshot):
+            snapshot.state = runner.save(slot, partial=snapshot.partial)
+        case Restore(slot, snapshot):
+            runner.restore(slot, snapshot.state, partial=snapshot.partial)
+
+
+def _compute(chunks: list[Chunk], runner: Runner) -> BatchResult:
+    started = time.perf_counter()
+    logits = runner.forward(chunks)
+    result = BatchResult(chunks, [], time.perf_counter() - started)
+    row = 0
+    for chunk in chunks:
+        picked = _pick(chunk, logits[row : row + chunk.outputs])
+        row += chunk.outputs
+        result.picked.append(picked)
+        if picked.accepted < chunk.drafted:
+            # At once: the next batch could recycle the window's cells that this falls back on.
+            runner.truncate(chunk.slot, chunk.start + len(chunk.tokens) - chunk.drafted + picked.accepted)
+    return result
+
+
+def _pick(chunk: Chunk, logits: NDArray[np.float32]) -> Picked:
+    """A failure here is this request's alone."""
+    sequence, picked = chunk.sequence, Picked()
+    known = len(chunk.tokens) - chunk.drafted
+    try:
+        if sequence.unscored:
+            first = chunk.start + len(chunk.tokens) - chunk.outputs + 1
+            following = sequence.tokens[first : min(first + chunk.outputs, sequence.prompt_length)]
+            picked.prompt_logprobs = sequence.picker.score(logits, following)
+        if chunk.start + known == len(sequence.tokens):
+            room = sequence.limit - len(sequence.tokens)
+            sequence.picker.pick(logits[-1 - chunk.drafted :], chunk.tokens[known:], room, picked)
+    except Exception as error:
+        return Picked(error=request_failure(error))
+    return picked
+
+
+def request_failure(error: Exception) -> FitserveError:
+    if isinstance(error, FitserveError):
+        return error
+    log.error("The engine failed.", exc_info=error)
+    return EngineError(f"The engine failed with {type(error).__name__}; the server's log has the details.")

@@ -1,0 +1,92 @@
+"""The engine thread's side of generation: schedule, execute, update, and send the outputs on."""
+
+import time
+from collections.abc import Callable
+
+from fitserve.core.errors import Unavailable
+from fitserve.core.generation import Output
+from fitserve.core.runner import Runner
+from fitserve.engine.execution import execute, request_failure
+from fitserve.engine.scheduler import Scheduler
+from fitserve.engine.sequence import Sequence
+from fitserve.engine.step import Picked
+
+# Waking the event loop takes a core from the kernels, and all their threads then wait for that one.
+# So tokens that come faster than this are sent together. A first or last one is never held back.
+_SEND_SECONDS = 0.03
+
+
+class GenerationWorker:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        reply: Callable[[Callable[[], None]], None],
+        patience_seconds: float,
+    ) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._reply = reply
+        self._unsent: dict[Sequence, Output] = {}
+        self._sent_at = 0.0
+        self.capacity = runner.capacity
+        self.patience_seconds = patience_seconds
+        self.stats = scheduler.stats
+
+    @property
+    def has_work(self) -> bool:
+        return self._scheduler.has_work
+
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            try:
+                opening = sequence.picker.opening(sequence.limit - sequence.prompt_length)
+            except Exception as error:
+                opening = Picked(error=request_failure(error))
+            self._scheduler.add(sequence, opening)
+        self.stats.waiting += len(sequences)
+        self._collect()
+
+    def cancel(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._scheduler.cancel(sequence)
+        self._collect()
+
+    def close(self) -> None:
+        self._scheduler.fail(Unavailable("The model was unloaded."), waiting_too=True)
+        self._collect()
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        try:
+            step = self._scheduler.schedule()
+            if self._unsent and started + step.expected_seconds > self._sent_at + _SEND_SECONDS:
+                self._send()
+            self._scheduler.update(execute(step, self._runner))
+        except Exception as error:
+            self._scheduler.fail(request_failure(error), waiting_too=False)
+            self._runner.clear()
+        self._collect()
+        self.stats.step_seconds += time.perf_counter() - started
+
+    def _collect(self) -> None:
+        urgent = False
+        for sequence, output in self._scheduler.take_outputs():
+            urgent = urgent or output.finish is not None or sequence.reported == len(output.tokens)
+            if (earlier := self._unsent.setdefault(sequence, output)) is not output:
+                earlier.tokens = [*earlier.tokens, *output.tokens]
+                earlier.logprobs = [*earlier.logprobs, *output.logprobs]
+                earlier.finish, earlier.error = output.finish, output.error
+        if urgent or (self._unsent and time.perf_counter() > self._sent_at + _SEND_SECONDS):
+            self._send()
+
+    def _send(self) -> None:
+        outputs, self._unsent = self._unsent, {}
+        self._sent_at = time.perf_counter()
+        self._scheduler.refresh_stats()
+
+        def deliver() -> None:
+            for sequence, output in outputs.items():
+                sequence.deliver(output)
+
+        self._reply(deliver)

@@ -1,0 +1,82 @@
+"""Putting a loaded model on the engine thread, and taking it off again."""
+
+from dataclasses import replace
+
+from fitserve.core.options import ModelOptions
+from fitserve.core.plan import Plan
+from fitserve.core.runner import Encoder, LoadedModel, Runner
+from fitserve.core.serving import EngineStats, ServedModel
+from fitserve.engine.costs import Costs
+from fitserve.engine.embedding import EmbeddingWorker, QueuedEmbedder
+from fitserve.engine.generation import GenerationWorker
+from fitserve.engine.jobs import QueuedGenerator
+from fitserve.engine.scheduler import Policy, Scheduler
+from fitserve.engine.shaping import Shaper
+from fitserve.engine.thread import EngineThread
+
+
+async def host(
+    engine: EngineThread, name: str, loaded: LoadedModel, plan: Plan, options: ModelOptions
+) -> "HostedModel":
+    """Takes the model over, and closes it if it cannot start."""
+    try:
+        runner, encoder = await engine.call(loaded.start)
+    except BaseException:
+        engine.post(loaded.close)
+        raise
+    return HostedModel(engine, name, loaded, plan, options, runner, encoder)
+
+
+class HostedModel:
+    def __init__(
+        self,
+        engine: EngineThread,
+        name: str,
+        loaded: LoadedModel,
+        plan: Plan,
+        options: ModelOptions,
+        runner: Runner | None,
+        encoder: Encoder | None,
+    ) -> None:
+        self._engine = engine
+        self._loaded = loaded
+        self._workers: list[GenerationWorker | EmbeddingWorker] = []
+        length = loaded.card.context_length
+        patience_seconds = 60 + 10 * plan.cost.prefill_seconds(plan.n_batch, length)
+        generator = embedder = None
+        if runner is not None:
+            scheduler = _scheduler(runner, plan, options)
+            generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds)
+            generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
+            self._workers.append(generation)
+        if encoder is not None:
+            embedding = EmbeddingWorker(encoder, plan.cost.best_pack(), engine.reply, patience_seconds)
+            embedder = QueuedEmbedder(engine, embedding, loaded.tokenizer.vocabulary_size, length)
+            self._workers.append(embedding)
+        self._backlogs = [door.backlog for door in (generator, embedder) if door is not None]
+        for worker in self._workers:
+            engine.add(worker)
+        self.model = ServedModel(name, plan.task, loaded.card, options, loaded.tokenizer, generator, embedder)
+
+    def stats(self) -> EngineStats:
+        return replace(self._workers[0].stats, native_seconds=self._loaded.native_seconds())
+
+    async def unload(self) -> None:
+        for backlog in self._backlogs:
+            backlog.closed = True
+        for worker in self._workers:
+            self._engine.post(worker.close)
+            self._engine.remove(worker)
+        await self._engine.call(self._loaded.close)
+
+
+def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
+    capacity = runner.capacity
+    policy = Policy(
+        parallel=min(plan.n_parallel, capacity.slots),
+        cache_bytes=plan.memory.host.prompt_cache,
+        speculate=options.speculate,
+        continuous=options.cont_batching,
+    )
+    gap_seconds = options.target_gap_ms / 1000 if options.target_gap_ms else None
+    return Scheduler(capacity, policy, Shaper(capacity, Costs(plan.cost), gap_seconds))

@@ -1,0 +1,94 @@
+"""The event loop's side of generation."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from collections.abc import Sequence as Several
+from functools import partial
+
+from fitserve.core.errors import ContextOverflow, RequestError
+from fitserve.core.generation import Output, Request
+from fitserve.core.tokenizer import Tokenizer
+from fitserve.engine.admission import Backlog, check_tokens
+from fitserve.engine.generation import GenerationWorker
+from fitserve.engine.picking import Picker
+from fitserve.engine.sequence import Sequence
+from fitserve.engine.thread import EngineThread
+
+MOST_QUEUED_REQUESTS = 1024
+MOST_QUEUED_TOKENS = 2**20
+
+
+class QueuedGenerator:
+    def __init__(
+        self, engine: EngineThread, worker: GenerationWorker, tokenizer: Tokenizer, context_length: int
+    ) -> None:
+        self._engine = engine
+        self._worker = worker
+        self._tokenizer = tokenizer
+        self._context_length = context_length
+        self.backlog = Backlog(MOST_QUEUED_REQUESTS, MOST_QUEUED_TOKENS)
+
+    def submit(self, requests: Several[Request]) -> "QueuedJob":
+        for request in requests:
+            self._check(request)
+        job = QueuedJob(
+            self.backlog, lambda sequences: self._engine.post(partial(self._worker.cancel, sequences))
+        )
+        sequences = [self._sequence(request, index, job) for index, request in enumerate(requests)]
+        self.backlog.enter(len(sequences), sum(sequence.prompt_length for sequence in sequences))
+        job.unfinished = dict(enumerate(sequences))
+        self._engine.post(partial(self._worker.add, sequences))
+        return job
+
+    def _check(self, request: Request) -> None:
+        if not request.prompt:
+            raise RequestError(
+                "The prompt is empty, and this model has no start token to begin from.", "prompt"
+            )
+        if len(request.prompt) + (request.max_tokens != 0) > self._context_length:
+            raise ContextOverflow(len(request.prompt), self._context_length)
+        if request.prompt_logprobs and not self._worker.capacity.causal:
+            raise RequestError("An encoder-decoder model gives no logprobs for its prompt.", "echo")
+        check_tokens(request.prompt, self._tokenizer.vocabulary_size, "prompt")
+        check_tokens(request.sampling.logit_bias, self._tokenizer.vocabulary_size, "logit_bias")
+
+    def _sequence(self, request: Request, index: int, job: "QueuedJob") -> Sequence:
+        length = len(request.prompt)
+        limit = self._context_length
+        if request.max_tokens is not None:
+            limit = min(limit, length + request.max_tokens)
+        picker = Picker(request, self._tokenizer.special)
+        return Sequence(request, index, job.receive, picker, list(request.prompt), length, limit)
+
+
+class QueuedJob:
+    """Outputs wait here for their reader, so a slow one holds up no one."""
+
+    def __init__(self, backlog: Backlog, cancel: Callable[[list[Sequence]], None]) -> None:
+        self._backlog = backlog
+        self._cancel = cancel
+        self._outputs: deque[Output] = deque()
+        self._arrived = asyncio.Event()
+        self.unfinished: dict[int, Sequence] = {}
+
+    def receive(self, output: Output) -> None:
+        if output.finish:
+            self._backlog.leave(1, self.unfinished.pop(output.index).prompt_length)
+        self._outputs.append(output)
+        self._arrived.set()
+
+    def __aiter__(self) -> AsyncIterator[Output]:
+        return self
+
+    async def __anext__(self) -> Output:
+        while not self._outputs:
+            if not self.unfinished:
+                raise StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        return self._outputs.popleft()
+
+    def cancel(self, index: int | None = None) -> None:
+        if chosen := [each for at, each in self.unfinished.items() if index in (None, at)]:
+            self._cancel(chosen)

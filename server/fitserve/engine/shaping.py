@@ -1,0 +1,192 @@
+"""What goes into a step: how much prefill, how long a draft, and in how many batches."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from fitserve.core.runner import Capacity
+from fitserve.engine.costs import Costs, Shape, joined
+from fitserve.engine.sequence import Sequence
+from fitserve.engine.step import Chunk
+
+DEFAULT_GAP_SECONDS = 0.25
+# With no stream to disturb, a step may take this long. Arrivals and hang-ups wait for its end.
+_UNWATCHED_SECONDS = 2.0
+# Where the time allowed would slow prefill to less than this share of its best speed, it gets more.
+_LEAST_SPEED_BESIDE_STREAMS, _LEAST_SPEED_ALONE = 0.4, 0.9
+_PREFILL_ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+# A stream with more tokens to catch up on than this, as after a pause, takes its turn with the prompts.
+_LONGEST_DECODE = 32
+_LONGEST_DRAFT = 31
+# A draft must promise this much more speed, as both its odds and its cost are estimates.
+_DRAFT_MARGIN = 1.05
+
+
+class Shaper:
+    def __init__(self, capacity: Capacity, costs: Costs, gap_seconds: float | None = None) -> None:
+        self._capacity = capacity
+        self._costs = costs
+        self._gap_seconds = gap_seconds or DEFAULT_GAP_SECONDS
+        # A target that the user set holds even where it makes prefill crawl.
+        self._least_speed = 0.0 if gap_seconds else _LEAST_SPEED_BESIDE_STREAMS
+        self._oldest_goes_first = False
+
+    def chunks(self, sequences: list[Sequence], with_drafts: bool) -> list[Chunk]:
+        longest = min(_LONGEST_DECODE, self._capacity.rows)
+        streams = [
+            _chunk(each, each.pending) for each in sequences if each.reported and each.pending <= longest
+        ]
+        prompts = [each for each in sequences if not each.reported or each.pending > longest]
+        if with_drafts and streams:
+            self._add_drafts(streams)
+        return streams + self._prefill(prompts, streams) if prompts else streams
+
+    def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
+        """Runs of equal length go together. Batches are then joined wherever one is cheaper than two."""
+        if len(chunks) < 2:
+            return [chunks] if chunks else []
+        seconds = self._costs.seconds
+        batches: list[list[Chunk]] = []
+        shapes: list[Shape] = []
+        for group, shape in self._equal_runs(chunks):
+            both = shapes[-1].join(shape) if shapes else None
+            if both and self._fits(both) and seconds(both) < seconds(shapes[-1]) + seconds(shape):
+                batches[-1] += group
+                shapes[-1] = both
+            else:
+                batches.append(group)
+                shapes.append(shape)
+        # On some kernels a batch of two rows takes longer than two batches of one.
+        return [
+            part
+            for batch, shape in zip(batches, shapes, strict=True)
+            for part in ([[chunk] for chunk in batch] if self._cheaper_apart(batch, shape) else [batch])
+        ]
+
+    def seconds(self, batch: list[Chunk]) -> float:
+        return self._costs.seconds(joined(map(_shape, batch)))
+
+    def observe(self, batch: list[Chunk], seconds: float) -> None:
+        self._costs.observe(joined(map(_shape, batch)), seconds)
+
+    def _equal_runs(self, chunks: list[Chunk]) -> Iterator[tuple[list[Chunk], Shape]]:
+        for _, equal in groupby(sorted(chunks, key=_rows), _rows):
+            group: list[Chunk] = []
+            shape = Shape()
+            for chunk in equal:
+                grown = shape.join(_shape(chunk))
+                if not self._fits(grown):
+                    yield group, shape
+                    group, grown = [], _shape(chunk)
+                group.append(chunk)
+                shape = grown
+            yield group, shape
+
+    def _fits(self, shape: Shape) -> bool:
+        return shape.rows <= self._capacity.rows and shape.outputs <= self._capacity.outputs
+
+    def _cheaper_apart(self, batch: list[Chunk], shape: Shape) -> bool:
+        together = self._costs.seconds(shape)
+        for chunk in batch:
+            together -= self._costs.seconds(_shape(chunk))
+            if together <= 0:
+                return False
+        return True
+
+    def _add_drafts(self, streams: list[Chunk]) -> None:
+        """Each stream in turn takes the draft that gives the step the most tokens a second, or none."""
+        seconds = self._costs.seconds
+        total = joined(map(_shape, streams))
+        expected = float(len(streams))
+        for chunk in streams:
+            sequence, known = chunk.sequence, len(chunk.tokens)
+            if sequence.drafter is None:
+                continue
+            room = min(self._capacity.rows - known, self._capacity.outputs - 1)
+            most = min(_LONGEST_DRAFT, room, sequence.limit - len(sequence.tokens) - 1)
+            best, gain, to_beat, length = None, 0.0, 0.0, 0
+            for drafted, chance in enumerate(sequence.drafter.chances(most), 1):
+                # A row costs at least its share of a full batch, so an unlikely token cannot repay it.
+                if chance < self._hopeless(total):
+                    break
+                to_beat = to_beat or _DRAFT_MARGIN ** (1 / len(streams)) * expected / seconds(total)
+                gain += chance
+                grown = Shape(
+                    total.rows + drafted,
+                    total.outputs + drafted,
+                    total.pairs + drafted * (chunk.start + known + drafted / 2),
+                    total.cells + drafted,
+                    known + drafted if len(streams) == 1 else 0,
+                )
+                if (speed := (expected + gain) / seconds(grown)) > to_beat:
+                    to_beat, length, best = speed, drafted, (grown, expected + gain)
+            if best is not None:
+                total, expected = best
+                chunk.tokens += sequence.drafter.draft(length)
+                chunk.drafted = length
+                chunk.outputs += length
+
+    def _hopeless(self, step: Shape) -> float:
+        return min(0.1 + step.rows / 40, 0.5)
+
+    def _prefill(self, prompts: list[Sequence], streams: list[Chunk]) -> list[Chunk]:
+        """Short prompts go first, but on every other step the oldest does, so that none starves."""
+        prompts.sort(key=lambda sequence: sequence.pending)
+        self._oldest_goes_first = not self._oldest_goes_first
+        if self._oldest_goes_first:
+            oldest = min(prompts, key=lambda sequence: sequence.arrival)
+            prompts.remove(oldest)
+            prompts.insert(0, oldest)
+        wanted = [(sequence, self._longest_run(sequence)) for sequence in prompts]
+        most = min(sum(rows for _, rows in wanted), self._capacity.rows)
+        if streams:
+            decoding = self.seconds(streams)
+            allowed, least_speed = max(self._gap_seconds - decoding, decoding), self._least_speed
+        else:
+            decoding, allowed, least_speed = 0.0, _UNWATCHED_SECONDS, _LEAST_SPEED_ALONE
+        options = []
+        for rows in (*(rows for rows in _PREFILL_ROWS if rows < most), most):
+            seconds = self._prefill_seconds(_fill(wanted, rows))
+            options.append((rows / (seconds + decoding), seconds, rows))
+        needed = least_speed * max(options)[0]
+        quickest = min((option for option in options if option[0] >= needed), key=lambda option: option[1])
+        best = max([quickest, *(option for option in options if option[1] <= allowed)])
+        # What is left over would cost a step of its own, so all of it goes now if that is allowed.
+        rows = most if options[-1][1] <= max(allowed, best[1]) and most < 2 * best[2] else best[2]
+        return [_chunk(sequence, length) for sequence, length in _fill(wanted, rows)]
+
+    def _prefill_seconds(self, runs: list[tuple[Sequence, int]]) -> float:
+        shapes = [Shape.of_run(rows, sequence.computed, 0) for sequence, rows in runs]
+        return min(self._costs.seconds(joined(shapes)), sum(map(self._costs.seconds, shapes)))
+
+    def _longest_run(self, sequence: Sequence) -> int:
+        end = min((at for at in sequence.halts if at > sequence.computed), default=len(sequence.tokens))
+        rows = end - sequence.computed
+        return min(rows, self._capacity.outputs) if sequence.unscored else rows
+
+
+def _fill(wanted: list[tuple[Sequence, int]], rows: int) -> list[tuple[Sequence, int]]:
+    runs = []
+    for sequence, length in wanted:
+        if rows > 0:
+            runs.append((sequence, min(length, rows)))
+            rows -= length
+    return runs
+
+
+def _chunk(sequence: Sequence, rows: int) -> Chunk:
+    assert sequence.slot is not None
+    start = sequence.computed
+    # Each row gives the next token's logprob, so the rows before the first unscored one are of no use.
+    scored = min(max(len(sequence.prompt_logprobs) - start, 0), rows)
+    outputs = rows - scored if sequence.unscored else int(rows == sequence.pending)
+    return Chunk(
+        sequence, sequence.slot, start, sequence.tokens[start : start + rows], outputs, sequence.prompt_length
+    )
+
+
+def _rows(chunk: Chunk) -> int:
+    return len(chunk.tokens)
+
+
+def _shape(chunk: Chunk) -> Shape:
+    return Shape.of_run(len(chunk.tokens), chunk.start, chunk.outputs)

@@ -1,0 +1,87 @@
+"""What the scheduler asks for, and what came of it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fitserve.core.errors import FitserveError
+from fitserve.core.generation import TokenLogprobs
+from fitserve.engine.sequence import Sequence
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """A slot's state in RAM. A partial one is a checkpoint: it lacks the cells that can be rewound."""
+
+    length: int
+    size: int
+    partial: bool
+    state: object = None
+
+
+class Share(NamedTuple):
+    source: int
+    target: int
+    length: int
+
+
+class Truncate(NamedTuple):
+    slot: int
+    length: int
+
+
+class Save(NamedTuple):
+    slot: int
+    snapshot: Snapshot
+
+
+class Restore(NamedTuple):
+    slot: int
+    snapshot: Snapshot
+
+
+Move = Share | Truncate | Save | Restore
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A `Run` of one sequence. Its last `drafted` tokens are guesses."""
+
+    sequence: Sequence
+    slot: int
+    start: int
+    tokens: list[int]
+    outputs: int
+    prompt_length: int
+    drafted: int = 0
+
+
+@dataclass
+class Step:
+    # Taken from the left as they are made, so that a dropped snapshot is freed before the next is saved.
+    moves: deque[Move]
+    batches: list[list[Chunk]]
+    expected_seconds: float
+
+
+@dataclass(slots=True)
+class Picked:
+    """The tokens that follow a sequence's known ones."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    # Drafted tokens that were right, and whose cells stay.
+    accepted: int = 0
+    stopped: bool = False
+    error: FitserveError | None = None
+
+
+@dataclass
+class BatchResult:
+    chunks: list[Chunk]
+    picked: list[Picked]
+    seconds: float
+
+
+StepResult = list[BatchResult]

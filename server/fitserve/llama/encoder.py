@@ -1,0 +1,63 @@
+"""The `Encoder`: embeddings and reranking scores, many passages in one pass."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.core.plan import Pooling, Task
+from fitserve.core.serving import Passage
+from fitserve.llama.context import Context, float_view
+from fitserve.llama.library import native
+from fitserve.llama.token_types import TokenTypes
+
+Vectors = NDArray[np.float32]
+
+
+class LlamaEncoder:
+    def __init__(self, context: Context, task: Task, pooling: Pooling) -> None:
+        self._context = context
+        self._pooling = pooling
+        self._scores = task == "rerank"
+        model = context.model
+        self._width = native.llama_model_n_cls_out(model.handle) if self._scores else model.embedding_width
+        self._token_types = TokenTypes.of(model) if self._scores else None
+        self.most_tokens = context.n_ubatch
+        self.most_passages = context.n_seq_max
+        self.yields_token_vectors = context.yields_token_vectors
+
+    def encode(self, passages: Sequence[Passage], per_token: Sequence[bool]) -> list[Vectors]:
+        context, batch = self._context, self._context.batch
+        batch.clear()
+        for sequence, passage in enumerate(passages):
+            batch.add(sequence, 0, passage.tokens, len(passage.tokens))
+        if self._token_types is not None:
+            batch.replace_tokens(np.concatenate([self._token_types.input_vectors(each) for each in passages]))
+        if context.model.has_encoder:
+            context.encode()
+        else:
+            context.clear()
+            context.decode()
+        if not self.yields_token_vectors:
+            return [self._pooled_natively(sequence) for sequence in range(len(passages))]
+        ends = np.cumsum([len(passage.tokens) for passage in passages])
+        rows = float_view(native.llama_get_embeddings(context.handle), int(ends[-1]), self._width)
+        return [
+            vectors.copy() if whole else self._pool(vectors)
+            for vectors, whole in zip(np.split(rows, ends[:-1]), per_token, strict=True)
+        ]
+
+    def _pool(self, vectors: Vectors) -> Vectors:
+        if self._pooling == "mean":
+            return np.asarray(vectors.mean(axis=0))
+        return np.array(vectors[0 if self._pooling == "cls" else -1])
+
+    def _pooled_natively(self, sequence: int) -> Vectors:
+        result = np.array(
+            float_view(native.llama_get_embeddings_seq(self._context.handle, sequence), 1, self._width)[0]
+        )
+        if self._scores and self._width == 2 and self._context.model.architecture.startswith("qwen3"):
+            # llama.cpp gives these rerankers' "yes" and "no" as probabilities.
+            yes, no = np.log(np.maximum(result, np.finfo(np.float32).tiny))
+            return np.array([yes - no], np.float32)
+        return result

@@ -1,0 +1,61 @@
+"""From a plan to a model in memory."""
+
+import contextlib
+from dataclasses import replace
+
+from fitserve.core.generation import Sampling
+from fitserve.core.plan import Plan
+from fitserve.core.runner import Encoder, LoadedModel, Runner
+from fitserve.core.serving import ModelCard
+from fitserve.llama.context import Context, pooling_of
+from fitserve.llama.encoder import LlamaEncoder
+from fitserve.llama.model import Model
+from fitserve.llama.runner import LlamaRunner
+from fitserve.llama.seq2seq import Seq2SeqRunner
+from fitserve.llama.tokenizer import LlamaTokenizer
+
+# A GGUF's key under `general.sampling`, our name for it, and the values that make sense.
+_SAMPLING_KEYS = (
+    ("temp", "temperature", float, 0, 100),
+    ("top_k", "top_k", int, 0, 2**31),
+    ("top_p", "top_p", float, 0, 1),
+    ("min_p", "min_p", float, 0, 1),
+    ("penalty_repeat", "repeat_penalty", float, 0.01, 100),
+    ("penalty_last_n", "repeat_last_n", int, -1, 2**31),
+)
+
+
+def load(plan: Plan) -> LoadedModel:
+    """Raises `ModelError`, or `AllocationError` when memory ran out."""
+    with contextlib.ExitStack() as opened:
+        model = opened.enter_context(Model(plan))
+        tokenizer = LlamaTokenizer(model)
+        context = opened.enter_context(Context(model, plan))
+        card = ModelCard(
+            context_length=min(
+                plan.context_length, context.n_ctx if plan.task == "generate" else context.n_ubatch
+            ),
+            embedding_width=model.embedding_width,
+            chat_template=model.metadata("tokenizer.chat_template"),
+            tool_chat_template=model.metadata("tokenizer.chat_template.tool_use"),
+            rerank_template=model.metadata("tokenizer.chat_template.rerank"),
+            sampling=_own_sampling(model),
+        )
+
+        def start() -> tuple[Runner | None, Encoder | None]:
+            if plan.task == "generate" and not model.has_encoder:
+                return LlamaRunner(context), None
+            encoder = LlamaEncoder(context, plan.task, pooling_of(model, plan))
+            return Seq2SeqRunner(context) if plan.task == "generate" else None, encoder
+
+        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, opened.pop_all().close)
+
+
+def _own_sampling(model: Model) -> Sampling:
+    sampling = Sampling()
+    for key, name, kind, lowest, highest in _SAMPLING_KEYS:
+        with contextlib.suppress(ValueError):
+            value = kind(model.metadata(f"general.sampling.{key}") or "")
+            if lowest <= value <= highest:
+                sampling = replace(sampling, **{name: value})
+    return sampling

@@ -1,0 +1,82 @@
+"""The `Runner` for decoder models."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.core.errors import EngineError
+from fitserve.core.runner import Capacity, Run
+from fitserve.llama.context import Context
+from fitserve.llama.library import native
+
+NO_LOGITS: NDArray[np.float32] = np.empty((0, 0), np.float32)
+
+
+class LlamaRunner:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.capacity = self._measure()
+
+    def _measure(self) -> Capacity:
+        """Two tokens warm the kernels up, and show how a saved state grows."""
+        context, sizes = self._context, []
+        for position in range(2):
+            context.batch.clear()
+            context.batch.add(0, position, [0], 1)
+            context.decode()
+            sizes.append([self._state_size(0, partial) for partial in (False, True)])
+        self.clear()
+        (whole, partial), (whole_after, partial_after) = sizes
+        window, rewind = context.model.window, context.model.rewind
+        window_token_bytes = partial_after - partial if window else 0
+        return Capacity(
+            cells=context.n_ctx,
+            slots=context.n_seq_max,
+            # A window can be rewound over a draft only if nothing was computed after it.
+            rows=context.n_ubatch if window else context.n_batch,
+            outputs=context.n_outputs_max,
+            rewind=rewind,
+            window=window,
+            state_bytes=whole,
+            token_bytes=whole_after - whole - window_token_bytes,
+            window_token_bytes=window_token_bytes,
+        )
+
+    def forward(self, runs: Sequence[Run]) -> NDArray[np.float32]:
+        batch = self._context.batch
+        batch.clear()
+        outputs = 0
+        for run in runs:
+            batch.add(run.slot, run.start, run.tokens, run.outputs)
+            outputs += run.outputs
+        self._context.decode()
+        return self._context.logits(outputs) if outputs else NO_LOGITS
+
+    def share(self, source: int, target: int, length: int) -> None:
+        native.llama_memory_seq_cp(self._context.memory, source, target, 0, length)
+
+    def truncate(self, slot: int, length: int) -> None:
+        if not native.llama_memory_seq_rm(self._context.memory, slot, length or -1, -1):
+            raise EngineError("llama.cpp could not cut a sequence back.")
+
+    def save(self, slot: int, *, partial: bool) -> object:
+        size = self._state_size(slot, partial)
+        # Mapped rather than allocated, so that dropping it gives the memory back to the system.
+        state = (ctypes.c_uint8 * size).from_buffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+        if not native.llama_state_seq_get_data_ext(self._context.handle, state, size, slot, partial):
+            raise EngineError("llama.cpp could not save a sequence.")
+        return state
+
+    def restore(self, slot: int, state: object, *, partial: bool) -> None:
+        assert isinstance(state, ctypes.Array)
+        if not native.llama_state_seq_set_data_ext(self._context.handle, state, len(state), slot, partial):
+            raise EngineError("llama.cpp could not restore a sequence.")
+
+    def clear(self) -> None:
+        self._context.clear()
+
+    def _state_size(self, slot: int, partial: bool) -> int:
+        return int(native.llama_state_seq_get_size_ext(self._context.handle, slot, partial))
