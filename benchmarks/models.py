@@ -15,12 +15,13 @@ MODEL_HELP = (
 )
 
 
-def gguf_of(reference: str) -> Path:
+def gguf_of(reference: str, *, hollow: bool = False) -> Path:
+    """With `hollow`, a generated model is only good for planning, and takes little disk."""
     if Path(reference).is_file():
         return Path(reference).absolute()
     name, _, precision = reference.lower().partition(":")
     if name in REAL:
-        return _generated(name, precision or "q4_k_m")
+        return _generated(name, precision or "q4_k_m", hollow)
     options = ModelOptions(model=reference.partition(":")[0], precision=precision or "auto")
     return Path(plan_models({name: options}, MachineOptions(calibrate=False), build=True)[name].path)
 
@@ -38,9 +39,9 @@ def bytes_per_token(model: Path) -> int:
     return round(sum(size * used if "_exps." in name else size for name, size in sizes.items()))
 
 
-def _generated(shape: str, precision: str) -> Path:
-    path = cache_dir() / "benchmarks" / f"{shape}-{precision}.gguf"
+def _generated(shape: str, precision: str, hollow: bool) -> Path:
+    path = cache_dir() / "benchmarks" / ("hollow" if hollow else "generated") / f"{shape}-{precision}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_model(path.with_suffix(".part"), REAL[shape], precision).replace(path)
+        write_model(path.with_suffix(".part"), REAL[shape], precision, hollow=hollow).replace(path)
     return path
