@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/llama_wheel.py --name)
 
 .PHONY: help install run test lint format pins page-check router-check install-check \
-	bench bench-scaling bench-plan bench-replicas sizing gpu-check
+	fuzz-check frameworks-check leak-check soak bench bench-scaling bench-plan bench-replicas sizing gpu-check
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -33,7 +33,7 @@ format: $(VENV)/.extra-dev ## Format the code
 
 pins: $(BIN)/python ## Write constraints.txt from pyproject.toml; ARGS=--upgrade moves the pins
 	$(INSTALL) uv
-	$(BIN)/uv pip compile pyproject.toml --quiet --extra dev --extra browser --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --quiet --extra dev --extra browser --extra fuzz --universal --python-version 3.11 \
 		--no-annotate --custom-compile-command "make pins" --output-file constraints.txt $(ARGS)
 
 page-check: $(VENV)/.extra-dev $(VENV)/.extra-browser ## Use the page in a browser (needs Chromium)
@@ -44,6 +44,21 @@ router-check: $(VENV)/.extra-dev ## Run two replicas behind the router (needs HA
 
 install-check: $(VENV)/.extra-dev ## Install from a wheel and from a git URL, and serve
 	$(BIN)/python -m pytest checks/test_install.py $(ARGS)
+
+fuzz-check: $(VENV)/.extra-dev $(VENV)/.extra-fuzz ## Send requests generated from the OpenAPI description
+	$(BIN)/python -m pytest checks/test_fuzz.py $(ARGS)
+
+# The frameworks ask for other versions of some libraries than the pins, so they live apart.
+frameworks-check: ## Use the server through agent and evaluation frameworks
+	$(MAKE) install VENV=$(VENV)-frameworks
+	$(VENV)-frameworks/bin/python -m pip install --quiet --editable ".[dev,frameworks]"
+	$(VENV)-frameworks/bin/python -m pytest checks/test_frameworks.py $(ARGS)
+
+soak: $(VENV)/.extra-dev ## Send thousands of mixed requests, then again while the server is killed
+	$(BIN)/python -m checks.soak $(ARGS)
+
+leak-check: $(VENV)/.extra-dev ## Load and unload models, and watch the memory
+	$(BIN)/python -m checks.leak $(ARGS)
 
 bench: $(VENV)/.extra-dev ## Race llama-server
 	$(BIN)/python -m benchmarks.speed $(ARGS)
