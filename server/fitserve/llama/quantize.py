@@ -6,6 +6,7 @@ checkpoint passes through it a few rows at a time.
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.llama.gguf_file import StoredTensor
+from fitserve.llama.gguf_file import StoredTensor, TensorTable
 from fitserve.llama.library import bind, native, transcript
 from fitserve.llama.model import load_failure
 
@@ -29,7 +30,7 @@ FILE_TYPES = {
 }  # fmt: skip
 
 # A dry run reports its choices only in the log: a tensor's name, and later "-> 1.5 MiB (q4_K)" if it changes.
-_CHOICE = re.compile(r"\[ *\d+/ *\d+\] (\S+) [^(]*?-> +[\d.]+ MiB \((\w+)\)")
+_CHOICE = re.compile(r"\[ *\d+/ *\d+\] (\S+) +- \[[^]]*\][^[]*-> +[\d.]+ MiB \((\w+)\)")
 
 
 class _TypeTraits(Structure):
@@ -54,6 +55,19 @@ def type_name(kind: int) -> str:
 
 def row_size(kind: int, length: int) -> int:
     return int(bind("ggml_row_size", c_size_t, c_int, c_int64)(kind, length))
+
+
+def precision_of(table: TensorTable) -> str:
+    """In lower case. The tensors alone do not say which mix they are."""
+    weights: Counter[int] = Counter()
+    for tensor in table.tensors:
+        weights[tensor.type] += tensor.rows * tensor.row_length
+    commonest = max(weights, key=weights.__getitem__)
+    stated = next((name for name, number in FILE_TYPES.items() if number == table.file_type), None)
+    # Some tools leave the file type of the file that they quantized.
+    if stated in (None, "f32", "f16", "bf16") or not _traits(commonest).is_quantized:
+        return type_name(commonest).lower()
+    return str(stated)
 
 
 def choose_types(first_shard: Path, tensors: Sequence[StoredTensor], precision: str) -> dict[str, int]:
@@ -81,7 +95,9 @@ def quantize(rows: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
     rows = np.ascontiguousarray(rows, np.float32)
     count, length = rows.shape
     data = np.empty(count * row_size(kind, length), np.uint8)
-    kernel = bind("ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
+    kernel = bind(
+        "ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p
+    )
     kernel(kind, rows.ctypes.data, data.ctypes.data, 0, count, length, None)
     return data
 

@@ -1,9 +1,127 @@
 """What `--model` names."""
 
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from fitserve.core.errors import ModelError
 from fitserve.core.options import ModelOptions
+from fitserve.models.checkpoint.location import Checkpoint, holds_checkpoint, refuse_pickles
+from fitserve.models.checkpoint.weights import CheckpointWeights
+from fitserve.models.files import Files, LocalFiles, Subfolder, read_part, shards_of
+from fitserve.models.gguf_choice import GgufChoice, choice_among, gguf_names, select, tag_of
+from fitserve.models.gguf_model import MAGIC, GgufModel, require_gguf
+from fitserve.models.hub import open_repository
+from fitserve.models.offers import OfferedSource, Weights
+from fitserve.models.precision import PRECISIONS
 from fitserve.models.source import Source
+
+_HUB_SITE = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://", re.IGNORECASE)
+_REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?)/?(:(?P<selector>.+))?", re.ASCII)
+_PAGE = re.compile(r"(?P<name>[^/]+/[^/]+)/(tree|blob|resolve)/(?P<revision>[^/]+)(/(?P<file>[^?]+))?.*")
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
+
+
+@dataclass(frozen=True)
+class Reference:
+    # An absolute path, or org/repo with perhaps @revision.
+    place: Path | str
+    # What follows the colon: a quantization or a file.
+    selector: str | None = None
+
+
+def parse_reference(text: str) -> Reference:
+    for spelling in (text, text.strip()):
+        if path := _existing(spelling):
+            return Reference(path)
+    text = text.strip()
+    before, _, selector = text.rpartition(":")
+    if (path := _existing(before)) and path.is_dir() and not path.samefile(path.anchor):
+        return Reference(path, selector or None)
+    on_site = _HUB_SITE.match(text)
+    name = text[on_site.end() :] if on_site else text
+    if on_site and (page := _PAGE.fullmatch(name)):
+        revision = "" if page["revision"] == "main" else f"@{page['revision']}"
+        return Reference(page["name"] + revision, page["file"] and unquote(page["file"]))
+    match = _REPOSITORY.fullmatch(name)
+    if match and (on_site or not match["name"].lower().endswith(_FILE_SUFFIXES)):
+        return Reference(match["name"], match["selector"])
+    raise ModelError(
+        f"No such file or folder: {text}. A model on the hub is written org/repo or org/repo:QUANT."
+    )
+
+
+def _existing(text: str) -> Path | None:
+    # Links stay unresolved: shards and config files lie beside the link, as in the hub's cache.
+    path = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+    return Path(path) if text and os.path.exists(path) else None  # noqa: PTH110
 
 
 def open_source(options: ModelOptions) -> Source:
-    """Find the model. No native code runs, and only a repository seen for the first time needs the network."""
-    raise NotImplementedError
+    """Find the model. No native code runs, and only a repository not seen before needs the network."""
+    reference = parse_reference(options.model)
+    precision: str = options.precision
+    weights: Weights
+    if isinstance(reference.place, Path) and not reference.place.is_dir():
+        weights = _lone_file(reference.place, options)
+    else:
+        weights, precision = _collection(_files_at(reference.place), reference.selector, options)
+    return OfferedSource(weights, precision)
+
+
+def _files_at(place: Path | str) -> Files:
+    return LocalFiles.under(place) if isinstance(place, Path) else open_repository(place)
+
+
+def _lone_file(path: Path, options: ModelOptions) -> Weights:
+    if not path.is_file():
+        raise ModelError(f"{path} is not a regular file or folder.")
+    start = read_part(path, 0, 256)
+    files = LocalFiles.under(path.parent, subfolders=False)
+    if not start.startswith(MAGIC):
+        if path.suffix.lower() == ".safetensors":
+            return _checkpoint(files, path.name, options)
+        if path.name.endswith(".safetensors.index.json"):
+            return _checkpoint(LocalFiles.under(path.parent), None, options)
+        refuse_pickles(str(path), [path.name])
+    require_gguf(str(path), start)
+    return GgufChoice([GgufModel(files, shards_of(files, path.name))])
+
+
+def _collection(files: Files, selector: str | None, options: ModelOptions) -> tuple[Weights, str]:
+    """Also returns the precision, since `:Q8_0` means the same for a checkpoint as `--precision q8_0`."""
+    if selector and selector in files.names and selector.endswith(".safetensors"):
+        return _checkpoint(files, selector, options), options.precision
+    names = gguf_names(files)
+    wanted = selector or options.precision
+    chosen = names if wanted == "auto" else select(files, names, wanted)
+    if not chosen and holds_checkpoint(files) and wanted.lower() in ("auto", *PRECISIONS):
+        precision = wanted.lower() if options.precision == "auto" else options.precision
+        return _checkpoint(files, None, options), precision
+    if not chosen and selector:
+        known = (
+            PRECISIONS if holds_checkpoint(files) else dict.fromkeys(tag_of(name) or name for name in names)
+        )
+        raise ModelError(f"{files.label} has no {selector}. It has: {', '.join(known) or 'no model'}.")
+    if not (chosen or names):
+        refuse_pickles(files.label, files.names)
+        raise ModelError(f"{files.label} holds no model: no GGUF or safetensors weights are in it.")
+    return choice_among(
+        files, chosen or names, one_model=not isinstance(files, LocalFiles)
+    ), options.precision
+
+
+def _checkpoint(files: Files, file: str | None, options: ModelOptions) -> Weights:
+    tokenizer = None
+    if options.tokenizer:
+        reference = parse_reference(options.tokenizer)
+        place = reference.place
+        # Someone may name tokenizer.json itself, or a repository's folder as org/repo:tokenizer_2.
+        folder = place.parent if isinstance(place, Path) and place.is_file() else place
+        tokenizer = Subfolder(_files_at(folder), f"{reference.selector}/" if reference.selector else "")
+    elif isinstance(files, LocalFiles) and files.folder.name.startswith("text_encoder"):
+        beside = files.folder.with_name(files.folder.name.replace("text_encoder", "tokenizer"))
+        tokenizer = Subfolder(LocalFiles.under(beside)) if beside.is_dir() else None
+    return CheckpointWeights(Checkpoint(files, file, tokenizer))

@@ -1,0 +1,84 @@
+"""Where converted models are kept: a folder for each source and revision, a file for each precision."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fitserve.core.paths import cache_dir
+from fitserve.models.disk import PARTIAL, replacing, writing_to
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+# Raise it whenever the same source would convert to other bytes, so that older imports are made again.
+IMPORTER_VERSION = 1
+# Of the JSON records in the cache.
+FORMAT = 1
+_RECORD = "source.json"
+
+
+def entries_dir() -> Path:
+    return cache_dir() / "models"
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """None for a record that is missing, damaged or of another format: all can be made again."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return record if isinstance(record, dict) and record.pop("format", None) == FORMAT else None
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps({"format": FORMAT} | record, indent=1).encode())
+
+
+@dataclass(frozen=True)
+class Entry:
+    # A repository or an absolute path.
+    model: str
+    # Changes with the content of the files.
+    revision: str
+    # The file of a repository or folder that has several models.
+    part: str = ""
+    importer: int = IMPORTER_VERSION
+
+    @property
+    def folder(self) -> Path:
+        digest = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:16]
+        readable = re.sub(r"[^\w.-]+", "_", Path(self.model).name, flags=re.ASCII)[:48]
+        return entries_dir() / f"{readable}-{digest}"
+
+    def gguf(self, precision: str) -> Path:
+        return self.folder / f"{precision}.gguf"
+
+    def precisions(self) -> list[str]:
+        return sorted(path.stem for path in self.folder.glob("*.gguf"))
+
+    def lock(self) -> "BaseFileLock":
+        """Held by whoever writes or removes anything here."""
+        from filelock import FileLock
+
+        return FileLock(self.folder.with_name(f"{self.folder.name}.lock"))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Waits for another process that writes here. What that one made may then be there."""
+        with writing_to(entries_dir()), self.lock():
+            # Left by a process that was killed.
+            for partial in self.folder.glob(f"*{PARTIAL}"):
+                partial.unlink()
+            write_record(self.folder / _RECORD, asdict(self))
+            yield
+
+
+def stored_entries() -> list[Entry]:
+    records = map(read_record, sorted(entries_dir().glob(f"*/{_RECORD}")))
+    return [Entry(**record) for record in records if record]

@@ -1,0 +1,1 @@
+"""Importing safetensors checkpoints, without torch."""

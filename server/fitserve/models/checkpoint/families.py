@@ -1,0 +1,196 @@
+"""What sets each family of checkpoints apart. A new family is a new record in `FAMILIES`."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gguf import MODEL_ARCH, GGUFWriter, PoolingType
+
+from fitserve.core.errors import ModelError
+from fitserve.models.checkpoint.rotary import describe_rotary, frequency_divisors
+from fitserve.models.checkpoint.tensors import ComputedVector, ImportedTensor, Tensors
+
+Config = Mapping[str, Any]
+CONVERTER = "Convert it with llama.cpp's convert_hf_to_gguf.py, and serve the GGUF."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    architecture: MODEL_ARCH
+    # A tensor that every checkpoint has. What precedes it in its name, such as `bert.`, precedes the others.
+    anchor: str
+    # The prefix under which the gguf package knows these tensors.
+    known_prefix: str = ""
+    # Buffers, copies, and heads for other tasks.
+    ignored: str
+    # Names that the gguf package maps otherwise, or not at all.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    # Config values that llama.cpp has no other way to compute.
+    requires: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    describe: Callable[[Config, Tensors, GGUFWriter], None]
+    adjust: Callable[[Config, Tensors], None]
+
+
+def _change(tensors: Tensors, pattern: str, **changes: Any) -> None:
+    for name, tensor in tensors.items():
+        if isinstance(tensor, ImportedTensor) and re.search(pattern, name):
+            tensors[name] = replace(tensor, **changes)
+
+
+def _head_size(config: Config) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def _describe_decoder(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
+    writer.add_key_length(_head_size(config))
+    writer.add_value_length(_head_size(config))
+    writer.add_rope_dimension_count(_head_size(config))
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    context = describe_rotary(config, writer)
+    # llama.cpp runs these families without a window, which is the same until a text outgrows it.
+    if config.get("sliding_window") and config.get("use_sliding_window", config["model_type"] == "mistral"):
+        context = min(context, config["sliding_window"])
+    writer.add_context_length(context)
+
+
+def _adjust_decoder(config: Config, tensors: Tensors) -> None:
+    if config.get("tie_word_embeddings"):
+        tensors.pop("output.weight", None)
+    elif "output.weight" not in tensors and "ForCausalLM" in str(config.get("architectures")):
+        raise ModelError(
+            "The checkpoint has no lm_head.weight, and its config does not tie it to the embeddings."
+        )
+
+
+def _adjust_llama(config: Config, tensors: Tensors) -> None:
+    _adjust_decoder(config, tensors)
+    _change(tensors, r"\.attn_[qk]\.", interleaved_head_size=_head_size(config))
+    if (divisors := frequency_divisors(config, _head_size(config))) is not None:
+        tensors["rope_freqs.weight"] = ComputedVector(divisors)
+
+
+def _describe_gpt2(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
+    writer.add_block_count(config["n_layer"])
+    writer.add_context_length(tensors["position_embd.weight"].shape[0])
+    writer.add_embedding_length(config["n_embd"])
+    writer.add_feed_forward_length(config.get("n_inner") or 4 * config["n_embd"])
+    writer.add_head_count(config["n_head"])
+    writer.add_layer_norm_eps(config.get("layer_norm_epsilon", 1e-5))
+
+
+def _adjust_gpt2(config: Config, tensors: Tensors) -> None:
+    _adjust_decoder({"tie_word_embeddings": True, **config}, tensors)
+    _change(tensors, r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", transposed=True)
+
+
+def _describe_bert(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(tensors["position_embd.weight"].shape[0])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
+    writer.add_causal_attention(False)
+    writer.add_token_type_count(tensors["token_types.weight"].shape[0])
+    writer.add_pooling_type(PoolingType.RANK if "cls.output.weight" in tensors else PoolingType.MEAN)
+
+
+def _adjust_bert(config: Config, tensors: Tensors) -> None:
+    """A cross-encoder keeps its head: llama.cpp applies `cls`, tanh and `cls.output` to the first token."""
+    if "ForSequenceClassification" not in str(config.get("architectures")):
+        for name in [name for name in tensors if name.startswith("cls.")]:
+            del tensors[name]
+    elif (labels := tensors["cls.output.weight"].shape[0]) != 1:
+        raise ModelError(
+            f"This BERT classifies into {labels} labels. Only a reranker, with one score, is served."
+        )
+
+
+def _describe_t5(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
+    """From the shapes, because a lone encoder file has no config."""
+    buckets, heads = tensors["enc.blk.0.attn_rel_b.weight"].shape
+    inner_width, width = tensors["enc.blk.0.attn_q.weight"].shape
+    gated = "enc.blk.0.ffn_gate.weight" in tensors
+    if (activation := config.get("feed_forward_proj")) not in (None, "gated-gelu" if gated else "relu"):
+        raise ModelError(f"llama.cpp cannot run a T5 whose feed_forward_proj is {activation!r}.")
+    writer.add_block_count(_count_blocks(tensors, "enc"))
+    writer.add_context_length(config.get("n_positions", 512))
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(tensors["enc.blk.0.ffn_up.weight"].shape[0])
+    writer.add_head_count(heads)
+    writer.add_key_length(inner_width // heads)
+    writer.add_value_length(inner_width // heads)
+    writer.add_layer_norm_rms_eps(config.get("layer_norm_epsilon", 1e-6))
+    writer.add_relative_attn_buckets_count(buckets)
+    if decoder_blocks := _count_blocks(tensors, "dec"):
+        writer.add_decoder_block_count(decoder_blocks)
+        writer.add_decoder_start_token_id(config.get("decoder_start_token_id") or 0)
+
+
+def _count_blocks(tensors: Tensors, stack: str) -> int:
+    return len({name.split(".")[2] for name in tensors if name.startswith(f"{stack}.blk.")})
+
+
+def _adjust_t5(config: Config, tensors: Tensors) -> None:
+    # T5 v1.0 scales the decoder's output before its tied head. llama.cpp does not, so the last norm does.
+    tied = config.get("tie_word_embeddings", True) if config else "enc.blk.0.ffn_gate.weight" not in tensors
+    if config.get("scale_decoder_outputs", tied):
+        _change(tensors, r"^dec\.output_norm\.", scale=tensors["token_embd.weight"].shape[1] ** -0.5)
+
+
+_LLAMA = Family(
+    architecture=MODEL_ARCH.LLAMA,
+    anchor="embed_tokens.weight",
+    known_prefix="model.",
+    ignored=r"rotary_emb\.inv_freq",
+    requires={"hidden_act": ("silu",)},
+    describe=_describe_decoder,
+    adjust=_adjust_llama,
+)
+T5 = Family(
+    architecture=MODEL_ARCH.T5,
+    anchor="encoder.block.0.layer.0.SelfAttention.q.weight",
+    ignored=r"decoder\.embed_tokens|EncDecAttention\.relative_attention_bias|^(scaled_fp8|spiece_model)$",
+    renamed={"encoder.embed_tokens": "token_embd"},
+    requires={"relative_attention_max_distance": (128,)},
+    describe=_describe_t5,
+    adjust=_adjust_t5,
+)
+T5_ENCODER = replace(T5, architecture=MODEL_ARCH.T5ENCODER, ignored=rf"{T5.ignored}|^decoder\.|^lm_head\.")
+
+# By the config's `model_type`.
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": replace(_LLAMA, architecture=MODEL_ARCH.QWEN2, adjust=_adjust_decoder),
+    "qwen3": replace(_LLAMA, architecture=MODEL_ARCH.QWEN3, adjust=_adjust_decoder),
+    "gpt2": Family(
+        architecture=MODEL_ARCH.GPT2,
+        anchor="wte.weight",
+        known_prefix="transformer.",
+        ignored=r"\.attn\.(masked_)?bias$",
+        requires={
+            "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
+            "scale_attn_weights": (True,),
+            "scale_attn_by_inverse_layer_idx": (False,),
+        },
+        describe=_describe_gpt2,
+        adjust=_adjust_gpt2,
+    ),
+    "bert": Family(
+        architecture=MODEL_ARCH.BERT,
+        anchor="embeddings.word_embeddings.weight",
+        ignored=r"(position|token_type)_ids$|^(cls|qa_outputs)\.",
+        renamed={"pooler.dense": "cls", "classifier": "cls.output"},
+        requires={"hidden_act": ("gelu", "gelu_new"), "position_embedding_type": ("absolute",)},
+        describe=_describe_bert,
+        adjust=_adjust_bert,
+    ),
+    "t5": T5,
+}

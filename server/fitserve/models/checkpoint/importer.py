@@ -1,0 +1,190 @@
+"""Reads a checkpoint's headers and config, and says what its GGUF holds."""
+
+import re
+import struct
+from collections import Counter
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from gguf import MODEL_ARCH_NAMES, GGUFWriter, PoolingType, get_tensor_name_map
+
+from fitserve.core.errors import ModelError
+from fitserve.models.checkpoint.families import CONVERTER, FAMILIES, T5, T5_ENCODER, Config, Family
+from fitserve.models.checkpoint.location import Checkpoint
+from fitserve.models.checkpoint.safetensors import FLOAT_TYPES, SafeTensor, read_tensors
+from fitserve.models.checkpoint.tensors import ImportedTensor, Tensors
+from fitserve.models.checkpoint.vocabulary import describe_vocabulary
+from fitserve.models.disk import writing_to
+from fitserve.models.files import Subfolder
+
+_POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
+_HALVES = {"bfloat16": "bf16", "float16": "f16"}
+# Early BERT checkpoints kept TensorFlow's names.
+_PARAMETERS = {"gamma": "weight", "beta": "bias"}
+
+
+class Importer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._label = checkpoint.entry.model
+        config = checkpoint.folder.json("config.json")
+        if not checkpoint.file:
+            # Before the headers, of which a large model has dozens.
+            self._refuse_unknown(config)
+        stored: dict[str, SafeTensor] = {}
+        for file in checkpoint.weight_files:
+            stored |= read_tensors(checkpoint.files, file)
+        self._config, self._family = self._identify(config, stored)
+        self.architecture = MODEL_ARCH_NAMES[self._family.architecture]
+        self.tensors = self._rename(stored)
+        self._family.adjust(self._config, self.tensors)
+        self.stored = self._stored_precision()
+
+    def header(self, folder: Path) -> tuple[bytes, int]:
+        """The header of the model's GGUF in float32, and the size of that whole file."""
+        writer = GGUFWriter(folder / "header", self.architecture)
+        writer.add_name(Path(self._label).name.encode(errors="replace").decode())
+        self._family.describe(self._config, self.tensors, writer)
+        self._describe_pooling(writer)
+        generation = self._checkpoint.folder.json("generation_config.json")
+        _describe_sampling(generation, writer)
+        rows = self.tensors["token_embd.weight"].shape[0]
+        describe_vocabulary(self._checkpoint.tokenizer, {**self._config, **generation}, rows, writer)
+        weights = 0
+        for name, tensor in self.tensors.items():
+            size = prod(tensor.shape) * np.float32().itemsize
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size)
+            weights += writer.ggml_pad(size, writer.data_alignment)
+        with writing_to(folder):
+            try:
+                writer.write_header_to_file()
+                writer.write_kv_data_to_file()
+                writer.write_ti_data_to_file()
+            except struct.error as error:
+                raise ValueError(f"a size is not a whole number in range ({error})") from None
+            finally:
+                writer.close()
+        header = (folder / "header").read_bytes()
+        return header, writer.ggml_pad(len(header), writer.data_alignment) + weights
+
+    def _refuse_unknown(self, config: Config) -> None:
+        if config.get("auto_map"):
+            raise ModelError(f"{self._label} needs remote code, which is never run. {CONVERTER}")
+        if config and config.get("model_type") not in FAMILIES:
+            raise ModelError(
+                f"{self._label} is of the family {config.get('model_type')!r}, and only {', '.join(FAMILIES)} "
+                f"are imported. {CONVERTER}"
+            )
+        if config.get("quantization_config"):
+            method = config["quantization_config"].get("quant_method", "another library")
+            raise ModelError(
+                f"{self._label} is already quantized with {method}. Use its original, or a GGUF."
+            )
+
+    def _identify(self, config: Config, stored: dict[str, SafeTensor]) -> tuple[Config, Family]:
+        looks_like_t5 = any(name.endswith(T5.anchor) for name in stored)
+        if self._checkpoint.file and looks_like_t5 and config.get("model_type") != "t5":
+            # It belongs to another file in the same folder.
+            config = {}
+        if not config and not looks_like_t5 and (given := self._checkpoint.given_tokenizer):
+            config = given.json("config.json")
+        if not config and not looks_like_t5:
+            raise ModelError(
+                f"{self._label} has no config.json, which every family but T5 needs. Put it beside the "
+                f"weights or in the --tokenizer folder. For another family: {CONVERTER}"
+            )
+        self._refuse_unknown(config)
+        family = FAMILIES[config.get("model_type", "t5")]
+        for key, allowed in family.requires.items():
+            if config.get(key) not in (None, *allowed):
+                raise ModelError(
+                    f"{self._label} has {key} {config[key]!r}, and llama.cpp only {allowed[0]!r}."
+                )
+        has_decoder = any(name.endswith("decoder.final_layer_norm.weight") for name in stored)
+        if family is T5 and (not has_decoder or "T5EncoderModel" in str(config.get("architectures"))):
+            family = T5_ENCODER
+        return config, family
+
+    def _rename(self, stored: dict[str, SafeTensor]) -> Tensors:
+        family = self._family
+        anchors = [name for name in stored if name.endswith(family.anchor)]
+        if not anchors:
+            raise ModelError(
+                f"{self._label} lacks the tensor {family.anchor}, so it is not what its config says."
+            )
+        prefix = min(anchors, key=len).removesuffix(family.anchor)
+        blocks = 1 + max(
+            int(number) for name in stored for number in ("0", *re.findall(r"\.(\d{1,3})\.", name))
+        )
+        known = get_tensor_name_map(family.architecture, blocks)
+        tensors: Tensors = {}
+        for full_name, tensor in sorted(stored.items(), key=lambda item: (item[1].file, item[1].offset)):
+            name = full_name.removeprefix(prefix)
+            # An all-in-one file of an image pipeline holds other networks beside T5.
+            if re.search(family.ignored, name) or (not self._config and not full_name.startswith(prefix)):
+                continue
+            module, _, parameter = name.rpartition(".")
+            parameter = _PARAMETERS.get(parameter, parameter)
+            target = (
+                family.renamed.get(module)
+                or known.get_name(family.known_prefix + module)
+                or known.get_name(module)
+            )
+            if not target or parameter not in ("weight", "bias"):
+                raise ModelError(
+                    f"{self._label} has a tensor that {self.architecture} does not: {full_name}. {CONVERTER}"
+                )
+            if tensor.dtype not in FLOAT_TYPES or len(tensor.shape) not in (1, 2) or not all(tensor.shape):
+                raise ModelError(
+                    f"{self._label}: cannot import {full_name}, which is {tensor.dtype} {list(tensor.shape)}."
+                )
+            tensors.setdefault(f"{target}.{parameter}", ImportedTensor(tensor))
+        return tensors
+
+    def _stored_precision(self) -> str:
+        weights: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            if isinstance(tensor, ImportedTensor):
+                weights[tensor.stored.dtype] += prod(tensor.shape)
+        [(commonest, _)] = weights.most_common(1)
+        if commonest in ("F32", "F64"):
+            # A model trained in 16 bits is sometimes saved wider.
+            return _HALVES.get(self._config.get("dtype") or self._config.get("torch_dtype") or "", "f32")
+        return "bf16" if commonest == "BF16" else "f16"
+
+    def _describe_pooling(self, writer: GGUFWriter) -> None:
+        """A sentence-transformers model lists what follows its transformer."""
+        folder = self._checkpoint.folder
+        for module in folder.json("modules.json"):
+            kind = module["type"].rpartition(".")[2]
+            if kind == "Pooling":
+                config = Subfolder(folder.files, f"{folder.prefix}{module['path']}/").json("config.json")
+                writer.kv_data[0].pop(f"{self.architecture}.pooling_type", None)
+                writer.add_pooling_type(self._pooling(config))
+            elif kind not in ("Transformer", "Normalize"):
+                raise ModelError(
+                    f"{self._label} ends in a {kind} module, without which its vectors would be wrong."
+                )
+
+    def _pooling(self, config: Config) -> PoolingType:
+        flags = [
+            key.removeprefix("pooling_mode_") for key, on in config.items() if on is True and "mode" in key
+        ]
+        modes = config.get("pooling_mode") or [re.sub(r"_tokens?$", "", flag) for flag in flags] or "mean"
+        mode = modes if isinstance(modes, str) else "+".join(modes)
+        if mode not in _POOLINGS:
+            raise ModelError(f"{self._label} pools by {mode}; only {', '.join(_POOLINGS)} are served.")
+        return _POOLINGS[mode]
+
+
+def _describe_sampling(generation: Config, writer: GGUFWriter) -> None:
+    for key, add in (
+        ("temperature", writer.add_sampling_temp),
+        ("top_k", writer.add_sampling_top_k),
+        ("top_p", writer.add_sampling_top_p),
+        ("min_p", writer.add_sampling_min_p),
+        ("repetition_penalty", writer.add_sampling_penalty_repeat),
+    ):
+        if generation.get(key) is not None:
+            add(generation[key])

@@ -1,0 +1,58 @@
+"""A GGUF tensor, as the rows of a checkpoint's tensor and what must be done to them."""
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.models.checkpoint.safetensors import SafeTensor
+
+
+@dataclass(frozen=True)
+class ImportedTensor:
+    stored: SafeTensor
+    transposed: bool = False
+    # transformers rotates a head's first half against its second; llama.cpp's Llama rotates neighbours.
+    interleaved_head_size: int = 0
+    scale: float = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape[::-1] if self.transposed else self.stored.shape
+
+    @property
+    def rows_together(self) -> int:
+        # A transposed row is scattered over the whole tensor.
+        return prod(self.shape[:-1]) if self.transposed else self.interleaved_head_size or 1
+
+    def rows(self, start: int, count: int) -> NDArray[np.float32]:
+        rows = (
+            self.stored.read(0, self.stored.shape[0]).T if self.transposed else self.stored.read(start, count)
+        )
+        if size := self.interleaved_head_size:
+            width = rows.shape[1] if len(self.shape) > 1 else 1
+            rows = rows.reshape(-1, 2, size // 2, width).swapaxes(1, 2).reshape(rows.shape)
+        return rows if self.scale == 1 else rows * np.float32(self.scale)
+
+    def verbatim(self, kind: int, start: int, count: int) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class ComputedVector:
+    values: NDArray[np.float32]
+    rows_together: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def rows(self, start: int, count: int) -> NDArray[np.float32]:
+        return self.values.reshape(1, -1)
+
+    def verbatim(self, kind: int, start: int, count: int) -> None:
+        return None
+
+
+Tensors = dict[str, ImportedTensor | ComputedVector]

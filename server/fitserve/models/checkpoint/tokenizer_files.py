@@ -1,0 +1,151 @@
+"""Reads any of a tokenizer's file formats into the shape of tokenizer.json."""
+
+import base64
+import struct
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from fitserve.models.files import Subfolder
+
+Json = dict[str, Any]
+
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+# SentencePiece's types of piece, and of model.
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_UNIGRAM = 1
+
+
+def read_tokenizer(folder: Subfolder, settings: Mapping[str, Any]) -> Json:
+    if "tokenizer.json" in folder:
+        tokenizer: Json = folder.json("tokenizer.json")
+    elif name := next((name for name in ("tokenizer.model", "spiece.model") if name in folder), None):
+        tokenizer = _from_sentencepiece(folder.bytes(name), settings)
+    elif "vocab.txt" in folder:
+        tokenizer = _from_word_list(folder.text("vocab.txt"), settings)
+    else:
+        tokenizer = _from_merges(folder, settings)
+    # Later entries win. transformers lays these files over tokenizer.json in the same way.
+    tokenizer["added_tokens"] = [
+        *(_added(token, text, special=False) for text, token in folder.json("added_tokens.json").items()),
+        *tokenizer.get("added_tokens", ()),
+        *({**added, "id": int(token)} for token, added in settings.get("added_tokens_decoder", {}).items()),
+    ]
+    return tokenizer
+
+
+def _added(token: int, text: str, *, special: bool = True) -> Json:
+    return {"id": token, "content": text, "special": special}
+
+
+def _template(leading: str | None, trailing: str | None) -> Json:
+    return {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": text}} for text in (leading, trailing)],
+    }
+
+
+def _from_word_list(text: str, settings: Mapping[str, Any]) -> Json:
+    vocab = {word: token for token, word in enumerate(text.removesuffix("\n").split("\n"))}
+    normalizer = {
+        "lowercase": settings.get("do_lower_case", True),
+        "strip_accents": settings.get("strip_accents"),
+    }
+    return {
+        "model": {"vocab": vocab, "unk_token": "[UNK]"},
+        "added_tokens": [
+            _added(vocab[mark], mark) for role in _ROLES if (mark := f"[{role.upper()}]") in vocab
+        ],
+        "normalizer": {"type": "BertNormalizer", **normalizer},
+        "post_processor": _template("[CLS]", "[SEP]"),
+    }
+
+
+def _from_merges(folder: Subfolder, settings: Mapping[str, Any]) -> Json:
+    vocab = folder.json("vocab.json")
+    lines = folder.text("merges.txt").split("\n")
+    is_qwen = "Qwen2" in settings.get("tokenizer_class", "")
+    return {
+        "model": {
+            "vocab": vocab,
+            "merges": [line for line in lines if line and not line.startswith("#version")],
+        },
+        "added_tokens": [_added(vocab[text], text) for text in ("<|endoftext|>",) if text in vocab],
+        "normalizer": {"type": "NFC"} if is_qwen else None,
+        "pre_tokenizer": {"type": "Split", "pattern": {"Regex": QWEN_PATTERN}}
+        if is_qwen
+        else {"type": "ByteLevel"},
+    }
+
+
+def _from_sentencepiece(content: bytes, settings: Mapping[str, Any]) -> Json:
+    """The field numbers are those of SentencePiece's ModelProto."""
+    message = _fields(content)
+    trainer, normalizer = _fields(message[2][0]), _fields(message[3][0])
+    pieces = [
+        (
+            piece[1][0].decode(),
+            struct.unpack("<f", piece[2][0])[0] if piece[2] else 0.0,
+            (piece[3] or [_NORMAL])[0],
+        )
+        for piece in map(_fields, message[1])
+    ]
+    added = [
+        _added(token, text, special=kind != _USER_DEFINED)
+        for token, (text, _, kind) in enumerate(pieces)
+        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    ]
+    model: Json = {"unk_id": [kind for *_, kind in pieces].index(_UNKNOWN)}
+    if trainer[3] in ([], [_UNIGRAM]):
+        model["vocab"] = [(text, score) for text, score, _ in pieces]
+        # T5's sentinels count down from the end.
+        extra = settings.get("extra_ids", 100)
+        added += [_added(len(pieces) + extra - 1 - number, f"<extra_id_{number}>") for number in range(extra)]
+        around = _template(None, "</s>")
+    else:
+        model["vocab"] = {text: token for token, (text, *_) in enumerate(pieces)}
+        model |= {"scores": [score for _, score, _ in pieces], "byte_fallback": True}
+        around = _template(
+            "<s>" if settings.get("add_bos_token", True) else None,
+            "</s>" if settings.get("add_eos_token") else None,
+        )
+    return {
+        "model": model,
+        "added_tokens": added,
+        "normalizer": {
+            "type": "Precompiled",
+            "precompiled_charsmap": base64.b64encode(b"".join(normalizer[2])),
+        },
+        "pre_tokenizer": {"type": "Metaspace", "add_prefix_space": normalizer[3] != [0]},
+        "post_processor": around,
+    }
+
+
+def _fields(message: bytes) -> defaultdict[int, list[Any]]:
+    """A protocol buffer's values by field number: integers for varints, else bytes."""
+    fields = defaultdict(list)
+    at = 0
+
+    def varint() -> int:
+        nonlocal at
+        value = shift = 0
+        while True:
+            byte = message[at]
+            at, value, shift = at + 1, value | (byte & 0x7F) << shift, shift + 7
+            if byte < 0x80:
+                return value
+
+    while at < len(message):
+        number, wire_type = divmod(varint(), 8)
+        value: Any
+        if wire_type == 0:
+            value = varint()
+        else:
+            length = varint() if wire_type == 2 else 8 if wire_type == 1 else 4
+            value, at = message[at : at + length], at + length
+        fields[number].append(value)
+    return fields

@@ -1,0 +1,91 @@
+"""A GGUF that is made from a checkpoint or from another GGUF, and kept in the cache."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from fitserve.core.errors import ModelError
+from fitserve.models.cache import Entry
+from fitserve.models.disk import replacing, require_space, write_hollow
+from fitserve.models.files import Files
+from fitserve.models.source import Progress
+
+if TYPE_CHECKING:
+    from fitserve.models.retyping import Layout, TensorSource
+
+
+class Origin(Protocol):
+    @property
+    def entry(self) -> Entry: ...
+
+    @property
+    def files(self) -> Files: ...
+
+    @property
+    def weight_files(self) -> Sequence[str]: ...
+
+    def template(self, folder: Path) -> list[Path]:
+        """GGUF shards with the model's metadata and tensors. Those written under `folder` are hollow."""
+
+    def tensor_sources(self) -> Callable[[str], "TensorSource"]:
+        """Downloads what is missing."""
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix="fitserve-")
+    except OSError as error:
+        raise ModelError(f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR.") from None
+    with scratch as folder:
+        yield Path(folder)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    origin: Origin
+    precision: str
+
+    @property
+    def path(self) -> Path | None:
+        path = self.origin.entry.gguf(self.precision)
+        return path if path.is_file() else None
+
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path else self._layout.size
+
+    def needs_network(self) -> bool:
+        return not self.path and bool(self.origin.files.to_download(self.origin.weight_files))
+
+    def obtainable(self) -> bool:
+        return not self.needs_network() or self.origin.files.reachable()
+
+    def header(self, folder: Path) -> Path:
+        entry = self.origin.entry
+        path = folder / entry.folder.name / entry.gguf(self.precision).name
+        return write_hollow(path, self._layout.header, self._layout.size)
+
+    def build(self, threads: int, progress: Progress) -> Path:
+        from fitserve.models.retyping import write_weights
+
+        entry, layout = self.origin.entry, self._layout
+        task = f"Converting {entry.model} to {self.precision}"
+        with entry.writing():
+            if not self.path:
+                downloads = self.origin.files.to_download(self.origin.weight_files)
+                require_space(downloads | {entry.folder: layout.size}, task)
+                sources = self.origin.tensor_sources()
+                with replacing(entry.gguf(self.precision)) as file:
+                    write_weights(file, layout, sources, threads, lambda done: progress(task, done))
+        return entry.gguf(self.precision)
+
+    @cached_property
+    def _layout(self) -> "Layout":
+        from fitserve.models.retyping import lay_out
+
+        with scratch_folder() as folder:
+            return lay_out(self.origin.template(folder), self.precision)

@@ -1,0 +1,71 @@
+"""Writing large files so that a failure or Ctrl-C leaves nothing half-made."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from fitserve.core.errors import ModelError
+from fitserve.core.sizes import size_text
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Creates the folder, and turns a failure to write into one line."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        user = f" as uid {os.getuid()}" if hasattr(os, "getuid") else ""
+        raise ModelError(
+            f"Cannot write to {folder}{user}: {error.strerror or error}. "
+            "FITSERVE_CACHE_DIR moves imported models, and HF_HOME downloads."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
+    with writing_to(path.parent):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def require_space(needs: Mapping[Path, int], task: str) -> None:
+    """`needs` gives the bytes to be written under each folder. Folders on one disk add up."""
+    totals: Counter[int] = Counter()
+    for folder, size in needs.items():
+        existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+        disk = existing.stat().st_dev
+        totals[disk] += size
+        if totals[disk] > (free := shutil.disk_usage(existing).free):
+            raise ModelError(
+                f"{task} needs {size_text(totals[disk])} of disk space at {existing}, which has "
+                f"{size_text(free)} free. `serve models` lists what can be removed."
+            )
+
+
+def write_hollow(path: Path, header: bytes, size: int) -> Path:
+    """A file of `size` bytes of which only the header takes space."""
+    with writing_to(path.parent), path.open("wb") as file:
+        if sys.platform == "win32":
+            subprocess.run(["fsutil", "sparse", "setflag", path], capture_output=True, check=False)
+        file.write(header)
+        if size > len(header):
+            file.seek(size - 1)
+            file.write(b"\0")
+    return path

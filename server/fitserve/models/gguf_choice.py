@@ -1,0 +1,146 @@
+"""The quantizations of one model that a folder or repository holds as GGUF files."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from fitserve.core.errors import ModelError
+from fitserve.models.conversion import Conversion
+from fitserve.models.files import Files, shards_of, without_shard_number
+from fitserve.models.gguf_model import GgufModel
+from fitserve.models.offers import Offer
+from fitserve.models.precision import (
+    PRECISIONS,
+    STEPS_DOWN,
+    UNQUANTIZED,
+    is_t5,
+    step_down_reason,
+    unquantized_choices,
+)
+from fitserve.models.source import Target
+
+_TAG = re.compile(
+    r"(?<![a-z\d])(?:ud-)?([it]?q\d(?:_(?:\d|k|nl|p|x*[sml]))*|b?fp?(?:16|32)|(?:mx|nv)fp4)(?:_moe)?(?![a-z\d])"
+)
+# These are GGUF files too, and lie beside the models that they belong to.
+_ACCESSORY = re.compile(r"mmproj|(^|[._-])imatrix\.gguf$|^mtp-")
+
+
+def gguf_names(files: Files) -> list[str]:
+    """One name for each model, however many shards it has."""
+    found = {
+        without_shard_number(name): name
+        for name in sorted(files.names, reverse=True)
+        if name.lower().endswith(".gguf") and not _ACCESSORY.search(PurePosixPath(name).name.lower())
+    }
+    return sorted(found.values())
+
+
+def tag_of(name: str) -> str | None:
+    tags = _TAG.findall(name.lower())
+    return re.sub(r"^(b?)fp", r"\1f", tags[-1]) if tags else None
+
+
+def _model_of(name: str) -> str:
+    """The name less its quantization."""
+    return re.sub(r"[\W_]+", "", _TAG.sub("", without_shard_number(PurePosixPath(name).name).lower()))
+
+
+def select(files: Files, names: list[str], selector: str) -> list[str]:
+    """The files that `:QUANT` or `:FILE` names."""
+    wanted = selector.lower()
+    by_name = [
+        name
+        for name in sorted(files.names)
+        if {wanted, f"{wanted}.gguf"} & {name.lower(), PurePosixPath(name).name.lower()}
+        and name.lower().endswith(".gguf")
+    ]
+    return by_name[:1] or [
+        name for name in names if _TAG.fullmatch(wanted) and tag_of(name) == tag_of(wanted)
+    ]
+
+
+def choice_among(files: Files, names: list[str], *, one_model: bool) -> "GgufChoice":
+    """A repository has `one_model`, so its odd files are passed over; a folder may be a whole collection."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[_model_of(name)].append(name)
+    main, *others = sorted(groups.values(), key=len, reverse=True)
+    if others and (not one_model or len(others[0]) == len(main)):
+        listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+        example = f"{files.label}{':' if one_model else '/'}{names[0]}"
+        raise ModelError(f"{files.label} holds several models ({listed}). Name one, as in {example}.")
+    if len(main) == 1:
+        return GgufChoice([GgufModel(files, shards_of(files, main[0]))])
+    models, failures = [], []
+    for name in main:
+        try:
+            models.append(GgufModel(files, shards_of(files, name), tag_of(name)))
+        except ModelError as error:
+            failures.append(error)
+    if not models:
+        raise failures[0]
+    return GgufChoice(sorted(models, key=lambda model: -model.size()))
+
+
+@dataclass(frozen=True)
+class GgufChoice:
+    # Largest first.
+    models: list[GgufModel]
+    _conversions: dict[str, Conversion] = field(default_factory=dict)
+
+    def automatic(self, target: Target) -> list[tuple[Offer, str]]:
+        whole = [model.precision for model in self.models if model.precision in UNQUANTIZED]
+        quantized = [model for model in self.models if model.precision not in UNQUANTIZED]
+        architecture = self._architecture()
+        if len(self.models) == 1 and not (whole and is_t5(architecture)):
+            exact = (
+                "; its kernels round activations, which --precision f32 avoids" if is_t5(architecture) else ""
+            )
+            return [(self.models[0], f"The GGUF is served as it is{exact}.")]
+        choices: list[tuple[Offer, str]] = []
+        if whole and is_t5(architecture):
+            starts = unquantized_choices(whole[0], architecture, target)
+            choices += [(self.offer(precision), reason) for precision, reason in starts.items()]
+            if not quantized:
+                start = next(iter(starts))
+                choices += [
+                    (self.offer(step), step_down_reason(step, start, architecture)) for step in STEPS_DOWN
+                ]
+        elif whole:
+            # An f32 file beside a 16-bit one is nearly always that one, widened.
+            order = ("bf16", "f16", "f32") if target.gpu or target.cpu_bf16 else ("f16", "bf16", "f32")
+            best = min(whole, key=order.index)
+            choices.append((self.offer(best), f"The unquantized {best} file fits."))
+        return choices + [
+            (model, f"{model.precision} is the best of the GGUF files that fits.") for model in quantized
+        ]
+
+    def offer(self, precision: str) -> Offer:
+        for model in self.models:
+            if model.precision == precision:
+                return model
+        return self._conversions.setdefault(precision, Conversion(self._most_exact(), precision))
+
+    def offers(self) -> list[Offer]:
+        origin = self._most_exact()
+        if len(self.models) > 1:
+            return list({model.precision: model for model in reversed(self.models)}.values())
+        others = [self.offer(precision) for precision in PRECISIONS if precision != origin.precision]
+        if origin.precision in UNQUANTIZED:
+            return [origin, *others]
+        # Widening quantized weights gains nothing, but for T5 it keeps the activations exact.
+        widened = ("f32",) if is_t5(self._architecture()) else ()
+        return [
+            origin,
+            *(offer for offer in others if offer.precision in widened or offer.size() < origin.size()),
+        ]
+
+    def _most_exact(self) -> GgufModel:
+        whole = (model for model in self.models if model.precision in UNQUANTIZED and model.path)
+        return next(whole, self.models[0])
+
+    def _architecture(self) -> str | None:
+        # Any file will do, and a downloaded one needs no network.
+        return min(reversed(self.models), key=GgufModel.needs_network).table.architecture

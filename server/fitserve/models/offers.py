@@ -1,0 +1,87 @@
+"""Turns the forms in which a model can be had into the planner's candidates."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from fitserve.models.source import Candidate, Progress, Target
+
+
+class Offer(Protocol):
+    """A model at one precision: a GGUF that exists somewhere, or one that can be converted."""
+
+    @property
+    def precision(self) -> str: ...
+
+    @property
+    def path(self) -> Path | None:
+        """The GGUF, if nothing is left to download or convert."""
+
+    def size(self) -> int: ...
+
+    def needs_network(self) -> bool: ...
+
+    def obtainable(self) -> bool:
+        """Whether the hub answers, if it is needed."""
+
+    def header(self, folder: Path) -> Path: ...
+
+    def build(self, threads: int, progress: Progress) -> Path: ...
+
+
+class Weights(Protocol):
+    def automatic(self, target: Target) -> list[tuple[Offer, str]]:
+        """What `auto` tries, best first, each with its reason."""
+
+    def offer(self, precision: str) -> Offer: ...
+
+    def offers(self) -> list[Offer]:
+        """Every precision that is worth asking for."""
+
+
+@dataclass(frozen=True)
+class OfferedSource:
+    weights: Weights
+    precision: str
+
+    def candidates(self, target: Target) -> Iterator[Candidate]:
+        if self.precision != "auto":
+            yield _candidate(self.weights.offer(self.precision), f"--precision asks for {self.precision}.")
+            return
+        choices = self.weights.automatic(target)
+        smallest: Candidate | None = None
+        offered = offline = False
+        for place, (offer, reason) in enumerate(choices):
+            if offer.needs_network() and offline:
+                continue
+            if offline:
+                reason = f"The hub cannot be reached, and {offer.precision} is the best at hand that fits."
+            candidate = _candidate(offer, reason)
+            if smallest and candidate.size >= smallest.size:
+                continue
+            if target.memory is None or candidate.size <= target.memory:
+                can_do_without = any(not other.needs_network() for other, _ in choices[place + 1 :])
+                if can_do_without and not offer.obtainable():
+                    offline = True
+                    continue
+                offered = True
+                yield candidate
+            smallest = candidate
+        if not offered and smallest:
+            yield smallest
+
+    def alternatives(self) -> Iterator[Candidate]:
+        candidates = [_candidate(offer, f"--precision {offer.precision}") for offer in self.weights.offers()]
+        return iter(sorted(candidates, key=lambda candidate: -candidate.size))
+
+    def header(self, candidate: Candidate, folder: Path) -> Path:
+        return candidate.path or self.weights.offer(candidate.precision).header(folder)
+
+    def build(self, candidate: Candidate, threads: int, progress: Progress | None = None) -> Path:
+        offer = self.weights.offer(candidate.precision)
+        return offer.path or offer.build(threads, progress or (lambda _task, _done: None))
+
+
+def _candidate(offer: Offer, reason: str) -> Candidate:
+    return Candidate(offer.precision, offer.size(), reason, offer.path)

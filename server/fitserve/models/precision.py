@@ -1,0 +1,43 @@
+"""What `--precision auto` tries, in which order, and why."""
+
+from typing import get_args
+
+from fitserve.core.options import Precision
+from fitserve.models.source import Target
+
+PRECISIONS: tuple[str, ...] = tuple(name for name in get_args(Precision) if name != "auto")
+UNQUANTIZED = ("f32", "f16", "bf16")
+# Only the weights shrink. MXFP4 is no smaller than these and less exact, so it has to be asked for.
+STEPS_DOWN = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
+
+
+def is_t5(architecture: str | None) -> bool:
+    return architecture in ("t5", "t5encoder")
+
+
+def unquantized_choices(stored: str, architecture: str | None, target: Target) -> dict[str, str]:
+    """The precisions to try before quantizing, best first, each with its reason."""
+    if is_t5(architecture):
+        if target.gpu:
+            return {"bf16": "T5's activations overflow f16, so on a GPU it runs in bf16."}
+        return {"f32": "16-bit arithmetic costs T5 accuracy, so on the CPU it is held and computed in f32."}
+    device = "the GPU" if target.gpu else "this CPU"
+    runs_bf16 = target.gpu or target.cpu_bf16
+    if stored == "f32":
+        half = "bf16" if target.cpu_bf16 and not target.gpu else "f16"
+        return {
+            "f32": "The weights are stored in f32 and fit as they are.",
+            half: f"f32 does not fit, so the weights are halved to {half}, which {device} runs well.",
+        }
+    if stored == "bf16" and not runs_bf16:
+        return {
+            "f16": "The weights are stored in bf16, for which this CPU has no instructions; f16 runs faster."
+        }
+    return {stored: f"The weights are stored in {stored}, which {device} runs well."}
+
+
+def step_down_reason(precision: str, start: str, architecture: str | None) -> str:
+    cost = "; for T5 that costs accuracy, as the kernels round activations too" if is_t5(architecture) else ""
+    return (
+        f"{start} does not fit the budget, so the weights are quantized to {precision}, and no further{cost}."
+    )
