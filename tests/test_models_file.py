@@ -112,6 +112,8 @@ def test_names_and_keys_that_look_like_numbers_stay_as_typed(read):
             CLEAN.replace("weights/a.gguf", '"C:\\models\\a.gguf"'),
             "write a Windows path without double quotes",
         ),
+        (CLEAN.replace("port: ", "port:\xa0"), "no-break spaces"),
+        (CLEAN.replace("ctx_size: ", "ctx_size="), "a key lacks its colon"),
         (CLEAN.encode("cp1252"), "Save it as UTF-8"),
         ("version: 2\n" + CLEAN, "version 2 is not known"),
         ("models:\n  chat:\n    ctx_size: 1\n", "models.chat needs `model:`"),
@@ -120,7 +122,7 @@ def test_names_and_keys_that_look_like_numbers_stay_as_typed(read):
         ("", "expected `models:`"),
         ("models: " + "[" * 5000, "nested too deeply"),
     ],
-    ids=range(16),
+    ids=lambda value: str(value)[:30],
 )
 def test_a_mistake_is_one_line_that_names_it(read, content, said):
     with pytest.raises(SettingsError) as raised:

@@ -79,6 +79,11 @@ def _parse(path: Path) -> Any:
         problem = str(error.problem)
         if "'\\t'" in problem:
             problem = "YAML takes spaces here, not a tab"
+        elif "mapping values" in problem or "expected ':'" in problem:
+            problem = (
+                "here or just above, a line is indented wrongly, or a key lacks its colon and a plain space "
+                "(text from a web page may hold no-break spaces)"
+            )
         elif "escape" in problem:
             problem += "; write a Windows path without double quotes"
         raise SettingsError(f"{path}{line}: {problem}.") from None

@@ -45,6 +45,12 @@ class Server:
                     return process
         raise LookupError("The launcher has no server process at the moment.")
 
+    def kill_server_process(self) -> None:
+        """Returns once the launcher has noticed."""
+        process = self.server_process()
+        process.kill()
+        process.wait(30)
+
     def resident_bytes(self) -> int:
         """Of all its processes together."""
         total = 0

@@ -16,7 +16,7 @@ from typing import IO
 import uvicorn
 
 from fitserve.api import build_application
-from fitserve.app import build_registry
+from fitserve.app import Service
 from fitserve.cli.terminal import start_log
 from fitserve.core.errors import FitserveError
 from fitserve.core.plan import Plan
@@ -55,7 +55,7 @@ def run(orders: IO[bytes], reports: IO[bytes]) -> int:
 
 class _Server(uvicorn.Server):
     def __init__(self, settings: Settings, reports: IO[bytes]) -> None:
-        self._registry = build_registry(settings)
+        self._registry = Service(settings).registry
         self._report = partial(send, reports)
         self._loading: asyncio.Task[None] | None = None
         config = uvicorn.Config(
