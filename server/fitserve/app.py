@@ -66,7 +66,7 @@ class Service:
         options = self._settings.models[name]
         # A worker's socket takes one thread at a time. Any other load leaves the engine free for its models.
         run = engine.call if plan.rpc else asyncio.to_thread
-        hosted = await host(engine, name, await run(partial(load, plan, options)), plan, options)
+        hosted = await host(engine, name, await run(partial(load, plan)), plan, options)
         return Resident(hosted.model, plan, hosted.stats, hosted.unload)
 
 

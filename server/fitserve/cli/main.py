@@ -11,7 +11,7 @@ import typer
 from fitserve.cli.flags import given_flags, takes_settings
 from fitserve.cli.plan_view import plans_view, precisions_view
 from fitserve.cli.serve import serve
-from fitserve.cli.terminal import console, progress_bars, start_log
+from fitserve.cli.terminal import progress_bars, show, start_log
 from fitserve.cli.usage import Command, Commands
 from fitserve.core.errors import DoesNotFit, FitserveError, SettingsError
 from fitserve.core.options import DEFAULT_WORKER_PORT, ServerOptions
@@ -84,7 +84,7 @@ def _plan(
         together = all(plan.fits for plan in plans.values()) and fit_together(plans.values())
         _print_json({name: asdict(plan) for name, plan in plans.items()}, fit_together=together)
     else:
-        console().print(plans_view(plans))
+        show(plans_view(plans))
     if refusals := [str(plan.refusal) for plan in plans.values() if not plan.fits]:
         raise DoesNotFit(" ".join(refusals))
 
@@ -99,7 +99,7 @@ def _compare(settings: Settings, as_json: bool) -> None:
         _print_json({name: {"precisions": list(map(asdict, rows))} for name, rows in found.items()})
         return
     for name, rows in found.items():
-        console().print(precisions_view(name, rows))
+        show(precisions_view(name, rows))
 
 
 @app.command("bench", cls=Command, short_help="Measure the speed beside the prediction.")
@@ -115,7 +115,7 @@ def _bench(context: typer.Context, as_json: AsJson = False, **flags: Any) -> Non
     if as_json:
         _print_json({name: asdict(result) for name, result in results.items()})
     else:
-        console().print(bench_view(results))
+        show(bench_view(results))
 
 
 @app.command("worker", short_help="Lend this machine's devices to another.")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from fitserve.cli.plan_view import plans_view
-from fitserve.cli.terminal import console, progress_bars, start_log
+from fitserve.cli.terminal import progress_bars, show, start_log
 from fitserve.core.errors import SettingsError
 from fitserve.core.options import ServerOptions
 from fitserve.launch.listener import is_loopback, listen, url_of
@@ -51,15 +51,15 @@ def _planner(settings: Settings) -> Callable[[Plans | None], Plans]:
             else:
                 plans = replan_models(settings.models, settings.machine, previous, progress=progress)
         if previous is None or any(plans[name].notes != previous[name].notes for name in plans):
-            _show(plans, settings.server)
+            _summarize(plans, settings.server)
         return plans
 
     return make_plans
 
 
-def _show(plans: Plans, server: ServerOptions) -> None:
+def _summarize(plans: Plans, server: ServerOptions) -> None:
     if server.log_format == "text":
-        console(stderr=True).print(plans_view(plans), "")
+        show(plans_view(plans), "", stderr=True)
         return
     for name, plan in plans.items():
         log.info("Planned %s.", name, extra={"fields": {"model": name, "plan": asdict(plan)}})

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO
+from typing import IO, NoReturn
 
 import uvicorn
 
@@ -32,12 +32,12 @@ KEEP_ALIVE_SECONDS = 120
 STUCK_SECONDS = 30
 
 
-def run(orders: IO[bytes], reports: IO[bytes]) -> int:
-    """Returns the exit status."""
+def run(orders: IO[bytes], reports: IO[bytes]) -> NoReturn:
+    """Ends without the interpreter's clean-up, which would wait for native calls that may never return."""
     messages = received(orders)
     first = next(messages, None)
     if not isinstance(first, Listen):
-        return 1
+        os._exit(1)
     start_log(first.settings.server.log_format, first.log_level)
     if sys.platform == "win32":
         listener = socket.fromshare(first.socket)
@@ -50,14 +50,15 @@ def run(orders: IO[bytes], reports: IO[bytes]) -> int:
     gc.freeze()
     gc.enable()
     asyncio.Runner(loop_factory=server.config.get_loop_factory()).run(server.follow(messages, listener))
-    return 0
+    os._exit(0)
 
 
 class _Server(uvicorn.Server):
     def __init__(self, settings: Settings, reports: IO[bytes]) -> None:
         self._registry = Service(settings).registry
         self._report = partial(send, reports)
-        self._loading: asyncio.Task[None] | None = None
+        # The loop holds its tasks only weakly.
+        self._tasks: list[asyncio.Task[None]] = []
         config = uvicorn.Config(
             build_application(self._registry, settings.server),
             ws="none",
@@ -77,9 +78,8 @@ class _Server(uvicorn.Server):
         threading.Thread(target=self._relay, args=(orders, loop), daemon=True).start()
         # systemd signals every process of a service.
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(self._obey, Stop()))
-        watchers = asyncio.gather(self._report_first_reply(), self._leave_when_stuck())
+        self._tasks += map(asyncio.create_task, (self._report_first_reply(), self._leave_when_stuck()))
         await self.serve([listener])
-        watchers.cancel()
         if cancelled := self.server_state.tasks:
             # They are sending their clients an error.
             await asyncio.wait(cancelled, timeout=1)
@@ -97,7 +97,7 @@ class _Server(uvicorn.Server):
     def _obey(self, order: Message) -> None:
         match order:
             case Load(plans):
-                self._loading = asyncio.create_task(self._load(plans))
+                self._tasks.append(asyncio.create_task(self._load(plans)))
             case Wait(reason):
                 self._registry.obstacle = reason
             case Stop():
@@ -128,6 +128,6 @@ class _Server(uvicorn.Server):
             stuck_for = stuck_for + 1 if self._registry.health() == "stuck" else 0
         self._die("The engine was stuck in one step.")
 
-    def _die(self, reason: str) -> None:
+    def _die(self, reason: str) -> NoReturn:
         self._report(Failed(reason))
         os._exit(1)

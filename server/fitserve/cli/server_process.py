@@ -16,8 +16,7 @@ def main() -> None:
     gc.disable()
     from fitserve.cli.server_loop import run
 
-    # Not through the interpreter's exit, which would wait for a native call that may never return.
-    os._exit(run(sys.stdin.buffer, reports))
+    run(sys.stdin.buffer, reports)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +17,14 @@ def console(*, stderr: bool = False) -> Console:
     if not terminal.is_terminal:
         terminal.width = 200
     return terminal
+
+
+def show(*views: RenderableType, stderr: bool = False) -> None:
+    """Without the spaces that pad a table's lines, which would wrap in a narrower window."""
+    terminal = console(stderr=stderr)
+    with terminal.capture() as captured:
+        terminal.print(Group(*views))
+    print(*map(str.rstrip, captured.get().splitlines()), sep="\n", file=terminal.file, flush=True)
 
 
 class _TextFormatter(logging.Formatter):
