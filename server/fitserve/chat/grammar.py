@@ -1,0 +1,142 @@
+"""The grammar of a whole reply: thinking, then an answer or tool calls."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from fitserve.chat.argument_grammar import ArgumentGrammar, Unenforceable
+from fitserve.chat.conversation import Choices, Grammar, JsonObject, JsonSchema, OutputFormat, Regex, Tool
+from fitserve.chat.formats import ID, CallFormat
+from fitserve.chat.lark import ANY_TEXT, Lark, either, literal, with_layout
+from fitserve.chat.reply import Reply
+from fitserve.chat.schemas import Parameters, prepared
+from fitserve.core.errors import RequestError
+
+_GAP = r"/[ \n]{0,2}/"
+_ANY_SPACE = r"/\s*/"
+# llguidance's words for a fault, and ours, which name the keyword.
+_REASONS = (
+    (r"Unimplemented keys: \[(.*?)\]", r"\1 is not supported"),
+    (r"oneOf constraints.*", '"oneOf" is supported only where its branches exclude each other; use "anyOf"'),
+    (r"min/maxProperties only supported", '"minProperties" and "maxProperties" are supported only'),
+    (r"(Pointer|Resource|Anchor) ('.*?').*", r'"$ref" \2 is not in the schema'),
+    (r"regex parse error: (.*?) \^+ error: (.*)", r'in the "pattern" \1: \2'),
+    (r"Failed to generate regex for \w+ range.*", '"minimum" or "maximum" is too large'),
+)
+
+
+def reply_grammar(reply: Reply, output_param: str) -> str:
+    """Raises `RequestError` for what cannot be enforced."""
+    lark = Lark()
+    thinking = reply.thinking
+    answers = []
+    if reply.output is not None:
+        answers.append(f"{literal('' if reply.start == 'continuation' else thinking.answer)} @output")
+    if reply.must_call or (reply.tools and reply.output is not None):
+        form = reply.calls[0]
+        answers.append(f"{literal(form.opener)} {_calls(lark, reply, form)}")
+    body = lark.rule(either(answers) if answers else _text_or_calls(lark, reply))
+    resume = literal(thinking.resume) if thinking.resume else ""
+    gap = _GAP if answers and not resume else ""
+    rest_of_thought = f"{ANY_TEXT} {literal(thinking.closer)} {resume}"
+    if reply.start == "thinking":
+        body = f"{lark.shortest(rest_of_thought)} {gap} {body}"
+    elif reply.start == "may_think":
+        body = f"({lark.shortest(f'{literal(thinking.opener)} {rest_of_thought}')} {gap})? {body}"
+    grammars: list[dict[str, Any]] = [{"lark_grammar": lark.text(body)}]
+    if reply.output is not None:
+        grammars.append({"name": "output", **_checked_output(reply.output, output_param)})
+    return json.dumps({"grammars": grammars})
+
+
+def _text_or_calls(lark: Lark, reply: Reply) -> str:
+    """Free text, which the grammar takes over from as soon as a call opens."""
+    openings = [form.trigger for form in reply.calls if form.only_first]
+    if reply.start == "may_think":
+        openings.append(reply.thinking.opener)
+    filters = (f"~({_ANY_SPACE} {literal(opening)} {ANY_TEXT})" for opening in openings)
+    text = lark.terminal(" & ".join([ANY_TEXT, *filters]))
+    alternatives = [text]
+    for form in reply.calls:
+        before = _ANY_SPACE if form.only_first else text
+        opened = lark.shortest(f"{before} {literal(form.opener)}") if form.opener else ""
+        alternatives.append(f"{opened} {_calls(lark, reply, form)}")
+    return either(alternatives)
+
+
+def _calls(lark: Lark, reply: Reply, form: CallFormat) -> str:
+    """All that follows the opener."""
+
+    def spelled(text: str) -> str:
+        return f" /{form.id_pattern}/ ".join(map(literal, text.split(ID)))
+
+    named = (
+        f"{spelled(tool.name + form.after_name)} {_arguments(lark, reply, tool, form)}"
+        for tool in reply.tools
+    )
+    call = lark.rule(f"{spelled(form.envelope)} {either(named)} {literal(form.after_arguments)}")
+    more = f"({literal(form.separator)} {call})*" if reply.parallel and form.separator else ""
+    return f"{literal(form.lead)} {call} {more} {literal(form.closer)}"
+
+
+def _arguments(lark: Lark, reply: Reply, tool: Tool, form: CallFormat) -> str:
+    """A strict tool is enforced in full or refused. Others are enforced as far as they can be."""
+    if reply.enforces(tool):
+        schema = tool.parameters or {}
+        if not schema.keys() - {"type", "properties", "required", "description", "title", "$schema"}:
+            schema = {
+                **schema,
+                "additionalProperties": bool(schema.get("required")) and "properties" not in schema,
+            }
+        parameters = Parameters(schema, enforced=True)
+        try:
+            alone = Lark()
+            trial = ArgumentGrammar(alone, parameters, lenient=not tool.strict).build(form)
+            _check(LLMatcher.grammar_from_lark(alone.text(f'"." {trial}')))
+            return ArgumentGrammar(lark, parameters, lenient=not tool.strict).build(form)
+        except Unenforceable as reason:
+            if tool.strict:
+                message = f"The schema of the strict tool {tool.name!r} cannot be enforced: {reason}."
+                raise RequestError(message, "tools") from None
+    return ArgumentGrammar(lark, Parameters(None, enforced=True), lenient=True).build(form)
+
+
+def _checked_output(output: OutputFormat, param: str) -> dict[str, Any]:
+    try:
+        grammar = _output(output)
+        _check(json.dumps({"grammars": [grammar]}))
+    except Unenforceable as reason:
+        raise RequestError(f"{param} cannot be enforced: {reason}.", param) from None
+    return grammar
+
+
+def _output(output: OutputFormat) -> dict[str, Any]:
+    match output:
+        case JsonObject():
+            return {"json_schema": with_layout({"type": "object"}, spaced=False)}
+        case JsonSchema(schema):
+            return {"json_schema": with_layout(prepared(schema), spaced=False)}
+        case Regex(pattern):
+            return {"lark_grammar": f"start: /{regex_to_lark(pattern, 'dw') or '(?:)'}/"}
+        case Choices(options):
+            if not options:
+                raise Unenforceable("the list of choices is empty")
+            return {"lark_grammar": f"start: CHOICE\nCHOICE: {either(map(literal, options))}"}
+        case Grammar(text):
+            try:
+                return {"lark_grammar": any_to_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))}
+            except Exception as error:  # The converter raises plain Exception for a missing rule.
+                raise Unenforceable(" ".join(str(error).split())) from None
+
+
+def _check(grammar: str) -> None:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:
+        reason = " ".join(messages[0].split())
+        for theirs, ours in _REASONS:
+            if found := re.search(theirs, reason):
+                reason = re.sub(theirs, ours, reason[found.start() :])
+        raise Unenforceable(re.sub(r" \d+ \| .*", "", reason)[:400].rstrip("."))

@@ -1,0 +1,200 @@
+"""Turns a conversation into messages that a given template takes, and loses no text on the way."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from fitserve.chat.conversation import Message, Tool, ToolCall
+from fitserve.chat.dialect import Dialect, ToolSupport, Turn
+from fitserve.chat.formats import Thinking
+from fitserve.chat.markers import MarkerGuard
+
+NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def split_thinking(message: Message, thinking: Thinking) -> Message:
+    """Some clients send a reply back with its thinking inside the text."""
+    text = message.text.lstrip()
+    if message.role != "assistant" or not text.startswith(thinking.opener):
+        return message
+    thought, closed, answer = text.removeprefix(thinking.opener).partition(thinking.closer)
+    thought = thought.strip() if closed else thought.lstrip()
+    return replace(message, text=answer.lstrip(), reasoning=message.reasoning or thought)
+
+
+class History:
+    """`support` is None for a conversation without tools, calls or results."""
+
+    def __init__(self, dialect: Dialect, support: ToolSupport | None, guard: MarkerGuard) -> None:
+        self._dialect = dialect
+        self._support = support
+        self._guard = guard
+
+    def tools(self, tools: Sequence[Tool]) -> list[Any]:
+        return [self._guard.value(_definition(tool)) for tool in tools]
+
+    def turns(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Turn]:
+        turns = [self._turn(message) for message in self._with_ids(messages)]
+        if support := self._support:
+            if tools and not support.lists_tools:
+                leading = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+                turns.insert(leading, {"role": "system", "content": self._instructions(support, tools)})
+            if not support.writes_parallel_calls:
+                turns = list(_one_call_a_turn(turns))
+        return self._place_system(turns)
+
+    def _with_ids(self, messages: Sequence[Message]) -> Iterator[Message]:
+        """Gives each result its call's name, and both an id of the form that the template takes."""
+        pattern = self._support.family.history_id if self._support else None
+        indices = count()
+        unanswered: list[tuple[str, ToolCall]] = []
+
+        def renamed(call: ToolCall) -> ToolCall:
+            if not pattern:
+                return call
+            index = next(indices)
+            digest = hashlib.sha256(f"{index} {call.id!a}".encode()).hexdigest()[:9]
+            return replace(call, id=pattern.format(name=call.name, index=index, digest=digest))
+
+        for message in messages:
+            if message.tool_calls:
+                unanswered = [(call.id, renamed(call)) for call in message.tool_calls]
+                message = replace(message, tool_calls=[call for _, call in unanswered])
+            elif message.role == "tool" and unanswered:
+                ids = [given for given, _ in unanswered]
+                _, call = unanswered.pop(
+                    ids.index(message.tool_call_id) if message.tool_call_id in ids else 0
+                )
+                message = replace(message, tool_call_id=call.id, name=message.name or call.name)
+            yield message
+
+    def _turn(self, message: Message) -> Turn:
+        guard, support = self._guard.text, self._support
+        text = guard(message.text)
+        if support and message.role == "tool" and not support.writes_results:
+            return {
+                "role": "user",
+                "content": f"<tool_response>\n{text}\n</tool_response>",
+                "is_result": True,
+            }
+        turn: Turn = {"role": message.role, "content": text}
+        if message.name:
+            turn["name"] = guard(message.name)
+        if message.role == "tool":
+            turn["tool_call_id"] = guard(message.tool_call_id or "")
+        if message.reasoning:
+            turn["reasoning_content"] = guard(message.reasoning)
+            # gpt-oss's name for it. Its template refuses a call that comes with both thinking and text.
+            if not (text and message.tool_calls):
+                turn["thinking"] = turn["reasoning_content"]
+        if support and message.tool_calls:
+            turn.update(self._calls(support, text, message.tool_calls))
+        return turn
+
+    def _calls(self, support: ToolSupport, text: str, calls: Sequence[ToolCall]) -> Turn:
+        guarded = [self._guard.value([call.id, call.name, _arguments(call.arguments)]) for call in calls]
+        if not support.writes_calls:
+            spelled = [support.family.calls[0].spell(name, arguments) for _, name, arguments in guarded]
+            return {"content": "\n".join(filter(None, [text, *spelled]))}
+        made = [
+            {
+                "id": call_id,
+                "type": "function",
+                "function": {
+                    "name": name,
+                    "arguments": json.dumps(given, ensure_ascii=False)
+                    if support.arguments_as_text
+                    else given,
+                },
+            }
+            for call_id, name, given in guarded
+        ]
+        return {"content": text or support.empty_content, "tool_calls": made}
+
+    def _instructions(self, support: ToolSupport, tools: Sequence[Tool]) -> str:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools(tools))
+        example = support.family.calls[0].spell("tool_name", {"argument_name": "value"})
+        return (
+            f"These tools are at your disposal, each with the JSON schema of its arguments:\n{listed}\n\n"
+            f"To use one, write exactly this and wait for its result:\n{example}\n\n"
+            "When no tool is needed, answer in plain text."
+        )
+
+    def _place_system(self, turns: list[Turn]) -> list[Turn]:
+        """A system message that the template would drop or refuse joins the user's text at its place."""
+        dialect = self._dialect
+        placed: list[Turn] = []
+        joins = False
+        for turn in turns:
+            is_system, is_result = turn["role"] == "system", turn.pop("is_result", False)
+            leads = all(earlier["role"] == "system" for earlier in placed)
+            if is_system and not (self._keeps_system(turns[-1]) if leads else dialect.takes_late_system):
+                turn = {**turn, "role": "user"}
+            # Leading system messages always become one: many templates read only the first.
+            if placed and placed[-1]["role"] == turn["role"] and (is_system or is_result or joins):
+                placed[-1] = _joined(placed[-1], turn)
+            else:
+                placed.append(turn)
+            joins = is_system or is_result
+        return placed
+
+    def _keeps_system(self, last: Turn) -> bool:
+        dialect = self._dialect
+        return dialect.takes_system and (last["role"] != "tool" or dialect.keeps_system_after_results)
+
+
+def alternating(turns: Iterable[Turn]) -> list[Turn]:
+    """For a template that wants the user to start, and the two sides to take turns."""
+    strict: list[Turn] = []
+    for turn in turns:
+        role, previous = turn["role"], strict[-1]["role"] if strict else "system"
+        if role == previous != "tool" and strict and "tool_calls" not in strict[-1]:
+            strict[-1] = _joined(strict[-1], turn)
+            continue
+        if role == "assistant" and not any(earlier["role"] == "user" for earlier in strict):
+            strict.append({"role": "user", "content": ""})
+        elif role == "user" and previous == "tool":
+            strict.append({"role": "assistant", "content": ""})
+        strict.append(turn)
+    return strict
+
+
+def _joined(first: Turn, second: Turn) -> Turn:
+    return {**first, **second, "content": "\n\n".join(filter(None, [first["content"], second["content"]]))}
+
+
+def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Each call of a turn is followed by its own result."""
+    waiting: list[Turn] = []
+    for turn in turns:
+        if turn["role"] != "tool":
+            yield from waiting
+            calls = turn.get("tool_calls", ())
+            first = [{**turn, "tool_calls": calls[:1]}] if calls else []
+            waiting = first + [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+            if calls:
+                continue
+        elif asked := next((w for w in waiting if w["tool_calls"][0]["id"] == turn["tool_call_id"]), None):
+            waiting.remove(asked)
+            yield asked
+        yield turn
+    yield from waiting
+
+
+def _definition(tool: Tool) -> dict[str, Any]:
+    parameters = {**(tool.parameters or NO_PARAMETERS)}
+    parameters.setdefault("properties", {})
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """Templates need an object, so arguments that are none are shown inside one."""
+    try:
+        arguments = json.loads(text.strip() or "{}", strict=False)
+    except ValueError:
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"arguments": text}

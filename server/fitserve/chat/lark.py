@@ -1,0 +1,56 @@
+"""Builds grammars in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from fitserve.chat.schemas import Schema
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text) if text.isascii() else json.dumps(text, ensure_ascii=False)
+
+
+def either(alternatives: Iterable[str]) -> str:
+    return "(" + " | ".join(alternatives) + ")"
+
+
+def without(marker: str) -> str:
+    """A filter for a terminal, to be joined to it with `&`."""
+    return f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})"
+
+
+def with_layout(schema: Schema, *, spaced: bool, lenient: bool = False) -> dict[str, Any]:
+    """No free whitespace: all between two values is then forced, and a model cannot pad for ever."""
+    space = " " if spaced else ""
+    options = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
+    return {**schema, "x-guidance": {**options, "lenient": lenient}}
+
+
+class Lark:
+    """Each method adds a definition and returns its name."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str, str], str] = {}
+
+    def rule(self, body: str) -> str:
+        return self._define("rule", "", body)
+
+    def terminal(self, body: str) -> str:
+        return self._define("TERMINAL", "", body)
+
+    def shortest(self, terminal: str) -> str:
+        """Ends at its first match, as text up to a marker must."""
+        return self._define("rule", "[lazy]", terminal)
+
+    def json(self, schema: Schema) -> str:
+        return self.rule("%json " + json.dumps(schema))
+
+    def text(self, start: str) -> str:
+        definitions = (f"{name}{options}: {body}" for (_, options, body), name in self._names.items())
+        return "\n".join([f"start: {start}", *definitions])
+
+    def _define(self, kind: str, options: str, body: str) -> str:
+        return self._names.setdefault((kind, options, body), f"{kind}_{len(self._names)}")

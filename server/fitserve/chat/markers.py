@@ -1,0 +1,60 @@
+"""A vocabulary's markers: which of them a reply hides, and how a user's copy of one stays text."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fitserve.chat.families import ALL_SPELLINGS
+from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
+
+# Vocabularies add whitespace runs, words and HTML tags as tokens too, for text to use.
+_ORDINARY = re.compile(r"[\w\s]+|</?[a-z1-6]+>")
+
+
+def hidden_tokens(tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that add nothing to a reply. Parsers and grammars see all others as their text."""
+    read = {token for text, token in tokenizer.markers.items() if text in ALL_SPELLINGS}
+    return tokenizer.special.control - read | tokenizer.special.end_of_generation
+
+
+def structural_markers(tokenizer: Tokenizer, template_source: str) -> list[str]:
+    return [
+        text
+        for text, token in tokenizer.markers.items()
+        if not text.isspace()
+        and (
+            token in tokenizer.special.control
+            or not _ORDINARY.fullmatch(text)
+            or text in template_source
+            or text in ALL_SPELLINGS
+        )
+    ]
+
+
+class MarkerGuard:
+    """Puts a token break inside each marker."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self._markers = frozenset(marker for marker in markers if len(marker) > 1)
+        self._lengths = sorted(set(map(len, self._markers)))
+        # Some vocabularies have thousands of markers, which would make one slow pattern.
+        starts = {f"{re.escape(marker[0])}(?={re.escape(marker[1])})" for marker in self._markers}
+        self._start = re.compile("|".join(starts) or "(?!)")
+
+    def text(self, text: str) -> str:
+        return self._start.sub(self._break, text)
+
+    def value(self, value: Any) -> Any:
+        """Guard every string of a JSON value, keys included."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, Mapping):
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(item) for item in value]
+        return value
+
+    def _break(self, start: re.Match[str]) -> str:
+        text, at = start.string, start.start()
+        is_marker = any(text[at : at + length] in self._markers for length in self._lengths)
+        return start[0] + TOKEN_BREAK if is_marker else start[0]

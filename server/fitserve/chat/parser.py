@@ -1,0 +1,164 @@
+"""The one state machine that splits a reply into reasoning, text and tool calls."""
+
+from dataclasses import replace
+
+from fitserve.chat.calls import CallReader
+from fitserve.chat.cursor import Cursor, Malformed, Markers, Reading
+from fitserve.chat.events import Event, Reasoning, Text, ToolArguments, ToolCallBroken, ToolCallStart
+from fitserve.chat.formats import CallFormat
+from fitserve.chat.reply import Reply
+
+
+class ReplyParser:
+    """Whitespace next to thinking and calls is layout, and is dropped. All other text is kept as it is."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._forms = {form.trigger: form for form in reply.calls}
+        self._cursor = Cursor()
+        self._events: list[Event] = []
+        # Whitespace waits until it is known not to stand before a marker.
+        self._space = ""
+        self._after_marker = False
+        self._calls_started = 0
+        self._calls_completed = 0
+        self._call_is_open = False
+        self._reading = self._read()
+
+    def feed(self, text: str) -> list[Event]:
+        """Take the next piece of the reply, cut anywhere."""
+        self._cursor.rest += text
+        next(self._reading, None)
+        events, self._events = self._events, []
+        return events
+
+    def finish(self) -> list[Event]:
+        """Give up what was held back."""
+        self._cursor.ended = True
+        return self.feed("")
+
+    def _read(self) -> Reading[None]:
+        cursor, reply = self._cursor, self._reply
+        if reply.start == "thinking":
+            yield from self._think()
+        if reply.start != "continuation" or reply.must_call or (reply.output and reply.calls):
+            yield from self._read_opening()
+        later = self._later_markers()
+        if not later.all:
+            # Nothing more can interrupt the text, so none of it has to wait.
+            if self._after_marker:
+                yield from cursor.next_visible()
+            self._verbatim(self._space)
+            yield from cursor.until(later, self._verbatim)
+            return
+        while marker := (yield from cursor.until(later, self._say)):
+            yield from self._follow(marker)
+        if not self._after_marker:
+            self._verbatim(self._space)
+
+    def _read_opening(self) -> Reading[None]:
+        """The markers before the first word of the answer."""
+        cursor, reply = self._cursor, self._reply
+        may_think = reply.output is None or reply.start == "may_think"
+        markers = Markers([*self._forms, *reply.thinking.framing, *[reply.thinking.opener] * may_think])
+        while True:
+            self._say(cursor.take((yield from cursor.visible())))
+            marker = yield from cursor.marker(markers)
+            if marker is None:
+                return
+            yield from self._follow(marker)
+            if not self._after_marker:
+                return
+
+    def _later_markers(self) -> Markers:
+        reply, thinking = self._reply, self._reply.thinking
+        if reply.output is not None:
+            return Markers(())
+        triggers = [form.trigger for form in reply.calls if not form.only_first]
+        return Markers([*triggers, *thinking.framing, *[thinking.opener] * thinking.reopens])
+
+    def _follow(self, marker: str) -> Reading[None]:
+        cursor, thinking = self._cursor, self._reply.thinking
+        if marker in self._forms:
+            yield from self._read_calls(self._forms[marker])
+            return
+        cursor.take(len(marker))
+        if marker == thinking.opener:
+            yield from self._think()
+        elif (end := thinking.framing[marker]) and (yield from cursor.until(Markers([end]), len)):
+            cursor.take(len(end))
+        self._after_marker = True
+
+    def _think(self) -> Reading[None]:
+        cursor, reply = self._cursor, self._reply
+        closer = reply.thinking.closer
+        watched = not reply.constrained and not self._calls_started
+        triggers = [form.trigger for form in reply.calls if watched and not form.only_first]
+        self._space, self._after_marker = "", True
+        if (yield from cursor.until(Markers([closer, *triggers]), self._reason)) in triggers:
+            # Either a draft within the thinking, or a real call from a model that forgot to close it.
+            held: list[str] = []
+            closed = yield from cursor.until(Markers([closer]), held.append)
+            if closed or not self._take_as_calls("".join(held)):
+                self._reason("".join(held))
+        cursor.take(len(closer))
+        self._space, self._after_marker = "", True
+
+    def _take_as_calls(self, text: str) -> bool:
+        parser = ReplyParser(replace(self._reply, start="continuation"))
+        events = parser.feed(text) + parser.finish()
+        only_calls = not any(isinstance(event, Text) for event in events)
+        if only_calls:
+            self._events += events
+        return only_calls
+
+    def _read_calls(self, form: CallFormat) -> Reading[None]:
+        cursor = self._cursor
+        cursor.keep()
+        cursor.take(len(form.opener))
+        try:
+            yield from cursor.expect(form.lead)
+            while True:
+                yield from CallReader(cursor, form, self._reply, self._start_call, self._add_arguments).read()
+                self._calls_completed += 1
+                self._call_is_open, self._after_marker = False, True
+                yield from cursor.accept(form.tail, or_end=True)
+                cursor.keep()
+                if form.separator is None or not (yield from cursor.accept(form.separator)):
+                    break
+            yield from cursor.accept(form.closer, or_end=True)
+            cursor.release()
+        except Malformed:
+            if self._call_is_open:
+                self._events.append(ToolCallBroken(self._calls_started - 1))
+                self._call_is_open = False
+            self._say(cursor.release())
+
+    def _start_call(self, name: str) -> None:
+        if self._reply.parallel or not self._calls_completed:
+            self._events.append(ToolCallStart(self._calls_started, name))
+            self._calls_started += 1
+            self._call_is_open = True
+
+    def _add_arguments(self, text: str) -> None:
+        if self._call_is_open and text:
+            self._events.append(ToolArguments(self._calls_started - 1, text))
+
+    def _say(self, text: str) -> None:
+        self._write(Text, text)
+
+    def _reason(self, text: str) -> None:
+        self._write(Reasoning, text)
+
+    def _write(self, kind: type[Text | Reasoning], text: str) -> None:
+        if self._after_marker:
+            text = text.lstrip()
+        if visible := text.rstrip():
+            self._events.append(kind(self._space + visible))
+            self._space, self._after_marker = text[len(visible) :], False
+        else:
+            self._space += text
+
+    def _verbatim(self, text: str) -> None:
+        if text:
+            self._events.append(Text(text))

@@ -1,0 +1,141 @@
+"""A conversation's prompt, in tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fitserve.chat.conversation import Conversation, Message, Tool
+from fitserve.chat.dialect import Dialect, ToolSupport
+from fitserve.chat.history import History, alternating, split_thinking
+from fitserve.chat.markers import MarkerGuard, structural_markers
+from fitserve.chat.reply import Reply, Start, expected_reply, offered_tools
+from fitserve.chat.template import REMEDY, Template, TemplateRefusal
+from fitserve.core.errors import RequestError
+from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
+
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_TRANSCRIPT = (
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+_RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    stable_prefix: int
+    reply: Reply
+
+
+def uses_tools(conversation: Conversation) -> bool:
+    return bool(conversation.tools) or any(m.tool_calls or m.role == "tool" for m in conversation.messages)
+
+
+class PromptWriter:
+    """One template with one vocabulary. Without a template: ChatML if it has the markers, or a transcript."""
+
+    def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        special = tokenizer.special
+        ends = {"bos_token": special.bos, "eos_token": special.eos}
+        constants = {
+            name: "" if token is None else tokenizer.piece(token).decode(errors="replace")
+            for name, token in ends.items()
+        }
+        # A template ends its own turns, but T5 has none and needs its end token.
+        self._trailing = () if source else special.trailing
+        source = source or (_CHATML if "<|im_start|>" in tokenizer.markers else _TRANSCRIPT)
+        self.dialect = Dialect(Template(source, constants))
+        self._guard = MarkerGuard(structural_markers(tokenizer, source))
+
+    def write(self, conversation: Conversation) -> Prompt:
+        if not conversation.messages:
+            raise RequestError("A chat needs at least one message.", "messages")
+        thinking = self.dialect.thinking
+        *messages, last = (split_thinking(message, thinking) for message in conversation.messages)
+        begun = last if last.role == "assistant" and not last.tool_calls else None
+        if begun is None:
+            messages.append(last)
+        variables = self._variables(conversation)
+        support = self.dialect.tools if uses_tools(conversation) else None
+        history = messages or [Message("user")]
+        text, support = self._render(history, offered_tools(conversation), support, variables)
+        start = self._start(text)
+        invitation = self.dialect.generation_prompt(variables)
+        prefill, start = self._prefill(begun, start) if begun else ("", start)
+        tokens = self._encode(text + prefill)
+        fleeting = (invitation if text.endswith(invitation) else "") + prefill
+        reply = expected_reply(conversation, support, thinking, start)
+        return Prompt([*tokens, *self._trailing], self._count_before(tokens, fleeting), reply)
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        for name in _RESERVED:
+            if name in conversation.template_kwargs:
+                raise RequestError(f"chat_template_kwargs cannot set {name!r}.", "chat_template_kwargs")
+        variables: dict[str, Any] = {}
+        if effort := conversation.reasoning_effort:
+            variables["reasoning_effort"] = self.dialect.thinking.efforts.get(effort, effort)
+            variables["enable_thinking"] = effort != "none"
+        variables.update(conversation.template_kwargs)
+        # Templates have two names for this switch.
+        if "enable_thinking" in variables:
+            variables.setdefault("thinking", variables["enable_thinking"])
+        return dict(self._guard.value(variables))
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        support: ToolSupport | None,
+        variables: Mapping[str, Any],
+    ) -> tuple[str, ToolSupport | None]:
+        """Try the history as it is, then in strict turns, then with all about tools written as text."""
+        reasons = []
+        for attempt in [support, ToolSupport(support.family)] if support else [None]:
+            history = History(self.dialect, attempt, self._guard)
+            turns = history.turns(messages, tools)
+            listed = history.tools(tools) if attempt and attempt.lists_tools else ()
+            for arrange in (list, alternating):
+                try:
+                    return self.dialect.render(arrange(turns), listed, variables), attempt
+                except TemplateRefusal as refusal:
+                    reasons.append(str(refusal))
+        remedy = "" if self.dialect.renders_plain_chat else f" {REMEDY}"
+        raise RequestError(f"The chat template failed: {reasons[0].rstrip('.')}.{remedy}", "messages")
+
+    def _start(self, text: str) -> Start:
+        thinking, end = self.dialect.thinking, text.rstrip()
+        if end.endswith(thinking.opener):
+            return "thinking"
+        return "may_think" if self.dialect.thinks and not end.endswith(thinking.closer) else "answer"
+
+    def _prefill(self, begun: Message, start: Start) -> tuple[str, Start]:
+        """The start of the reply that the client wrote, as the model would have spelled it."""
+        thinking, guard = self.dialect.thinking, self._guard.text
+        prefill = ""
+        if begun.reasoning:
+            prefill = ("" if start == "thinking" else thinking.opener + "\n") + guard(begun.reasoning)
+            start = "thinking"
+        if not begun.text:
+            return prefill, start
+        if start == "thinking":
+            prefill += "\n" + thinking.closer + (thinking.resume or "\n\n")
+        return prefill + thinking.answer + guard(begun.text), "continuation"
+
+    def _encode(self, text: str) -> list[int]:
+        tokens = self._tokenizer.encode(text)
+        leading = self._tokenizer.special.leading
+        return tokens if tuple(tokens[: len(leading)]) == leading else [*leading, *tokens]
+
+    def _count_before(self, tokens: Sequence[int], suffix: str) -> int:
+        """How many tokens lie wholly before the text that the prompt ends with."""
+        size = len(suffix.replace(TOKEN_BREAK, "").encode(errors="replace"))
+        count = len(tokens)
+        while size > 0 and count:
+            count -= 1
+            size -= len(self._tokenizer.piece(tokens[count]))
+        return count

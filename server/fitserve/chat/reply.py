@@ -1,0 +1,81 @@
+"""What one reply may hold. Its parser and its grammar are both made from this."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fitserve.chat.conversation import Conversation, NamedTool, OutputFormat, Tool
+from fitserve.chat.dialect import ToolSupport
+from fitserve.chat.families import THINK
+from fitserve.chat.formats import CallFormat, Thinking
+from fitserve.core.errors import RequestError
+
+# Where the prompt leaves the model: inside its thinking, free to think, past that, or inside its answer.
+Start = Literal["thinking", "may_think", "answer", "continuation"]
+
+# What ends a tool's name in formats that do not quote it.
+NAME_END = r'\s<>\[\]{}"\\'
+
+
+@dataclass(frozen=True)
+class Reply:
+    start: Start = "continuation"
+    thinking: Thinking = THINK
+    output: OutputFormat | None = None
+    # The tools that may be called, and the ways to spell a call.
+    tools: Sequence[Tool] = ()
+    calls: Sequence[CallFormat] = ()
+    must_call: bool = False
+    parallel: bool = True
+    # Whose arguments the grammar holds to their schema, where a grammar applies.
+    enforced: Literal["strict", "all"] | None = None
+
+    @property
+    def constrained(self) -> bool:
+        return self.output is not None or self.enforced is not None
+
+    def enforces(self, tool: Tool) -> bool:
+        return self.enforced == "all" or tool.strict
+
+
+def offered_tools(conversation: Conversation) -> Sequence[Tool]:
+    """The tools that the prompt lists. Raises `RequestError` where the request contradicts itself."""
+    names = [tool.name for tool in conversation.tools]
+    for name in names:
+        if not name or re.search(f"[{NAME_END}]", name):
+            message = f"The tool name {name!r} is empty or holds a space, a quote or a bracket."
+            raise RequestError(message, "tools")
+    if len(set(names)) < len(names):
+        raise RequestError(f"Two tools are named {max(names, key=names.count)!r}.", "tools")
+    choice = conversation.tool_choice
+    if isinstance(choice, NamedTool) and choice.name not in names:
+        raise RequestError(f"tool_choice names {choice.name!r}, which is not among the tools.", "tool_choice")
+    if choice == "required" and not names:
+        raise RequestError("tool_choice requires a call, but no tools were given.", "tool_choice")
+    return () if choice == "none" else conversation.tools
+
+
+def expected_reply(
+    conversation: Conversation, support: ToolSupport | None, thinking: Thinking, start: Start
+) -> Reply:
+    tools, choice, output = conversation.tools, conversation.tool_choice, conversation.output
+    if not tools or choice == "none" or support is None:
+        return Reply(start, thinking, output)
+    must_call = choice != "auto"
+    enforced: Literal["strict", "all"] | None = None
+    # A model that has only our word for the format needs a grammar to keep to it.
+    if must_call or not support.lists_tools:
+        enforced = "all"
+    elif output is not None or any(tool.strict for tool in tools):
+        enforced = "strict"
+    return Reply(
+        start,
+        thinking,
+        output=None if must_call else output,
+        tools=[tool for tool in tools if not isinstance(choice, NamedTool) or tool.name == choice.name],
+        calls=support.family.calls + (() if enforced else support.family.slips),
+        must_call=must_call,
+        parallel=conversation.parallel_tool_calls and not isinstance(choice, NamedTool),
+        enforced=enforced,
+    )

@@ -1,0 +1,167 @@
+"""JSON schemas, made ready for llguidance and read for the types of arguments."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+Schema = Mapping[str, Any]
+
+_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+# llguidance enforces these and refuses the others, which the standard calls annotations.
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+# Schema generators write these, which llguidance refuses although they forbid nothing.
+_VACUOUS: Mapping[str, tuple[Any, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": ({"type": "string"}, {}, True),
+    "minProperties": (0,),
+    "dependencies": ({},),
+}
+_STRING_KEYWORDS = {"type", "minLength", "maxLength"}
+_ASSERTIONS = frozenset(
+    "$ref $dynamicRef $recursiveRef additionalItems additionalProperties allOf anyOf const contains "  # noqa: SIM905
+    "dependencies dependentRequired dependentSchemas enum exclusiveMaximum exclusiveMinimum format if items "
+    "maxItems maxLength maxProperties maximum minItems minLength minProperties minimum multipleOf not oneOf "
+    "pattern patternProperties prefixItems properties propertyNames required type unevaluatedItems "
+    "unevaluatedProperties uniqueItems".split()
+)
+_ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
+_DEEPEST_REFERENCE = 8
+
+
+def prepared(schema: Schema) -> dict[str, Any]:
+    """A schema that allows nothing more than the given one, and that llguidance is likelier to take."""
+    root = deepcopy(dict(schema))
+    nodes = list(_nodes(root))
+    for node in nodes:
+        if node.get("format") not in _FORMATS:
+            node.pop("format", None)
+        for keyword, values in _VACUOUS.items():
+            if keyword in node and node[keyword] in values:
+                del node[keyword]
+    # Models invent keys when they may. But where schemas combine, closing one would change the others.
+    if not any(map(_combines, nodes)):
+        for node in filter(_lists_its_keys, nodes):
+            node.setdefault("additionalProperties", False)
+    return root
+
+
+def _nodes(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, list):
+        for item in node:
+            yield from _nodes(item)
+    elif isinstance(node, dict):
+        yield node
+        for keyword in _SUBSCHEMAS:
+            yield from _nodes(node.get(keyword))
+        for keyword in _NAMED_SUBSCHEMAS:
+            yield from _nodes(list(members(node, keyword).values()))
+
+
+def _combines(node: Schema) -> bool:
+    found = assertions(node)
+    return bool(found & {"allOf", "oneOf"} or (found & {"anyOf", "$ref"} and len(found - {"type"}) > 1))
+
+
+def _lists_its_keys(node: Schema) -> bool:
+    properties = members(node)
+    return (
+        bool(properties)
+        and not node.keys() & {"patternProperties", "minProperties", "enum", "const"}
+        and all(key in properties for key in required(node))
+    )
+
+
+def assertions(node: Any) -> frozenset[str]:
+    """The keywords that limit a value, as against those that describe it."""
+    return _ASSERTIONS.intersection(node) if isinstance(node, Mapping) else frozenset()
+
+
+def members(node: Any, keyword: str = "properties") -> Schema:
+    found = node.get(keyword) if isinstance(node, Mapping) else None
+    return found if isinstance(found, Mapping) else {}
+
+
+def required(node: Schema) -> list[str]:
+    keys = node.get("required")
+    return [key for key in keys if isinstance(key, str)] if isinstance(keys, list) else []
+
+
+class Parameters:
+    """A tool's schema, for formats that write strings bare. The grammar and the parser both ask here."""
+
+    def __init__(self, schema: Schema | None, *, enforced: bool) -> None:
+        self.root = prepared(schema or {})
+        self._enforced = enforced
+
+    def schema(self, key: str) -> Any:
+        top = self.resolved(self.root)
+        return self.resolved(members(top).get(key, members(top, "additionalProperties")))
+
+    def types(self, key: str) -> frozenset[str]:
+        """Integers count as numbers."""
+        return self._types(self.schema(key), _DEEPEST_REFERENCE)
+
+    def is_json(self, key: str) -> bool:
+        """Whether the grammar makes the model write this value as JSON, even if it is a string."""
+        return self._enforced and self.bare_forms(self.schema(key)) is None
+
+    def bare_forms(self, node: Any) -> list[Schema] | None:
+        """The alternatives of a value that can be written bare: strings of some length, choices or null."""
+        node = self.resolved(node)
+        found = assertions(node)
+        if not found:
+            return None if node is False else [{"type": "string"}]
+        if found == {"anyOf"} and isinstance(node["anyOf"], list):
+            forms = [self.resolved(branch) for branch in node["anyOf"]]
+        elif isinstance(node.get("type"), list) and "enum" not in found:
+            forms = [{**node, "type": kind} for kind in node["type"]]
+        else:
+            forms = [node]
+        is_bare = any(map(_is_bare_string, forms)) and all(_is_bare_string(f) or _is_null(f) for f in forms)
+        return forms if is_bare else None
+
+    def resolved(self, node: Any) -> Any:
+        """Follows references that stand alone."""
+        for _ in range(_DEEPEST_REFERENCE):
+            if assertions(node) != {"$ref"} or not str(node["$ref"]).startswith("#/"):
+                break
+            target = self.root
+            for step in node["$ref"].split("/")[1:]:
+                target = dict(members(target, step))
+            if not target:
+                break
+            node = target
+        return node
+
+    def _types(self, node: Any, depth: int) -> frozenset[str]:
+        node = self.resolved(node)
+        if not depth or not isinstance(node, Mapping):
+            return _ANY_TYPE
+        if kinds := node.get("type"):
+            names = map(str, kinds if isinstance(kinds, list) else [kinds])
+            known = _ANY_TYPE.intersection("number" if name == "integer" else name for name in names)
+            return known or _ANY_TYPE
+        if _is_bare_string(node):
+            return frozenset({"string"})
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(branches := node.get(keyword), list) and branches:
+                return frozenset().union(*(self._types(branch, depth - 1) for branch in branches))
+        return _ANY_TYPE
+
+
+def choices(node: Schema) -> list[Any] | None:
+    listed = [node["const"]] if "const" in node else node.get("enum")
+    return listed if isinstance(listed, list) and listed else None
+
+
+def _is_bare_string(node: Any) -> bool:
+    found = assertions(node)
+    if found - {"type"} in ({"enum"}, {"const"}):
+        listed = choices(node) or [None]
+        return node.get("type", "string") == "string" and all(isinstance(value, str) for value in listed)
+    return "type" in found and found <= _STRING_KEYWORDS and node["type"] == "string"
+
+
+def _is_null(node: Any) -> bool:
+    return "type" in (found := assertions(node)) and found <= _STRING_KEYWORDS and node["type"] == "null"

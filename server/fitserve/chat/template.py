@@ -1,0 +1,75 @@
+"""Chat templates in Jinja's sandbox, with what transformers adds to the language."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from fitserve.core.errors import RequestError
+from fitserve.core.tokenizer import TOKEN_BREAK
+
+REMEDY = "Serve with --chat-template FILE to replace it."
+
+
+class TemplateRefusal(Exception):
+    """The template raised an error on this conversation."""
+
+
+class Template:
+    def __init__(self, source: str, constants: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.filters["from_json"] = json.loads
+        environment.globals.update(constants, raise_exception=_refuse, strftime_now=_format_now)
+        try:
+            self._compiled = environment.from_string(source)
+        except TemplateSyntaxError as error:
+            raise RequestError(
+                f"The chat template is broken at line {error.lineno}: {error.message} {REMEDY}", "messages"
+            ) from None
+        self.source = source
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._compiled.render(variables)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise TemplateRefusal(" ".join(str(error).replace(TOKEN_BREAK, "").split())) from error
+
+
+class _GenerationBlock(Extension):
+    """Marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    text = json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    return text.replace(json.dumps(TOKEN_BREAK)[1:-1], TOKEN_BREAK) if ensure_ascii else text
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateRefusal(reason)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
