@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.paths import cache_dir
 from fitserve.llama.header import read_header
-from fitserve.prepare import plan_models
 from tests.support.generated_models import REAL, write_model
+from tests.support.real_models import MINILM, SMOLLM2, imported
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0"
-EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2:f32"
+CHAT_MODEL = f"{SMOLLM2}:q8_0"
+EMBEDDING_MODEL = f"{MINILM}:f32"
 MODEL_HELP = (
     f"a GGUF, org/repo:PRECISION, or SHAPE:PRECISION for generated weights (shapes: {', '.join(REAL)})"
 )
@@ -22,8 +21,7 @@ def gguf_of(reference: str, *, hollow: bool = False) -> Path:
     name, _, precision = reference.lower().partition(":")
     if name in REAL:
         return _generated(name, precision or "q4_k_m", hollow)
-    options = ModelOptions(model=reference.partition(":")[0], precision=precision or "auto")
-    return Path(plan_models({name: options}, MachineOptions(calibrate=False), build=True)[name].path)
+    return imported(reference.partition(":")[0], precision or "auto")
 
 
 def bytes_per_token(model: Path) -> int:

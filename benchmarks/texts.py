@@ -10,7 +10,7 @@ _QUALITIES = ("old", "young", "quiet", "bright", "small", "heavy", "green", "str
               "empty", "warm", "broken", "simple")
 _ACTIONS = ("found", "carried", "painted", "opened", "watched", "sold", "cleaned", "moved", "built", "lost",
             "studied", "brought", "checked")
-_THINGS = ("boat", "letter", "garden", "window", "bridge", "machine", "basket", "table", "engine",
+_THINGS = ("boat", "letter", "garden", "window", "bridge", "machine", "basket", "table", "lamp",
            "picture", "clock", "road", "map", "box", "book")
 _PLACES = ("river", "market", "village", "station", "forest", "school", "harbor", "castle", "mountain",
            "factory", "library", "island")
