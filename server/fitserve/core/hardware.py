@@ -1,7 +1,7 @@
 """The machine as the planner sees it, measured or imagined. Sizes are bytes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 # A shared GPU takes its memory from the host's RAM. A worker is another machine's device, reached by RPC.
@@ -72,4 +72,4 @@ class Hardware:
     devices: tuple[Device, ...] = ()
     rpc: tuple[str, ...] = ()
     summary: str = ""
-    notes: tuple[str, ...] = field(default=())
+    notes: tuple[str, ...] = ()

@@ -33,7 +33,7 @@ def cpu_device() -> int:
 
 
 def local_gpus() -> dict[str, int]:
-    """Handles by name. A card that two backends see counts once, and an integrated one only if it is alone."""
+    """Handles by name. A card that two backends see counts once; an integrated one only if it is alone."""
     start()
     count = bind("ggml_backend_dev_count", c_size_t)()
     handles = [bind("ggml_backend_dev_get", c_void_p, c_size_t)(index) for index in range(count)]

@@ -1,5 +1,6 @@
 """A GGUF's table of tensors, read and rewritten by ggml."""
 
+import ctypes
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,7 +27,13 @@ from fitserve.llama.library import bind, transcript
 
 ALIGNMENT = 32
 
-_UINT32, _STRING = 4, 8
+_STRING, _ARRAY = 8, 9
+_NUMBERS: dict[int, Any] = {
+    0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16, 4: c_uint32,
+    5: ctypes.c_int32, 6: ctypes.c_float, 7: c_bool, 10: ctypes.c_uint64, 11: c_int64, 12: ctypes.c_double,
+}  # fmt: skip
+# Longer arrays belong to the vocabulary.
+_LONGEST_LIST = 1024
 _QUANTIZATION_VERSION = 2
 # These describe the source's files, not its model.
 _LAYOUT_KEYS = (b"split.no", b"split.count", b"split.tensors.count", b"general.alignment")
@@ -51,6 +58,8 @@ class TensorTable:
     file_type: int | None
     header_size: int
     tensors: tuple[StoredTensor, ...]
+    # An array of text, or a long one, stands as a range of its length.
+    metadata: dict[str, Any]
 
 
 class _OpenParams(Structure):
@@ -62,7 +71,7 @@ def read_table(shards: Sequence[Path]) -> TensorTable:
     tables = [_read_shard(path) for path in shards]
     first = tables[0]
     tensors = tuple(tensor for table in tables for tensor in table.tensors)
-    return TensorTable(first.architecture, first.file_type, first.header_size, tensors)
+    return TensorTable(first.architecture, first.file_type, first.header_size, tensors, first.metadata)
 
 
 def retyped_header(shards: Sequence[Path], types: Mapping[str, int], file_type: int) -> bytes:
@@ -81,7 +90,9 @@ def retyped_header(shards: Sequence[Path], types: Mapping[str, int], file_type: 
             for name in _names(handle):
                 tensor = bind("ggml_get_tensor", c_void_p, c_void_p, c_char_p)(tensors, name)
                 bind("gguf_add_tensor", None, c_void_p, c_void_p)(header, tensor)
-                bind("gguf_set_tensor_type", None, c_void_p, c_char_p, c_int)(header, name, types[name.decode()])
+                bind("gguf_set_tensor_type", None, c_void_p, c_char_p, c_int)(
+                    header, name, types[name.decode()]
+                )
         data = create_string_buffer(bind("gguf_get_meta_size", c_size_t, c_void_p)(header))
         bind("gguf_get_meta_data", None, c_void_p, c_void_p)(header, data)
         return data.raw
@@ -114,9 +125,11 @@ def _read_shard(path: Path) -> TensorTable:
             size = _entry(handle, "tensor_size", c_size_t, index)
             label = name.decode(errors="replace")
             tensors.append(StoredTensor(label, kind, row_length, prod(outer), path, offset, size))
-        architecture = _value(handle, b"general.architecture", _STRING, "val_str", c_char_p)
-        file_type = _value(handle, b"general.file_type", _UINT32, "val_u32", c_uint32)
-    return TensorTable(architecture and architecture.decode(errors="replace"), file_type, start, tuple(tensors))
+        count = bind("gguf_get_n_kv", c_int64, c_void_p)(handle)
+        keys = [_entry(handle, "key", c_char_p, index).decode(errors="replace") for index in range(count)]
+        metadata = {key: _value(handle, index) for index, key in enumerate(keys)}
+    architecture, file_type = metadata.get("general.architecture"), metadata.get("general.file_type")
+    return TensorTable(architecture, file_type, start, tuple(tensors), metadata)
 
 
 def _names(handle: int) -> list[bytes]:
@@ -128,9 +141,13 @@ def _entry(handle: int, field: str, result: Any, index: int) -> Any:
     return bind(f"gguf_get_{field}", result, c_void_p, c_int64)(handle, index)
 
 
-def _value(handle: int, key: bytes, kind: int, field: str, result: Any) -> Any:
-    index = bind("gguf_find_key", c_int64, c_void_p, c_char_p)(handle, key)
-    # Reading a value as another type aborts.
-    if index < 0 or _entry(handle, "kv_type", c_int, index) != kind:
-        return None
-    return _entry(handle, field, result, index)
+def _value(handle: int, index: int) -> Any:
+    kind = _entry(handle, "kv_type", c_int, index)
+    if kind == _STRING:
+        return _entry(handle, "val_str", c_char_p, index).decode(errors="replace")
+    if kind != _ARRAY:
+        return _entry(handle, "val_data", POINTER(_NUMBERS[kind]), index)[0]
+    kind, length = _entry(handle, "arr_type", c_int, index), _entry(handle, "arr_n", c_size_t, index)
+    if kind not in _NUMBERS or not 0 < length <= _LONGEST_LIST:
+        return range(length)
+    return _entry(handle, "arr_data", POINTER(_NUMBERS[kind]), index)[:length]

@@ -1,12 +1,12 @@
 """From model references to plans. Native and heavy work runs in the probe process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.plan import Plan, PrecisionOption
+from fitserve.prepare.probe import Progress, in_probe
 
-# A task's label ("Calibrating chat") and how much of it is done, from 0 to 1.
-Progress = Callable[[str, float], None]
+__all__ = ["Progress", "compare_precisions", "plan_models", "replan_models"]
 
 
 def plan_models(
@@ -22,7 +22,10 @@ def plan_models(
     that cannot fit raises `DoesNotFit`. Without it nothing is loaded, the budgets may exceed this
     machine, and such a model's plan has `fits` false and a `refusal`.
     """
-    raise NotImplementedError
+    plans: dict[str, Plan] = in_probe(
+        "for_serving" if build else "on_paper", (dict(models), machine), progress
+    )
+    return plans
 
 
 def replan_models(
@@ -37,11 +40,13 @@ def replan_models(
 
     `failed` names the model whose load raised `AllocationError`, which then gets less memory than before.
     """
-    raise NotImplementedError
+    plans: dict[str, Plan] = in_probe("again", (dict(models), machine, dict(previous), failed), progress)
+    return plans
 
 
 def compare_precisions(
     options: ModelOptions, machine: MachineOptions, *, progress: Progress | None = None
 ) -> list[PrecisionOption]:
     """Plan each precision that the model can be had in, largest first, and load nothing."""
-    raise NotImplementedError
+    rows: list[PrecisionOption] = in_probe("each_precision", (options, machine), progress)
+    return rows

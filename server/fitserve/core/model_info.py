@@ -1,0 +1,130 @@
+"""What a GGUF's header and llama.cpp's dry run say about a model. Sizes are bytes."""
+
+from bisect import bisect
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from fitserve.core.plan import LlamaSettings, Task
+
+HOST = "host"
+
+
+@dataclass
+class Tensors:
+    """Tensors that are placed together, by ggml's name of their type."""
+
+    bytes: dict[str, int] = field(default_factory=dict)
+    weights: dict[str, int] = field(default_factory=dict)
+    count: int = 0
+
+    def add(self, kind: str, size: int, weights: int) -> None:
+        self.bytes[kind] = self.bytes.get(kind, 0) + size
+        self.weights[kind] = self.weights.get(kind, 0) + weights
+        self.count += 1
+
+    @property
+    def size(self) -> int:
+        return sum(self.bytes.values())
+
+    @classmethod
+    def sum(cls, parts: Sequence["Tensors"]) -> "Tensors":
+        sizes, weights = Counter[str](), Counter[str]()
+        for part in parts:
+            sizes.update(part.bytes)
+            weights.update(part.weights)
+        return cls(sizes, weights, sum(part.count for part in parts))
+
+
+@dataclass(frozen=True)
+class Layer:
+    # What every token reads: attention, a plain feed-forward block, shared experts.
+    dense: Tensors = field(default_factory=Tensors)
+    experts: Tensors = field(default_factory=Tensors)
+
+
+@dataclass(frozen=True)
+class Buffers:
+    weights: int = 0
+    kv_cache: int = 0
+    compute: int = 0
+
+    def __add__(self, other: "Buffers") -> "Buffers":
+        return Buffers(
+            self.weights + other.weights, self.kv_cache + other.kv_cache, self.compute + other.compute
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    path: str
+    architecture: str
+    task: Task
+    # Such as Q4_K_M.
+    precision: str
+    size: int
+    parameters: int
+    trained_context: int
+    width: int
+    # Products for one token to attend to another in one layer.
+    attention_width: int
+    vocabulary: int
+    merges: int
+    # The blocks, and after them the output layer, as llama.cpp counts for `n_gpu_layers`.
+    layers: tuple[Layer, ...]
+    # Embedding tables. They stay on the host, and a token reads only its own row.
+    lookup_size: int
+    largest_tensor: int
+    experts: int = 0
+    experts_used: int = 0
+    # False with a sliding window or a recurrent state, which cost memory for each sequence.
+    keeps_every_token: bool = True
+    # T5, whole or its encoder alone.
+    has_encoder: bool = False
+
+    @property
+    def blocks(self) -> int:
+        return len(self.layers) - 1
+
+    @property
+    def tensor_types(self) -> set[str]:
+        return {kind for layer in self.layers for kind in (*layer.dense.bytes, *layer.experts.bytes)}
+
+    @property
+    def reads_whole(self) -> bool:
+        """Whether an input must pass through the kernels in one piece."""
+        return self.task != "generate" or self.has_encoder
+
+    def homes(self, settings: LlamaSettings) -> list[tuple[str, str]]:
+        """For each layer, the pools that llama.cpp gives its dense tensors and its experts."""
+        offloaded = min(settings.n_gpu_layers, len(self.layers)) if settings.devices else 0
+        ends = list(accumulate(settings.tensor_split or [1.0] * len(settings.devices)))
+        dense = [HOST] * (len(self.layers) - offloaded)
+        # The small term keeps a layer on a border from hanging on a rounding error.
+        dense += [
+            settings.devices[bisect(ends, (at + 1e-6) * ends[-1] / offloaded)] for at in range(offloaded)
+        ]
+        return [(name, HOST if at < settings.n_cpu_moe else name) for at, name in enumerate(dense)]
+
+    def apportion(self, settings: LlamaSettings, kv_by_layer: Sequence[int]) -> dict[str, Buffers]:
+        """Weights and KV cache by pool. A tied output layer counts as a second copy of its table."""
+        weights, kv_cache = Counter({HOST: self.lookup_size}), Counter[str]()
+        for layer, kv, (dense, experts) in zip(self.layers, kv_by_layer, self.homes(settings), strict=True):
+            weights[dense] += layer.dense.size
+            weights[experts] += layer.experts.size
+            kv_cache[dense] += kv
+        return {name: Buffers(weights[name], kv_cache[name]) for name in (HOST, *settings.devices)}
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What llama.cpp allocates for one `LlamaSettings`."""
+
+    # By device name, and `HOST`.
+    pools: dict[str, Buffers]
+    # The KV cache or recurrent state of each of `ModelInfo.layers`.
+    kv_by_layer: tuple[int, ...]
+
+
+DryRun = Callable[[LlamaSettings], Allocation]

@@ -1,0 +1,10 @@
+"""Sizes in bytes, and as people read them."""
+
+MIB = 2**20
+GIB = 2**30
+
+
+def size_text(size: float) -> str:
+    if size >= GIB:
+        return f"{size / GIB:.2f} GiB"
+    return f"{size / MIB:.0f} MiB" if size >= 10 * MIB else f"{size / MIB:.1f} MiB"

@@ -1,0 +1,94 @@
+"""From what is free and what the flags allow to a budget for each pool."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fitserve.core.hardware import FoundDevice
+from fitserve.core.options import MachineOptions
+from fitserve.core.sizes import GIB, size_text
+
+# Of free memory; the rest is for the kernel's own tables and for other programs' small changes.
+_USABLE_SHARE = 0.97
+# A worker reports what its machine has, and needs some of that to run.
+_WORKER_SHARE, _WORKER_RESERVE = 0.85, GIB // 2
+
+_CUDA_COMMAND = (
+    'CMAKE_ARGS="-DGGML_CUDA=ON -DGGML_RPC=ON" '
+    "pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python==0.3.38"
+)
+
+
+@dataclass(frozen=True)
+class Free:
+    """What there is at this moment, counting what our own processes hold as free."""
+
+    ram: int
+    in_container: bool = False
+    gpus: tuple[FoundDevice, ...] = ()
+    workers: tuple[FoundDevice, ...] = ()
+    # A card that llama.cpp does not list, and whether this build could use one at all.
+    unused_nvidia_card: bool = False
+    has_gpu_backend: bool = False
+
+
+@dataclass(frozen=True)
+class Budgets:
+    ram: int
+    # Each with its budget as `free`, in llama.cpp's order.
+    devices: tuple[FoundDevice, ...]
+    notes: tuple[str, ...]
+
+
+def budgets_for(free: Free, machine: MachineOptions, *, may_imagine: bool) -> Budgets:
+    """Only a plan that will not be served may go beyond what is free."""
+    notes: list[str] = []
+
+    def ceiling(flag: str, asked: int | None, there: int, where: str) -> int:
+        if asked is None or asked <= there:
+            return there if asked is None else int(asked)
+        if may_imagine:
+            notes.append(
+                f"{flag} is more than the {size_text(there)} free {where}; speeds are those measured here."
+            )
+            return int(asked)
+        notes.append(f"{flag} allows {size_text(asked)}, but only {size_text(there)} is free {where}.")
+        return there
+
+    ram = ceiling(
+        "--ram",
+        machine.ram,
+        int(free.ram * _USABLE_SHARE),
+        "in this container" if free.in_container else "here",
+    )
+    sizes: Sequence[int | None] = machine.vram or ()
+    # One size holds for every GPU.
+    sizes = [*sizes, *[sizes[0] if len(sizes) == 1 else None] * (len(free.gpus) - len(sizes))]
+    gpus = [
+        replace(gpu, free=ceiling("--vram", size, gpu.free, f"on {gpu.name}"))
+        for gpu, size in zip(free.gpus, sizes, strict=False)
+    ]
+    extra = [(at, int(size)) for at, size in enumerate(sizes) if at >= len(free.gpus) and size]
+    if extra and may_imagine:
+        gpus += [FoundDevice(f"GPU{at}", "imagined", "imagined", size, size) for at, size in extra]
+    elif extra:
+        notes.append(
+            f"--vram has a size for a GPU that is not there: llama.cpp finds {len(free.gpus) or 'none'}."
+        )
+    if free.unused_nvidia_card:
+        notes.append(
+            "There is an NVIDIA card, but llama.cpp cannot reach it; check the driver with nvidia-smi."
+            if free.has_gpu_backend
+            else f"There is an NVIDIA card, but llama.cpp was built for the CPU. To use it: {_CUDA_COMMAND}"
+        )
+    workers = []
+    for worker in free.workers:
+        asked: int | None = next(each.budget for each in machine.rpc if each.endpoint == worker.description)
+        if asked is None:
+            asked = max(int(worker.free * _WORKER_SHARE) - _WORKER_RESERVE, 0)
+            notes.append(
+                f"{worker.name} is assumed to have {size_text(asked)} free, though a CPU worker reports "
+                f"all its RAM; give it a budget with --rpc {worker.description}=SIZE."
+            )
+        workers.append(replace(worker, free=ceiling("--rpc", asked, worker.free, f"on {worker.name}")))
+    devices = tuple(device for device in (*workers, *gpus) if device.free)
+    return Budgets(ram, devices, tuple(notes))

@@ -1,0 +1,161 @@
+"""From llama.cpp's buffers to the resident memory of all our processes."""
+
+from dataclasses import dataclass, replace
+
+from fitserve.core.hardware import Device, DeviceKind
+from fitserve.core.model_info import HOST, Buffers
+from fitserve.core.plan import LlamaSettings, Memory, MemoryUse
+from fitserve.core.sizes import GIB, MIB
+from fitserve.launch.problem import Problem
+
+# The launcher and the server with their libraries, serving. benchmarks/ holds these against the outcome.
+PROCESSES = 170 * MIB
+# The probe, which runs beside them while it measures.
+PROBE = 70 * MIB
+# For each entry of the vocabulary and each merge rule, in llama.cpp and in the grammar engine.
+_PER_TOKEN, _PER_MERGE = 330, 130
+# The nodes of a layer's graphs, and the bookkeeping for a cell of the KV pool.
+_PER_TENSOR, _PER_CELL = 12_000, 200
+# A driver's context and working pools on the card, and its libraries in RAM. No dry run shows these.
+_RUNTIME: dict[DeviceKind, int] = {"gpu": 512 * MIB, "imagined": 512 * MIB, "shared": 64 * MIB, "worker": 0}
+_DRIVER_RAM = 512 * MIB
+# Weights that are paged from disk need at least this much to pass through.
+_PAGING_WINDOW = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Sized:
+    settings: LlamaSettings
+    memory: Memory
+
+    @property
+    def pools(self) -> tuple[MemoryUse, ...]:
+        return (self.memory.host, *self.memory.devices)
+
+    @property
+    def fits(self) -> bool:
+        return all(pool.total <= pool.budget for pool in self.pools)
+
+    @property
+    def spare_ram(self) -> int:
+        """What may be spent by choice. A margin stays, for what the estimate misses."""
+        host = self.memory.host
+        return host.budget - min(host.budget // 20, 512 * MIB) - host.total
+
+
+def on_host(settings: LlamaSettings) -> LlamaSettings:
+    """What to dry-run. Paging changes where weights lie, not how large they are."""
+    return replace(
+        settings, rpc=(), devices=(), n_gpu_layers=0, n_cpu_moe=0, tensor_split=(), split_mode="layer"
+    )
+
+
+def estimate(problem: Problem, settings: LlamaSettings) -> Sized:
+    """From a dry run on the host alone, shared out by each layer's bytes. It needs no real device."""
+    whole = problem.dry_run(on_host(settings))
+    if not settings.devices:
+        return _sized(problem, settings, whole.pools)
+    pools = problem.model.apportion(settings, whole.kv_by_layer)
+    for name in settings.devices:
+        pools[name] = replace(pools[name], compute=device_compute(problem, settings, problem.device(name)))
+    compute = whole.pools[HOST].compute
+    if not _largest_host_layer(problem, settings):
+        # Only the inputs are left: the attention mask and the embedded tokens.
+        compute = min(compute, settings.n_ubatch * (2 * settings.n_ctx + 8 * problem.model.width))
+    pools[HOST] = replace(pools[HOST], compute=compute)
+    return _sized(problem, settings, pools)
+
+
+def measure(problem: Problem, settings: LlamaSettings) -> Sized:
+    """From a dry run on the devices themselves, unless one of them is imagined."""
+    if not settings.devices or any(problem.device(name).kind == "imagined" for name in settings.devices):
+        return estimate(problem, settings)
+    return _sized(problem, settings, problem.dry_run(settings).pools)
+
+
+def device_compute(problem: Problem, settings: LlamaSettings, device: Device) -> int:
+    # For a large batch llama.cpp copies the host's weights to a GPU, about half a layer at a time.
+    staging = 0 if device.kind == "worker" else _largest_host_layer(problem, settings) // 2
+    return problem.dry_run(on_host(settings)).pools[HOST].compute + staging
+
+
+def runtime(device: Device) -> int:
+    return _RUNTIME[device.kind]
+
+
+def with_prompt_cache(problem: Problem, sized: Sized) -> Sized:
+    """Four pools' worth, but not much more than the model itself, and only from what is spare."""
+    if problem.options.cache_ram is not None or problem.model.reads_whole or problem.frugal:
+        return sized
+    if sized.settings.load_mode == "mmap":
+        return sized
+    kv_cache = sum(problem.dry_run(on_host(sized.settings)).kv_by_layer)
+    wanted = min(4 * kv_cache, max(GIB, 2 * problem.model.size), problem.hardware.ram_budget // 4)
+    return set_prompt_cache(sized, max(min(wanted, sized.spare_ram), 0) // MIB * MIB)
+
+
+def set_prompt_cache(sized: Sized, size: int) -> Sized:
+    return replace(
+        sized, memory=replace(sized.memory, host=_totalled(replace(sized.memory.host, prompt_cache=size)))
+    )
+
+
+def _largest_host_layer(problem: Problem, settings: LlamaSettings) -> int:
+    layers = problem.model.layers
+    first_offloaded = len(layers) - settings.n_gpu_layers
+    whole = (layer.dense.size + layer.experts.size for layer in layers[: max(first_offloaded, 0)])
+    return max((*whole, *(layer.experts.size for layer in layers[: settings.n_cpu_moe])), default=0)
+
+
+def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers]) -> Sized:
+    in_ram, other, devices = pools[HOST], _host_other(problem, settings), []
+    for device in problem.hardware.devices:
+        used = device.name in settings.devices
+        buffers = pools.get(device.name, Buffers())
+        devices.append(_use(device.name, buffers, runtime(device) if used else 0, device.budget))
+        if device.kind == "shared":
+            in_ram, other = in_ram + buffers, other + devices[-1].other
+    has_driver = any(problem.device(name).kind in ("gpu", "imagined") for name in settings.devices)
+    processes = PROCESSES + has_driver * _DRIVER_RAM
+    cache = 0 if problem.model.reads_whole else int(problem.options.cache_ram or 0)
+    # Loading passes a tensor through a buffer, which is gone before the context takes its place.
+    other += max(
+        problem.model.largest_tensor - in_ram.kv_cache - in_ram.compute - _output(problem, settings), 0
+    )
+    host = _use(HOST, in_ram, other + processes, problem.hardware.ram_budget, cache)
+    if settings.load_mode == "mmap":
+        resident = max(host.budget - (host.total - host.weights), _PAGING_WINDOW)
+        host = _totalled(replace(host, weights=min(host.weights, resident)))
+    return Sized(settings, Memory(host, tuple(devices), processes))
+
+
+def _host_other(problem: Problem, settings: LlamaSettings) -> int:
+    model = problem.model
+    tensors = sum(layer.dense.count + layer.experts.count for layer in model.layers)
+    vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges
+    return _output(problem, settings) + vocabulary + _PER_TENSOR * tensors + _PER_CELL * settings.n_ctx
+
+
+def _output(problem: Problem, settings: LlamaSettings) -> int:
+    """The buffer of logits or vectors, which llama.cpp's breakdown leaves out."""
+    model = problem.model
+    row = model.vocabulary * (model.task == "generate") + model.width * model.reads_whole
+    return 4 * row * settings.n_outputs_max
+
+
+def _use(name: str, buffers: Buffers, other: int, budget: int, prompt_cache: int = 0) -> MemoryUse:
+    return _totalled(
+        MemoryUse(
+            name=name,
+            weights=buffers.weights,
+            kv_cache=buffers.kv_cache,
+            compute=buffers.compute,
+            prompt_cache=prompt_cache,
+            other=other,
+            budget=budget,
+        )
+    )
+
+
+def _totalled(use: MemoryUse) -> MemoryUse:
+    return replace(use, total=use.weights + use.kv_cache + use.compute + use.prompt_cache + use.other)

@@ -1,0 +1,134 @@
+"""Which layers go to which device, for a given context and batch."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fitserve.core.hardware import Device
+from fitserve.core.plan import LlamaSettings
+from fitserve.launch.memory import Sized, device_compute, estimate, on_host, runtime
+from fitserve.launch.problem import Problem
+from fitserve.launch.shapes import pinned_cpu_moe
+from fitserve.launch.speed import tokens_per_s
+
+# Layers on devices, and leading layers whose experts stay on the host.
+_Offload = tuple[int, int]
+
+
+def pinned_layers(problem: Problem) -> int | None:
+    asked, layers = problem.options.gpu_layers, len(problem.model.layers)
+    if not problem.hardware.devices:
+        return 0
+    return None if asked == "auto" else layers if asked == "all" else min(asked, layers)
+
+
+def fitting(problem: Problem, base: LlamaSettings) -> list[Sized]:
+    """The placements worth comparing that keep within every budget."""
+    placed = [estimate(problem, settings) for settings in _fullest_of_each_group(problem, base)]
+    placed = [each for each in placed if each.fits]
+    # Workers and shares were named in order to be used, so the host alone is then the last resort.
+    is_asked_for = problem.hardware.rpc or problem.options.tensor_split
+    if not pinned_layers(problem) and not (is_asked_for and placed):
+        placed += [alone] if (alone := estimate(problem, base)).fits else []
+    return placed
+
+
+def fastest(problem: Problem, placed: Sequence[Sized]) -> Sized:
+    """Of equals, the first."""
+    return max(placed, key=lambda each: round(tokens_per_s(problem, each), 6))
+
+
+def nearest(problem: Problem, base: LlamaSettings) -> Sized:
+    """What to show when nothing fits: the devices full and the rest on the host, or the pins as they are."""
+    placed = [estimate(problem, settings) for settings in _fullest_of_each_group(problem, base)]
+    if placed or not pinned_layers(problem):
+        return min(placed or [estimate(problem, base)], key=lambda each: each.memory.host.total)
+    group = _groups(problem)[-1]
+    shares = problem.options.tensor_split or [device.budget + 1 for device in group]
+    return estimate(problem, _settings(problem, base, _experts_first(problem)[-1], group, shares))
+
+
+def _fullest_of_each_group(problem: Problem, base: LlamaSettings) -> Iterator[LlamaSettings]:
+    if pinned_layers(problem) == 0:
+        return
+    orders = [_experts_first(problem)]
+    if problem.hardware.rpc and problem.model.experts and pinned_cpu_moe(problem) is None:
+        # Experts on the host cost a round trip in every layer, so over a network whole layers may win.
+        orders.append([(layers, 0) for layers in _layer_counts(problem)])
+    for group in _groups(problem):
+        for order in orders:
+            first = bisect_left(
+                order, True, key=lambda offload: _spread(problem, base, offload, group) is not None
+            )
+            if first < len(order) and (settings := _spread(problem, base, order[first], group)):
+                yield settings
+
+
+def _groups(problem: Problem) -> list[list[Device]]:
+    """Sets of devices to try. Each is filled from its end, where the fastest local GPU stands."""
+    devices = list(problem.hardware.devices)
+    if problem.options.tensor_split and problem.options.split_mode != "none":
+        return [devices]
+    devices.sort(key=lambda each: (0, 0.0) if each.kind == "worker" else (1, each.kernels.bandwidth))
+    alone = [[device] for device in devices]
+    if problem.options.split_mode == "none":
+        return alone
+    if problem.hardware.rpc:
+        return [devices]
+    return alone + [devices[start:] for start in reversed(range(len(devices) - 1))]
+
+
+def _layer_counts(problem: Problem) -> list[int]:
+    pinned = pinned_layers(problem)
+    return [pinned] if pinned else list(range(len(problem.model.layers), 0, -1))
+
+
+def _experts_first(problem: Problem) -> list[_Offload]:
+    """From the most on devices to the least: all experts leave before any attention does."""
+    pinned, counts = pinned_cpu_moe(problem), _layer_counts(problem)
+    cpu_moe = (
+        [pinned] if pinned is not None else range(problem.model.blocks + 1 if problem.model.experts else 1)
+    )
+    return [(counts[0], each) for each in cpu_moe] + [(layers, cpu_moe[-1]) for layers in counts[1:]]
+
+
+def _spread(
+    problem: Problem, base: LlamaSettings, offload: _Offload, group: list[Device]
+) -> LlamaSettings | None:
+    """None if the devices cannot hold this much."""
+    if shares := problem.options.tensor_split if len(group) > 1 else None:
+        settings = _settings(problem, base, offload, group, shares)
+        return (
+            settings
+            if all(pool.total <= pool.budget for pool in estimate(problem, settings).memory.devices)
+            else None
+        )
+    count, cpu_moe = offload
+    kv_by_layer = problem.dry_run(on_host(base)).kv_by_layer
+    sizes = [
+        layer.dense.size + kv + (layer.experts.size if at >= cpu_moe else 0)
+        for at, (layer, kv) in enumerate(zip(problem.model.layers, kv_by_layer, strict=True))
+    ][-count:]
+    offloaded = replace(base, n_gpu_layers=count, n_cpu_moe=cpu_moe)
+    held = [0] * len(group)
+    for at, device in reversed(list(enumerate(group))):
+        room = device.budget - runtime(device) - device_compute(problem, offloaded, device)
+        while sizes and sizes[-1] <= room:
+            room -= sizes.pop()
+            held[at] += 1
+    return None if sizes else _settings(problem, base, offload, group, held)
+
+
+def _settings(
+    problem: Problem, base: LlamaSettings, offload: _Offload, group: list[Device], shares: Sequence[float]
+) -> LlamaSettings:
+    used = [(device, float(share)) for device, share in zip(group, shares, strict=False) if share]
+    has_worker = any(device.kind == "worker" for device, _ in used)
+    return replace(
+        base,
+        rpc=problem.hardware.rpc if has_worker else (),
+        devices=tuple(device.name for device, _ in used),
+        tensor_split=tuple(share for _, share in used) if len(used) > 1 else (),
+        n_gpu_layers=offload[0],
+        n_cpu_moe=offload[1],
+    )

@@ -1,0 +1,58 @@
+"""Hardware, a model and the user's pins in; a plan out."""
+
+from dataclasses import fields, replace
+
+from fitserve.core.model_info import ModelInfo
+from fitserve.core.plan import LlamaSettings, Plan
+from fitserve.core.sizes import size_text
+from fitserve.launch.memory import Sized, with_prompt_cache
+from fitserve.launch.problem import Problem
+from fitserve.launch.reasons import notes_for, reasons_for
+from fitserve.launch.search import search
+from fitserve.launch.shapes import check_pins, longest_request
+from fitserve.launch.speed import predict, step_cost
+
+
+def make_plan(problem: Problem) -> Plan:
+    """A plan that does not fit shows the smallest settings, and has no `refusal` yet."""
+    check_pins(problem)
+    sized = search(problem)
+    return plan_of(problem, with_prompt_cache(problem, sized) if sized.fits else sized)
+
+
+def plan_of(problem: Problem, sized: Sized) -> Plan:
+    model, settings = problem.model, sized.settings
+    cost = step_cost(problem, sized)
+    return Plan(
+        **vars(settings),
+        fits=sized.fits,
+        context_length=longest_request(problem, settings),
+        memory=sized.memory,
+        predicted=predict(model, settings, cost),
+        cost=cost,
+        reasons=reasons_for(problem, sized),
+        notes=(*problem.hardware.notes, *notes_for(problem, sized)),
+        model=problem.options.model,
+        model_summary=_summary(model),
+        machine_summary=problem.hardware.summary,
+        precision=model.precision,
+    )
+
+
+def noted(plan: Plan, *notes: str) -> Plan:
+    return replace(plan, notes=(*plan.notes, *notes))
+
+
+def sized_of(plan: Plan) -> Sized:
+    settings = LlamaSettings(**{field.name: getattr(plan, field.name) for field in fields(LlamaSettings)})
+    return Sized(settings, plan.memory)
+
+
+def _summary(model: ModelInfo) -> str:
+    count = model.parameters
+    parameters = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    experts = f", {model.experts_used} of {model.experts} experts" if model.experts else ""
+    return (
+        f"{model.architecture}, {parameters} parameters, {model.blocks} layers{experts}, "
+        f"{model.precision}, {size_text(model.size)}"
+    )

@@ -1,0 +1,35 @@
+"""All that a plan depends on. The planner does no I/O: what it measures is passed in here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from fitserve.core.hardware import Device, Hardware
+from fitserve.core.model_info import HOST, DryRun, ModelInfo
+from fitserve.core.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: ModelInfo
+    hardware: Hardware
+    options: ModelOptions
+    dry_run: DryRun
+    # Take no more than the floor context needs, so that other models have room.
+    frugal: bool = False
+
+    @property
+    def budgets(self) -> dict[str, int]:
+        return {HOST: self.hardware.ram_budget} | {each.name: each.budget for each in self.hardware.devices}
+
+    def device(self, name: str) -> Device:
+        return next(each for each in self.hardware.devices if each.name == name)
+
+    def with_budgets(self, budgets: Mapping[str, int]) -> Self:
+        """Pools that are not named keep theirs."""
+        new = {name: max(budgets.get(name, old), 0) for name, old in self.budgets.items()}
+        devices = tuple(replace(each, budget=new[each.name]) for each in self.hardware.devices)
+        return replace(self, hardware=replace(self.hardware, ram_budget=new[HOST], devices=devices))
+
+    def with_options(self, **changes: object) -> Self:
+        return replace(self, options=self.options.model_copy(update=changes))

@@ -1,0 +1,202 @@
+"""One sentence for each setting of a plan, and the notes that go with it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from fitserve.core.model_info import HOST
+from fitserve.core.options import flag_spelling
+from fitserve.core.sizes import size_text
+from fitserve.launch import shapes
+from fitserve.launch.memory import Sized, estimate, on_host
+from fitserve.launch.offload import pinned_layers
+from fitserve.launch.problem import Problem
+from fitserve.launch.speed import DISK_BYTES_PER_S, tokens_per_s
+
+# The plan's name of a setting, and the option that pins it.
+PINS = {
+    "n_gpu_layers": "gpu_layers", "n_cpu_moe": "n_cpu_moe", "tensor_split": "tensor_split",
+    "split_mode": "split_mode", "n_threads": "threads", "n_threads_batch": "threads_batch",
+    "n_ctx": "ctx_size", "n_batch": "batch_size", "n_ubatch": "ubatch_size", "n_parallel": "parallel",
+    "flash_attn": "flash_attn", "type_k": "cache_type_k", "type_v": "cache_type_v",
+    "prompt_cache": "cache_ram",
+}  # fmt: skip
+# The pairs that GPU backends build an attention kernel for unless told otherwise.
+_GPU_KV_PAIRS = {(kind, kind) for kind in ("f16", "bf16", "f32", "q8_0", "q4_0")}
+
+
+def is_pinned(problem: Problem, setting: str) -> bool:
+    return getattr(problem.options, PINS[setting]) not in (None, "auto")
+
+
+def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
+    model, settings = problem.model, sized.settings
+    whole = model.reads_whole
+    chosen = {
+        "n_gpu_layers": _gpu_layers(problem, sized),
+        "n_cpu_moe": _cpu_moe(problem, sized),
+        "tensor_split": _tensor_split(problem, sized),
+        "split_mode": "Whole layers on each device send the least between devices.",
+        "n_threads": problem.hardware.cores.reason,
+        "n_threads_batch": "As many as for one token.",
+        "n_ctx": _context(problem, sized),
+        "n_batch": "One pass through the kernels a step, so that new requests and hang-ups are seen soon.",
+        "n_ubatch": _ubatch(problem, sized),
+        "n_parallel": _parallel(problem, sized),
+        "flash_attn": "T5's attention has a bias that the fused kernel lacks."
+        if model.has_encoder
+        else "It needs far less memory, and a request attends only to its own tokens.",
+        "type_k": _kv_type(settings.type_k),
+        "type_v": _kv_type(settings.type_v),
+        "prompt_cache": "Each input is read afresh, so nothing is kept." if whole else _prompt_cache(sized),
+        "load_mode": "The weights do not fit in RAM, and --page-from-disk allows reading them as needed."
+        if settings.load_mode == "mmap"
+        else "Read once into memory; mapping the file would hold repacked weights twice.",
+    }
+    overruled = _overruled(problem, sized)
+    pinned = {name: f"Pinned by {flag_spelling(PINS[name])}." for name in PINS if is_pinned(problem, name)}
+    if problem.options.cpu_moe and model.experts:
+        pinned["n_cpu_moe"] = "Pinned by --cpu-moe."
+    return chosen | {name: reason for name, reason in pinned.items() if name not in overruled}
+
+
+def notes_for(problem: Problem, sized: Sized) -> Iterator[str]:
+    model, settings = problem.model, sized.settings
+    for setting, why in _overruled(problem, sized).items():
+        yield f"{flag_spelling(PINS[setting])} has no effect: {why}."
+    if has_unasked_kv_type(problem, sized):
+        yield "The KV cache is quantized to q8_0 because nothing else fits; that costs a little accuracy."
+    if settings.load_mode == "mmap":
+        yield (
+            "Warning: the weights are paged from disk, which is slow (the prediction assumes "
+            f"{DISK_BYTES_PER_S / 1e9:g} GB/s), and the system, not --ram, decides how much stays in RAM."
+        )
+    kinds = {problem.device(name).kind for name in settings.devices}
+    if kinds and (settings.type_k, settings.type_v) not in _GPU_KV_PAIRS:
+        yield (
+            f"Warning: GPU builds have no attention kernel for {settings.type_k} keys with {settings.type_v} "
+            "values, so attention falls to the CPU or to a slow conversion; q8_0 for both has one."
+        )
+    if "shared" in kinds:
+        yield "The GPU shares the system's memory, so its part is counted once, inside the host's total."
+    if "worker" in kinds and (alone := estimate(problem, on_host(settings))).fits:
+        here, spread = tokens_per_s(problem, alone), tokens_per_s(problem, sized)
+        if here > 1.1 * spread:
+            yield f"It also fits without --rpc, and would then be about {here / spread:.1f} times as fast."
+    longest = shapes.longest_request(problem, settings)
+    if model.reads_whole and longest < model.trained_context:
+        yield f"An input may have {longest:,} tokens of the trained {model.trained_context:,}."
+
+
+def has_unasked_kv_type(problem: Problem, sized: Sized) -> bool:
+    kinds = {"type_k": sized.settings.type_k, "type_v": sized.settings.type_v}
+    return any(
+        kind not in shapes.PLAIN_TYPES and not is_pinned(problem, name) for name, kind in kinds.items()
+    )
+
+
+def _overruled(problem: Problem, sized: Sized) -> dict[str, str]:
+    """Pins that have nothing to act on. A flag holds for every model and machine, so they are no mistake."""
+    model, found = problem.model, {}
+    if not problem.hardware.devices:
+        found["tensor_split"] = "there is no GPU"
+        if problem.options.gpu_layers != 0:
+            found["n_gpu_layers"] = "there is no GPU"
+    if model.reads_whole:
+        found["prompt_cache"] = "this model keeps nothing between requests"
+    if problem.options.parallel != sized.settings.n_parallel:
+        found["n_parallel"] = "T5 answers one request at a time"
+    return {name: why for name, why in found.items() if is_pinned(problem, name)}
+
+
+def _gpu_layers(problem: Problem, sized: Sized) -> str:
+    count, layers = sized.settings.n_gpu_layers, len(problem.model.layers)
+    if not problem.hardware.devices:
+        return "There is no GPU that this build of llama.cpp can use."
+    if count == layers:
+        return f"All {layers} layers fit" + (", without some experts." if sized.settings.n_cpu_moe else ".")
+    if count:
+        return f"{count} of {layers} layers fit beside their share of the context; the CPU runs the rest."
+    return "No layer both fits on a device and is predicted to run faster there."
+
+
+def _cpu_moe(problem: Problem, sized: Sized) -> str:
+    count, blocks = sized.settings.n_cpu_moe, problem.model.blocks
+    if not problem.model.experts:
+        return "The model has no experts."
+    if not sized.settings.devices:
+        return "Everything runs on the CPU."
+    if not count:
+        return "Each layer keeps its experts beside its attention."
+    return (
+        f"Attention goes to the GPU first; the experts of {blocks - count} of {blocks} layers fit beside it."
+    )
+
+
+def _tensor_split(problem: Problem, sized: Sized) -> str:
+    held = Counter(dense for dense, _ in problem.model.homes(sized.settings) if dense != HOST)
+    if len(held) < 2:
+        return f"{next(iter(held))} holds all offloaded layers." if held else "Nothing is offloaded."
+    listed = ", ".join(f"{name} holds {count}" for name, count in held.items())
+    return f"Layers fill this machine's fastest device first: {listed}."
+
+
+def _context(problem: Problem, sized: Sized) -> str:
+    model, n_ctx, rungs = problem.model, sized.settings.n_ctx, shapes.contexts(problem)
+    trained = f"{model.trained_context:,}"
+    if not sized.fits:
+        return "The smallest that is chosen unasked."
+    if model.reads_whole:
+        if n_ctx >= model.trained_context:
+            return f"Room for the longest input that the model was trained on, {trained} tokens."
+        return f"An input is read in one piece, so memory rises steeply; --ctx-size allows up to {trained}."
+    if n_ctx > model.trained_context:
+        return f"A pool that requests share; each may use the model's trained length of {trained}."
+    if n_ctx == model.trained_context:
+        return "The model's trained length."
+    if n_ctx == rungs[0]:
+        return f"Enough for agents; --ctx-size allows up to the trained {trained}."
+    if pinned_layers(problem) is None and sized.settings.devices:
+        if sized.settings.n_gpu_layers < len(model.layers):
+            return f"Kept to the floor, since each token more pushes layers off the GPU (trained: {trained})."
+        return f"Capped to what fits with every layer's attention on the GPU (trained: {trained})."
+    kv_cache = size_text(sum(problem.dry_run(on_host(sized.settings)).kv_by_layer))
+    return (
+        f"Capped from the trained {trained}: its {kv_cache} are what the budget can spare beside the weights."
+    )
+
+
+def _ubatch(problem: Problem, sized: Sized) -> str:
+    if problem.model.reads_whole:
+        return "An input must pass through the kernels in one piece."
+    if sized.settings.n_ubatch < shapes.lean_shape(problem).ubatch:
+        return "Kept small, to fit the memory and the pins."
+    return "Enough rows for the matrix kernels to reach full speed."
+
+
+def _parallel(problem: Problem, sized: Sized) -> str:
+    model = problem.model
+    if model.reads_whole:
+        return (
+            "T5 answers one request at a time."
+            if model.task == "generate"
+            else "Inputs packed into one batch."
+        )
+    if not model.keeps_every_token:
+        return "Each request has a window or a recurrent state of its own, and memory allows this many."
+    if sized.settings.n_parallel < shapes.MOST_PARALLEL:
+        return "Fewer than usual, since each needs rows of logits and memory is tight."
+    return "Requests share one KV pool, so a slot that is not in use costs little."
+
+
+def _kv_type(kind: str) -> str:
+    return (
+        "Unquantized, so that the cache costs no accuracy."
+        if kind in shapes.PLAIN_TYPES
+        else "Nothing else fits."
+    )
+
+
+def _prompt_cache(sized: Sized) -> str:
+    if sized.memory.host.prompt_cache:
+        return "Spare RAM keeps prompts that the KV pool has evicted; it fills only with use."
+    return "No RAM is spare for prompts that the KV pool has evicted."

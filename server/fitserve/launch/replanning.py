@@ -1,0 +1,44 @@
+"""Planning again while a server runs: after its process has died, or an allocation has failed."""
+
+from collections.abc import Iterator
+
+from fitserve.core.model_info import HOST
+from fitserve.core.plan import Plan
+from fitserve.core.sizes import size_text
+from fitserve.launch.planner import sized_of
+from fitserve.launch.problem import Problem
+
+_SHRINK = 0.85
+_WATCHED = ("precision", "n_gpu_layers", "n_cpu_moe", "n_ctx", "n_parallel", "type_k")
+
+
+def smaller_than(problem: Problem, failed: Plan) -> Problem:
+    """The failure does not name its pool, and a device is the likelier: RAM is given out on trust."""
+    pools = [pool for pool in sized_of(failed).pools if pool.name in (failed.devices or (HOST,))]
+    now = problem.budgets
+    # The prompt cache is not taken at load time, so giving it up would change nothing.
+    return problem.with_budgets(
+        {
+            pool.name: min(now[pool.name], int((pool.total - pool.prompt_cache) * _SHRINK))
+            for pool in pools
+            if pool.name in now
+        }
+    )
+
+
+def changes(before: Plan, after: Plan, *, failed: bool) -> Iterator[str]:
+    present = {pool.name for pool in after.memory.devices}
+    if gone := [name for name in before.devices if name not in present]:
+        yield f"{' and '.join(gone)} can no longer be used, so the model is planned without."
+    changed = [
+        f"{name} from {getattr(before, name)} to {getattr(after, name)}"
+        for name in _WATCHED
+        if getattr(before, name) != getattr(after, name)
+    ]
+    if failed:
+        old, new = (size_text(sum(pool.total for pool in sized_of(plan).pools)) for plan in (before, after))
+        yield (
+            ", ".join([f"Memory ran out while loading, so the plan went from {old} to {new}", *changed]) + "."
+        )
+    elif changed:
+        yield f"Planned again for the memory that is free now: {', '.join(changed)}."

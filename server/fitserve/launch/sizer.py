@@ -1,0 +1,57 @@
+"""A model's header and dry runs, in the probe. llama.cpp is imported only for what the store lacks."""
+
+from collections.abc import Callable
+from dataclasses import astuple, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fitserve.core.model_info import Allocation, ModelInfo
+from fitserve.core.plan import LlamaSettings
+from fitserve.launch.store import Store
+
+if TYPE_CHECKING:
+    from fitserve.llama.dry_run import DryRuns
+
+
+class Sizer:
+    def __init__(self, store: Store, identity: object, locate: Callable[[], Path], devices: object) -> None:
+        """`locate` may have to make the file, so it is called only if needed.
+
+        `identity` changes when the file does, and `devices` when a device's name comes to mean another.
+        """
+        self._store, self._locate, self._devices = store, locate, devices
+        self.identity = identity
+        self._sizes: dict[LlamaSettings, Allocation] = {}
+        self._runs: DryRuns | None = None
+
+    @cached_property
+    def model(self) -> ModelInfo:
+        return self._store.remembered(ModelInfo, self.identity, lambda: self._native().describe(self._path))
+
+    def dry_run(self, settings: LlamaSettings) -> Allocation:
+        if settings not in self._sizes:
+            # These change no buffer.
+            sizing = replace(settings, path="", n_threads=1, n_threads_batch=1, n_parallel=1)
+            key = (self.identity, astuple(sizing), self._devices if settings.devices else None)
+            self._sizes[settings] = self._store.remembered(
+                Allocation,
+                key,
+                lambda: self._native().allocation(self.model, replace(sizing, path=str(self._path))),
+            )
+        return self._sizes[settings]
+
+    def release(self) -> None:
+        """Give back the vocabulary's memory, and the connections to workers."""
+        if self._runs:
+            self._runs.close()
+
+    @cached_property
+    def _path(self) -> Path:
+        return self._locate()
+
+    def _native(self) -> "DryRuns":
+        from fitserve.llama.dry_run import DryRuns
+
+        self._runs = self._runs or DryRuns()
+        return self._runs

@@ -1,0 +1,129 @@
+"""Measures the machine, in the probe. llama.cpp is imported only for what the store does not know."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import psutil
+
+from fitserve.core.hardware import Device, FoundDevice, Hardware, Kernels, Rate
+from fitserve.core.options import MachineOptions
+from fitserve.core.paths import cache_dir
+from fitserve.core.sizes import GIB, MIB, size_text
+from fitserve.launch import system
+from fitserve.launch.budgets import Free, budgets_for
+from fitserve.launch.cores import usable_cores
+from fitserve.launch.memory import PROBE, PROCESSES
+from fitserve.launch.ram import usable_ram
+from fitserve.launch.store import Store
+
+# A timing that other programs disturbed is kept only this many seconds.
+DOUBTFUL_LIFETIME = 3600.0
+
+# Timed together on first use, so that the next model is planned at once.
+_COMMON_TYPES = {"f32", "f16", "bf16", "q8_0", "q6_K", "q5_K", "q5_0", "q4_K", "q4_0"}
+# Memory to stream. It must be well above the caches, and hold at least one matrix.
+_SCRATCH_PER_THREAD, _FULL_SCRATCH, _MOST_SCRATCH, _LEAST_SCRATCH = 32 * MIB, 96 * MIB, 512 * MIB, 20 * MIB
+
+# A mid-range card.
+_IMAGINED_RATE = Rate(bytes_per_s=300e9, products_per_s=15e12)
+_IMAGINED_NOTE = (
+    f"An imagined GPU is assumed to read {_IMAGINED_RATE.bytes_per_s / 1e9:g} GB/s, and its share is worked "
+    "out from each layer's bytes; a real card will differ."
+)
+_SHOWN_FEATURES = ("AMX_INT8", "AVX512", "AVX2", "AVX", "SVE", "NEON")
+
+
+@dataclass(frozen=True)
+class CpuFeatures:
+    names: tuple[str, ...]
+
+
+class Survey:
+    def __init__(self, machine: MachineOptions, *, may_imagine: bool) -> None:
+        self._cpu, build = system.cpu_name(), system.build_files()
+        # Two machines may share a home folder.
+        scope = (self._cpu, psutil.cpu_count(), round(psutil.virtual_memory().total / GIB), build)
+        self.store = Store(cache_dir() / "planning", scope)
+        self.cores = usable_cores()
+        self._rpc = tuple(worker.endpoint for worker in machine.rpc)
+        self._free = _measure_free(self._rpc, system.has_gpu_backend(build))
+        self.budgets = budgets_for(self._free, machine, may_imagine=may_imagine)
+        self._features = self.store.remembered(CpuFeatures, (), _cpu_features).names
+
+    @property
+    def has_bf16(self) -> bool:
+        return "AVX512_BF16" in self._features
+
+    def hardware(self, kinds: Collection[str], threads: int | None) -> Hardware:
+        """With the kernels of these tensor types timed, on no more threads than the cores can run."""
+        kinds, threads = {"f32", "f16", *kinds}, min(threads or self.cores.threads, self.cores.threads)
+        host = self._kernels(None, kinds, threads)
+        devices = tuple(
+            Device(
+                found.name, found.description, found.kind, found.free, self._kernels(found, kinds, threads)
+            )
+            for found in self.budgets.devices
+        )
+        notes = list(self.budgets.notes)
+        notes += [_IMAGINED_NOTE] if any(device.kind == "imagined" for device in devices) else []
+        notes += [self.store.trouble] if self.store.trouble else []
+        return Hardware(
+            self.budgets.ram, self.cores, host, devices, self._rpc, self._summary(host, devices), tuple(notes)
+        )
+
+    def _kernels(self, device: FoundDevice | None, kinds: set[str], threads: int) -> Kernels:
+        if device and device.kind == "imagined":
+            return Kernels(dict.fromkeys(kinds, _IMAGINED_RATE), 2e-6, 3e-5)
+        key = (device.name, device.description, device.total) if device else threads
+        known = self.store.get(Kernels, key)
+        if known and kinds <= known.rates.keys():
+            return known
+        from fitserve.llama.devices import cpu_device
+        from fitserve.llama.kernels import time_kernels
+        from fitserve.llama.placement import find_devices
+
+        is_remote = device is not None and device.kind == "worker"
+        room = device.free // 2 if device else min(self.budgets.ram, self._free.ram) - PROCESSES - PROBE
+        wanted = (
+            _MOST_SCRATCH if device else min(max(threads * _SCRATCH_PER_THREAD, _FULL_SCRATCH), _MOST_SCRATCH)
+        )
+        handle = find_devices((device.name,), self._rpc)[0] if device else cpu_device()
+        kinds = kinds | set(known.rates if known else () if is_remote else _COMMON_TYPES)
+        contention = system.Contention(threads)
+        timed = time_kernels(handle, kinds, threads, max(min(wanted, room), _LEAST_SCRATCH))
+        # A worker may come back with other threads, or over another network.
+        is_doubtful = is_remote or room < _FULL_SCRATCH or contention.was_busy()
+        self.store.put(key, timed, DOUBTFUL_LIFETIME if is_doubtful else None)
+        return timed
+
+    def _summary(self, host: Kernels, devices: tuple[Device, ...]) -> str:
+        feature = next((f" ({name})" for name in _SHOWN_FEATURES if name in self._features), "")
+        cores = f"{self.cores.threads} core{'s' * (self.cores.threads > 1)}"
+        ram = f"{size_text(self._free.ram)} free{' in its container' * self._free.in_container}"
+        parts = [f"{self._cpu}{feature}, {cores}, {ram} at {host.bandwidth / 1e9:.0f} GB/s"]
+        for device in devices:
+            trip = f", {device.kernels.round_trip_seconds * 1e3:.2f} ms away" * (device.kind == "worker")
+            speed = f"{device.kernels.bandwidth / 1e9:.0f} GB/s{trip}"
+            parts.append(f"{device.name}: {device.description}, {size_text(device.budget)} at {speed}")
+        return "; ".join(parts)
+
+
+def _measure_free(rpc: tuple[str, ...], has_gpu_backend: bool) -> Free:
+    ram, in_container = usable_ram()
+    # The plan counts our processes, so what they already hold is not lost to it.
+    free = Free(ram + min(system.resident_bytes(), PROCESSES), in_container, has_gpu_backend=has_gpu_backend)
+    if has_gpu_backend or rpc:
+        from fitserve.llama.devices import describe, local_gpus
+        from fitserve.llama.rpc import worker_devices
+
+        workers = tuple(describe(name, handle, "worker") for name, handle in worker_devices(rpc).items())
+        free = replace(
+            free, workers=workers, gpus=tuple(describe(name, handle) for name, handle in local_gpus().items())
+        )
+    return replace(free, unused_nvidia_card=not free.gpus and system.has_nvidia_card())
+
+
+def _cpu_features() -> CpuFeatures:
+    from fitserve.llama.devices import cpu_features
+
+    return CpuFeatures(cpu_features())

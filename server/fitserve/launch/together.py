@@ -1,0 +1,83 @@
+"""Several models under one set of budgets."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from fitserve.core.model_info import HOST
+from fitserve.core.plan import Plan, fit_together
+from fitserve.launch.memory import PROCESSES
+from fitserve.launch.planner import make_plan, noted, sized_of
+from fitserve.launch.problem import Problem
+from fitserve.launch.reasons import has_unasked_kv_type
+
+# A model would rather take turns with the others than run slower than this beside them.
+_LEAST_SPEED_SHARE = 0.75
+
+_SHARED = "The context and the prompt cache are smaller than for this model alone, so that {} fit beside it."
+_TAKES_TURNS = "It does not fit beside all the other models, so they are loaded in turn as requests come."
+
+
+def plan_together(problems: Mapping[str, Problem]) -> dict[str, Plan]:
+    """As many as possible are held at once, the small first. The rest are planned to take turns."""
+    alone = {name: make_plan(problem) for name, problem in problems.items()}
+    servable = {name: plan for name, plan in alone.items() if plan.fits}
+    if fit_together(servable.values()):
+        return alone
+    held: dict[str, Plan] = {}
+    for name in sorted(
+        servable, key=lambda name: (alone[name].task == "generate", problems[name].model.size)
+    ):
+        if plan := _beside(replace(problems[name], frugal=True), held.values(), alone[name]):
+            held[name] = plan
+    growing = [name for name in held if alone[name].task == "generate"]
+    for done, name in enumerate(growing):
+        # Each takes its part of what is left, and what it does not want goes to the next.
+        others = [plan for other, plan in held.items() if other != name]
+        left = _left(problems[name], others)
+        own = {pool.name: pool.total for pool in sized_of(held[name]).pools}
+        part = {pool: own[pool] + (left[pool] - own[pool]) // (len(growing) - done) for pool in left}
+        grown = _plan_within(problems[name], part, alone[name])
+        held[name] = grown if grown and grown.n_ctx >= held[name].n_ctx else held[name]
+    # A search for context usually needs an encoder and a chat model by turns, so encoders keep their place.
+    encoders = [plan for plan in held.values() if plan.task != "generate"]
+    plans = dict(alone)
+    for name in servable:
+        if name not in held:
+            plans[name] = noted(_beside(problems[name], encoders, alone[name]) or alone[name], _TAKES_TURNS)
+        elif len(held) > 1:
+            is_smaller = held[name].memory.host.total < alone[name].memory.host.total and name in growing
+            others_named = ", ".join(other for other in held if other != name)
+            plans[name] = noted(held[name], _SHARED.format(others_named)) if is_smaller else held[name]
+    return plans
+
+
+def _beside(problem: Problem, others: Iterable[Plan], alone: Plan) -> Plan | None:
+    return _plan_within(problem, _left(problem, others), alone)
+
+
+def _left(problem: Problem, others: Iterable[Plan]) -> dict[str, int]:
+    used: Counter[str] = Counter()
+    processes = 0
+    for plan in others:
+        used.update({pool.name: pool.total for pool in sized_of(plan).pools})
+        used[HOST] -= plan.memory.processes
+        processes = max(processes, plan.memory.processes)
+    # Every plan counts our processes, but only one that uses a GPU counts its driver.
+    used[HOST] += max(processes - PROCESSES, 0)
+    return {name: budget - used[name] for name, budget in problem.budgets.items()}
+
+
+def _plan_within(problem: Problem, part: Mapping[str, int], alone: Plan) -> Plan | None:
+    """None if the model would be much the worse for having only this part of the budgets."""
+    plan = make_plan(problem.with_budgets(part))
+    if not plan.fits or has_unasked_kv_type(problem, sized_of(plan)) or plan.load_mode != alone.load_mode:
+        return None
+    if _speed(plan) < _LEAST_SPEED_SHARE * _speed(alone):
+        return None
+    host, *devices = (replace(pool, budget=problem.budgets[pool.name]) for pool in sized_of(plan).pools)
+    return replace(plan, memory=replace(plan.memory, host=host, devices=tuple(devices)))
+
+
+def _speed(plan: Plan) -> float:
+    return plan.predicted.decode_tokens_per_s or plan.predicted.prefill_tokens_per_s

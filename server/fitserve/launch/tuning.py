@@ -1,0 +1,113 @@
+"""What calibration may choose from, and the plan that results. Neither raises the planned memory."""
+
+from dataclasses import replace
+
+from fitserve.core.calibration import Attention, Calibration, Choices
+from fitserve.core.errors import ModelError
+from fitserve.core.plan import Plan
+from fitserve.launch.memory import Sized, measure, set_prompt_cache
+from fitserve.launch.planner import plan_of, sized_of
+from fitserve.launch.problem import Problem
+from fitserve.launch.reasons import is_pinned
+from fitserve.launch.shapes import PLAIN_TYPES
+from fitserve.launch.speed import predict
+
+_UBATCHES = (512, 256, 128)
+# Faster settings may take this much of the prompt cache.
+_TRADED_SHARE = 0.75
+
+
+def choices_for(problem: Problem, plan: Plan) -> Choices:
+    """Any value of one setting goes with any value of another."""
+    guess = Attention(plan.flash_attn, plan.type_k, plan.type_v)
+    attention = [
+        guess,
+        *(
+            each
+            for each in _attentions(problem, plan)
+            if each != guess and _within(problem, plan, plan.n_ubatch, each)
+        ),
+    ]
+    is_open = not (is_pinned(problem, "n_ubatch") or problem.model.reads_whole)
+    others = [
+        rows
+        for rows in _UBATCHES
+        if is_open
+        and rows != plan.n_ubatch
+        and plan.n_outputs_max <= rows <= (problem.options.batch_size or plan.n_ctx)
+    ]
+    ubatches = [
+        rows
+        for rows in others
+        if rows < plan.n_ubatch or all(_within(problem, plan, rows, each) for each in attention)
+    ]
+    uses_cpu = plan.n_gpu_layers < len(problem.model.layers) or plan.n_cpu_moe > 0
+    threads = problem.hardware.cores.others if uses_cpu else ()
+    fewer_or_more = () if problem.options.threads else threads
+    # Arithmetic binds a batch, so fewer threads never help it. llama-server's -t pins both counts.
+    more = (
+        ()
+        if problem.options.threads_batch
+        else tuple(count for count in fewer_or_more if count > plan.n_threads_batch)
+    )
+    return Choices(
+        (plan.n_threads, *fewer_or_more),
+        (plan.n_threads_batch, *more),
+        (plan.n_ubatch, *ubatches),
+        tuple(attention),
+    )
+
+
+def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan | None:
+    """None if today's plan has no room for what an earlier calibration chose."""
+    sized = _within(problem, plan, calibration.n_ubatch, calibration.attention)
+    if sized is None:
+        return None
+    settings = replace(
+        sized.settings, n_threads=calibration.n_threads, n_threads_batch=calibration.n_threads_batch
+    )
+    tuned = plan_of(problem, Sized(settings, sized.memory))
+    return replace(
+        tuned,
+        cost=calibration.cost,
+        predicted=predict(problem.model, settings, calibration.cost, calibrated=True),
+        reasons=plan.reasons | calibration.reasons,
+        notes=plan.notes,
+    )
+
+
+def _attentions(problem: Problem, plan: Plan) -> list[Attention]:
+    options = problem.options
+    # Without flash attention a device's buffer would grow, and it has no prompt cache to give up for that.
+    if plan.devices or not {plan.type_k, plan.type_v} <= set(PLAIN_TYPES):
+        return []
+    flash = (True, False) if options.flash_attn == "auto" and plan.flash_attn else (plan.flash_attn,)
+    # An encoder has no KV cache.
+    types = ("f16",) if problem.model.reads_whole else PLAIN_TYPES
+    found = (
+        Attention(on, options.cache_type_k or kind, options.cache_type_v or kind)
+        for kind in types
+        for on in flash
+    )
+    return list(dict.fromkeys(found))
+
+
+def _within(problem: Problem, plan: Plan, n_ubatch: int, attention: Attention) -> Sized | None:
+    planned = sized_of(plan)
+    if n_ubatch != plan.n_ubatch and (
+        problem.model.reads_whole or not plan.n_outputs_max <= n_ubatch <= plan.n_ctx
+    ):
+        return None
+    n_batch = plan.n_batch if n_ubatch == plan.n_ubatch else problem.options.batch_size or n_ubatch
+    try:
+        sized = measure(
+            problem, replace(planned.settings, n_batch=n_batch, n_ubatch=n_ubatch, **vars(attention))
+        )
+    except ModelError:
+        # Some architectures take only some types.
+        return None
+    if not is_pinned(problem, "prompt_cache"):
+        cache, room = plan.memory.host.prompt_cache, plan.memory.host.total - sized.memory.host.total
+        sized = set_prompt_cache(sized, max(min(cache, room), round(cache * (1 - _TRADED_SHARE))))
+    pairs = zip(sized.pools, planned.pools, strict=True)
+    return sized if all(new.total <= old.total for new, old in pairs) else None

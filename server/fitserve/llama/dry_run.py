@@ -1,0 +1,143 @@
+"""Sizes from llama.cpp itself: it builds the model and its context, and allocates neither."""
+
+import ctypes
+import re
+from collections import Counter
+from collections.abc import Iterator
+from ctypes import POINTER, c_char_p, c_size_t, c_void_p
+from dataclasses import replace
+from pathlib import Path
+
+from fitserve.core.model_info import HOST, Allocation, Buffers, ModelInfo
+from fitserve.core.plan import LlamaSettings
+from fitserve.core.sizes import MIB
+from fitserve.llama.context import Context
+from fitserve.llama.header import read_header, summarize
+from fitserve.llama.library import bind, native, transcript
+from fitserve.llama.model import Model
+from fitserve.llama.placement import find_devices
+
+# A C++ function that returns a std::map. The second symbol exists only in GNU's library, whose map we walk.
+_BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
+_GNU_MAP = "_ZSt18_Rb_tree_incrementPKSt18_Rb_tree_node_base"
+
+_CACHED_LAYER = re.compile(r"layer +(\d+): dev = ")
+_CACHE_SIZE = re.compile(r": size = +([\d.]+) MiB \( *\d+ cells")
+_COMPUTE_SIZE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
+
+
+class _Node(ctypes.Structure):
+    _fields_ = (
+        ("colour", ctypes.c_int),
+        ("parent", c_void_p),
+        ("left", c_void_p),
+        ("right", c_void_p),
+        ("buffer_type", c_void_p),
+        ("weights", c_size_t),
+        ("kv_cache", c_size_t),
+        ("compute", c_size_t),
+    )
+
+
+class _Map(ctypes.Structure):
+    _fields_ = (
+        ("ordering", c_void_p),
+        ("colour", ctypes.c_int),
+        ("root", c_void_p),
+        ("first", c_void_p),
+        ("last", c_void_p),
+        ("length", c_size_t),
+    )
+
+
+class DryRuns:
+    """Keeps the last model open: reading its vocabulary takes far longer than sizing a context."""
+
+    def __init__(self) -> None:
+        self._open: tuple[LlamaSettings, Model] | None = None
+
+    def describe(self, path: Path) -> ModelInfo:
+        table = read_header(path)
+        return summarize(table, self._model(LlamaSettings(path=str(path))))
+
+    def allocation(self, info: ModelInfo, settings: LlamaSettings) -> Allocation:
+        model = self._model(settings)
+        with transcript() as logged, Context(model, settings) as context:
+            reported = _reported(context, settings)
+        kv_by_layer = _kv_by_layer(logged.lines, len(info.layers))
+        if reported is None:
+            return Allocation(from_log(logged.lines, info, settings), kv_by_layer)
+        return Allocation(reported, kv_by_layer)
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+            self._open = None
+
+    def _model(self, settings: LlamaSettings) -> Model:
+        placed = LlamaSettings(path=settings.path, load_mode=settings.load_mode)
+        if settings.devices:
+            placed = replace(
+                placed,
+                rpc=settings.rpc,
+                devices=settings.devices,
+                n_gpu_layers=settings.n_gpu_layers,
+                n_cpu_moe=settings.n_cpu_moe,
+                tensor_split=settings.tensor_split,
+                split_mode=settings.split_mode,
+            )
+        if self._open is None or self._open[0] != placed:
+            self.close()
+            self._open = placed, Model(placed, dry_run=True)
+        return self._open[1]
+
+
+def _reported(context: Context, settings: LlamaSettings) -> dict[str, Buffers] | None:
+    if not (hasattr(native._lib, _BREAKDOWN) and hasattr(native._lib, _GNU_MAP)):
+        return None
+    names = dict(zip(find_devices(settings.devices, settings.rpc), settings.devices, strict=True))
+    pools: dict[str, Buffers] = {}
+    for node in _nodes(bind(_BREAKDOWN, _Map, c_void_p)(context.handle).root):
+        device = bind("ggml_backend_buft_get_device", c_void_p, c_void_p)(node.buffer_type)
+        # A GPU's pinned buffers belong to it, yet lie in RAM.
+        on_host = bind("ggml_backend_buft_is_host", ctypes.c_bool, c_void_p)(node.buffer_type)
+        name = HOST if on_host else names.get(device, HOST)
+        pools[name] = pools.get(name, Buffers()) + Buffers(node.weights, node.kv_cache, node.compute)
+    return pools
+
+
+def _nodes(address: int | None) -> Iterator[_Node]:
+    if address:
+        node = ctypes.cast(address, POINTER(_Node)).contents
+        yield node
+        yield from _nodes(node.left)
+        yield from _nodes(node.right)
+
+
+def _kv_by_layer(lines: list[str], layers: int) -> tuple[int, ...]:
+    """Each cache (full, windowed, recurrent) logs its layers and then its size."""
+    sizes, members = [0] * layers, []
+    for line in lines:
+        if match := _CACHED_LAYER.search(line):
+            members.append(int(match[1]))
+        elif match := _CACHE_SIZE.search(line):
+            for layer in members:
+                sizes[layer] += round(float(match[1]) * MIB / len(members))
+            members = []
+    return tuple(sizes)
+
+
+def from_log(lines: list[str], info: ModelInfo, settings: LlamaSettings) -> dict[str, Buffers]:
+    """For other C++ libraries: the header's tensor sizes, and the buffer sizes that llama.cpp logs."""
+    compute: Counter[str] = Counter()
+    handles = find_devices(settings.devices, settings.rpc)
+    names = {_buffer_name(handle): name for handle, name in zip(handles, settings.devices, strict=True)}
+    for match in filter(None, map(_COMPUTE_SIZE.search, lines)):
+        compute[names.get(match[1], HOST)] += round(float(match[2]) * MIB)
+    pools = info.apportion(settings, _kv_by_layer(lines, len(info.layers)))
+    return {name: replace(pool, compute=compute[name]) for name, pool in pools.items()}
+
+
+def _buffer_name(device: int) -> str:
+    buffer_type = bind("ggml_backend_dev_buffer_type", c_void_p, c_void_p)(device)
+    return str(bind("ggml_backend_buft_name", c_char_p, c_void_p)(buffer_type).decode())

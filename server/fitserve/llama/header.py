@@ -1,0 +1,124 @@
+"""What a GGUF's header says about its model. ggml reads it in milliseconds, where Python takes seconds."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from fitserve.core.errors import ModelError
+from fitserve.core.model_info import Layer, ModelInfo
+from fitserve.core.plan import Task
+from fitserve.core.sizes import size_text
+from fitserve.llama.gguf_file import StoredTensor, TensorTable, read_table
+from fitserve.llama.model import Model
+from fitserve.llama.placement import EXPERT_TENSORS
+from fitserve.llama.quantize import FILE_TYPES, type_name
+
+_BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
+_LOOKUP = re.compile(r"((per_layer_)?token_embd|position_embd|token_types)\.")
+_FIRST_SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
+_POOLED, _RANKED = (1, 2, 3), 4
+# For the few architectures that state none.
+_ASSUMED_CONTEXT = 2048
+
+_NOT_MODELS = {
+    "mmproj": "a multimodal projector (mmproj), not a language model. Give the model's own GGUF",
+    "adapter": "a LoRA adapter, not a model. Merge it into its base model and give the result",
+    "imatrix": "an importance matrix, not a model",
+}
+
+
+def read_header(path: Path) -> TensorTable:
+    """`path` is the file or its first shard. Raises `ModelError` for what is cut short or is no model."""
+    table = read_table(_shards(path))
+    kind = "mmproj" if table.architecture == "clip" else str(table.metadata.get("general.type"))
+    if kind in _NOT_MODELS:
+        raise ModelError(f"{path.name} is {_NOT_MODELS[kind]}.")
+    if not table.tensors:
+        raise ModelError(f"{path.name} holds no weights.")
+    for file, needed in {tensor.path: tensor.offset + tensor.size for tensor in table.tensors}.items():
+        if (size := file.stat().st_size) < needed:
+            raise ModelError(
+                f"{file.name} is truncated: it has {size:,} of its {needed:,} bytes ({size_text(needed)}). "
+                "Download it again."
+            )
+    return table
+
+
+def summarize(table: TensorTable, model: Model) -> ModelInfo:
+    """`model` is a dry run of the same file, so llama.cpp has accepted its metadata."""
+
+    def number(key: str, default: int = 0) -> int:
+        value: Any = table.metadata.get(f"{table.architecture}.{key}") or default
+        # Some have a value for each layer.
+        return int(max(value) if isinstance(value, list) else value)
+
+    task = _task(table, model)
+    width, heads = number("embedding_length"), number("attention.head_count")
+    key_size = number("attention.key_length", width // max(heads, 1))
+    return ModelInfo(
+        path=model.path,
+        architecture=model.architecture,
+        task=task,
+        precision=_precision(table),
+        size=sum(tensor.size for tensor in table.tensors),
+        parameters=sum(tensor.rows * tensor.row_length for tensor in table.tensors),
+        trained_context=number("context_length", _ASSUMED_CONTEXT),
+        width=width,
+        attention_width=heads * (key_size + number("attention.value_length", key_size)),
+        vocabulary=model.vocabulary_size,
+        merges=len(table.metadata.get("tokenizer.ggml.merges", ())),
+        layers=_layers(
+            table, number("block_count"), has_logits=task == "generate" or not model.reads_both_ways
+        ),
+        lookup_size=sum(tensor.size for tensor in table.tensors if _LOOKUP.match(tensor.name)),
+        largest_tensor=max(tensor.size for tensor in table.tensors),
+        experts=number("expert_count"),
+        experts_used=number("expert_used_count"),
+        keeps_every_token=model.keeps_every_token,
+        has_encoder=model.has_encoder,
+    )
+
+
+def _shards(first: Path) -> list[Path]:
+    match = _FIRST_SHARD.search(first.name)
+    if match is None:
+        return [first]
+    stem, count = first.name[: match.start()], match[1]
+    return [first.with_name(f"{stem}-{index + 1:05}-of-{count}.gguf") for index in range(int(count))]
+
+
+def _task(table: TensorTable, model: Model) -> Task:
+    pooling = table.metadata.get(f"{table.architecture}.pooling_type")
+    if pooling in _POOLED:
+        return "embed"
+    names = [tensor.name for tensor in table.tensors]
+    # Older rerankers state no pooling, and show only by their scoring head.
+    if pooling == _RANKED or any(name.startswith("cls.") for name in names):
+        return "rerank"
+    has_decoder = any(name.startswith("dec.") for name in names) and table.architecture != "t5encoder"
+    return "embed" if model.reads_both_ways and not has_decoder else "generate"
+
+
+def _precision(table: TensorTable) -> str:
+    sizes: Counter[int] = Counter()
+    for tensor in table.tensors:
+        sizes[tensor.type] += tensor.size
+    stated = (name for name, number in FILE_TYPES.items() if number == table.file_type)
+    return next(stated, type_name(sizes.most_common(1)[0][0])).upper()
+
+
+def _layers(table: TensorTable, blocks: int, *, has_logits: bool) -> tuple[Layer, ...]:
+    layers = tuple(Layer() for _ in range(blocks + 1))
+
+    def add(tensor: StoredTensor, layer: Layer) -> None:
+        part = layer.experts if re.search(EXPERT_TENSORS, tensor.name) else layer.dense
+        part.add(type_name(tensor.type), tensor.size, tensor.rows * tensor.row_length)
+
+    is_tied = has_logits and all(tensor.name != "output.weight" for tensor in table.tensors)
+    for tensor in table.tensors:
+        if block := _BLOCK.match(tensor.name):
+            add(tensor, layers[min(int(block[1]), blocks - 1)])
+        elif not _LOOKUP.match(tensor.name) or (is_tied and tensor.name == "token_embd.weight"):
+            add(tensor, layers[-1])
+    return layers

@@ -1,0 +1,145 @@
+"""What the probe is asked to do."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import chain, dropwhile, tee
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+from fitserve.core.errors import DoesNotFit
+from fitserve.core.options import MachineOptions, ModelOptions
+from fitserve.core.plan import Plan, PrecisionOption
+from fitserve.launch.planner import noted
+from fitserve.launch.replanning import changes, smaller_than
+from fitserve.launch.search import largest_context
+from fitserve.launch.survey import Survey
+from fitserve.launch.timing import recalled, timed
+from fitserve.launch.together import plan_together
+from fitserve.models import Candidate, open_source
+from fitserve.prepare.probe import Reporter
+from fitserve.prepare.subject import Subject, Subjects
+
+_Models = Mapping[str, ModelOptions]
+
+
+def on_paper(models: _Models, machine: MachineOptions, report: Reporter) -> dict[str, Plan]:
+    with _Job(machine, report, may_imagine=True) as job:
+        return job.plan(job.choose(models))
+
+
+def for_serving(models: _Models, machine: MachineOptions, report: Reporter) -> dict[str, Plan]:
+    with _Job(machine, report, may_imagine=False) as job:
+        return _fitting(job.plan(job.build(job.choose(models)), may_calibrate=True))
+
+
+def again(
+    models: _Models,
+    machine: MachineOptions,
+    previous: Mapping[str, Plan],
+    failed: str | None,
+    report: Reporter,
+) -> dict[str, Plan]:
+    """Clients are waiting, so nothing is calibrated, and no better precision is built."""
+    with _Job(machine, report, may_imagine=False) as job:
+        subjects = job.build(job.choose(models, prefer_built=True))
+        if failed is not None:
+            smaller = smaller_than(subjects[failed].problem, previous[failed])
+            subjects[failed] = replace(subjects[failed], problem=smaller)
+        plans = _fitting(job.plan(subjects))
+    return {
+        name: noted(plan, *changes(previous[name], plan, failed=name == failed))
+        for name, plan in plans.items()
+    }
+
+
+def each_precision(options: ModelOptions, machine: MachineOptions, report: Reporter) -> list[PrecisionOption]:
+    with _Job(machine, report, may_imagine=True) as job:
+        source = open_source(options)
+        candidates, rows = list(source.alternatives()), []
+        for done, candidate in enumerate(candidates):
+            report.progress("Comparing precisions", done / len(candidates))
+            report.doing(f"reading {options.model} as {candidate.precision}")
+            subject = job.subjects.of(options, source, candidate)
+            longest = largest_context(subject.problem, subject.problem.model.trained_context)
+            plan = job.plan({options.model: subject})[options.model]
+            rows.append(PrecisionOption(candidate.precision, candidate.size, longest, plan))
+        report.progress("Comparing precisions", 1.0)
+    return rows
+
+
+def _fitting(plans: dict[str, Plan]) -> dict[str, Plan]:
+    for plan in plans.values():
+        if plan.refusal:
+            raise DoesNotFit(plan.refusal)
+    return plans
+
+
+class _Job:
+    def __init__(self, machine: MachineOptions, report: Reporter, *, may_imagine: bool) -> None:
+        report.doing("measuring the machine")
+        self._machine, self._report = machine, report
+        self._survey = Survey(machine, may_imagine=may_imagine)
+        self._scratch = ExitStack()
+        self.subjects = Subjects(
+            self._survey, lambda: Path(self._scratch.enter_context(TemporaryDirectory()))
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.close()
+
+    def choose(self, models: _Models, *, prefer_built: bool = False) -> dict[str, Subject]:
+        """Each model's precision."""
+        subjects = {}
+        for name, options in models.items():
+            self._report.doing(f"reading {options.model}, which may be damaged")
+            source = open_source(options)
+            candidates = source.candidates(self.subjects.target(options))
+            if prefer_built:
+                candidates = _from_first_built(candidates)
+            subjects[name] = self.subjects.best(options, source, candidates)
+        return subjects
+
+    def build(self, subjects: dict[str, Subject]) -> dict[str, Subject]:
+        """Download and convert, but only once every model is known to fit."""
+        missing = {name: subject for name, subject in subjects.items() if subject.candidate.path is None}
+        if missing:
+            _fitting(self.plan(subjects))
+        built = dict(subjects)
+        for name, subject in missing.items():
+            options = subject.problem.options
+            self._report.doing(f"converting {options.model}")
+            path = subject.source.build(subject.candidate, self._survey.cores.threads, self._report.progress)
+            built[name] = self.subjects.of(options, subject.source, replace(subject.candidate, path=path))
+        return built
+
+    def plan(self, subjects: dict[str, Subject], *, may_calibrate: bool = False) -> dict[str, Plan]:
+        self._report.doing(
+            "sizing " + ", ".join(subject.problem.options.model for subject in subjects.values())
+        )
+        plans = plan_together({name: subject.problem for name, subject in subjects.items()})
+        for name, subject in subjects.items():
+            if plans[name].fits and self._machine.calibrate:
+                plans[name] = self._calibrated(name, subject, plans[name], may_calibrate)
+            plans[name] = subject.finished(plans[name])
+            subject.sizer.release()
+        return plans
+
+    def _calibrated(self, name: str, subject: Subject, plan: Plan, may_calibrate: bool) -> Plan:
+        known = (self._survey.store, subject.sizer, subject.problem, plan)
+        if (tuned := recalled(*known)) or not may_calibrate:
+            return tuned or plan
+        self._report.doing(f"calibrating {plan.model}; --no-calibrate skips that")
+        return timed(*known, partial(self._report.progress, f"Calibrating {name}"))
+
+
+def _from_first_built(candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+    ahead, whole = tee(candidates)
+    built = dropwhile(lambda candidate: candidate.path is None, ahead)
+    first = next(built, None)
+    return chain([first], built) if first else whole

@@ -1,0 +1,115 @@
+"""The probe: a short-lived process for native and heavy work, which a bad file can abort without harm."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any, NoReturn
+
+from fitserve.core.errors import FitserveError, ModelError
+
+# A task's label ("Calibrating chat") and how much of it is done, from 0 to 1.
+Progress = Callable[[str, float], None]
+
+# For a conversion to remove its half-written file.
+_UNWIND_SECONDS = 2.0
+# -P keeps a file in the working directory from standing in for a library.
+_COMMAND = (sys.executable, "-P", "-c", "from fitserve.prepare.probe import main; main()")
+
+
+class Reporter:
+    """The probe's side of the pipe."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+
+    def progress(self, label: str, done: float) -> None:
+        self.send("progress", label, done)
+
+    def doing(self, activity: str) -> None:
+        """Ends the sentence "llama.cpp crashed while", should it come to that."""
+        self.send("doing", activity)
+
+    def send(self, *message: object) -> None:
+        with self._lock, suppress(OSError):
+            self._stream.write(pickle.dumps(message))
+            self._stream.flush()
+
+
+def in_probe(job: str, arguments: tuple[object, ...], progress: Progress | None) -> Any:
+    """Run a function of `prepare.jobs`. Returns once the probe has ended, and so freed all that it held."""
+    # numpy's idle BLAS threads would spin on the cores that are being timed.
+    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+    probe = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    assert probe.stdin is not None and probe.stdout is not None
+    activity = "starting"
+    try:
+        with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
+            probe.stdin.write(pickle.dumps((job, arguments)))
+            probe.stdin.flush()
+            while True:
+                match pickle.load(probe.stdout):
+                    case ("progress", label, done) if progress:
+                        progress(label, done)
+                    case ("doing", now):
+                        activity = now
+                    case ("result", result):
+                        return result
+                    case ("error", error):
+                        raise error
+        raise ModelError(_cause_of_death(probe.wait(), activity))
+    finally:
+        with suppress(OSError):
+            probe.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            probe.wait(_UNWIND_SECONDS + 1)
+        probe.kill()
+        probe.wait()
+        probe.stdout.close()
+
+
+def _cause_of_death(status: int, activity: str) -> str:
+    name = next((each.name for each in signal.Signals if each == -status), f"status {status}")
+    if name == "SIGKILL":
+        return f"The probe was killed while {activity}, as happens when the system runs out of memory."
+    if name == "SIGILL":
+        return "This build of llama.cpp uses instructions that this CPU lacks. Build it on this machine."
+    return f"llama.cpp crashed ({name}) while {activity}."
+
+
+def main() -> NoReturn:
+    # Ctrl-C reaches the launcher too, which then closes our stdin.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    # Native code may print, and must not do so into the pipe.
+    reporter = Reporter(os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)
+    try:
+        job, arguments = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+        from fitserve.prepare import jobs
+
+        reporter.send("result", getattr(jobs, job)(*arguments, reporter))
+    except FitserveError as error:
+        reporter.send("error", error)
+    except Exception:
+        reporter.send("error", RuntimeError(f"The probe failed:\n{traceback.format_exc()}"))
+    finally:
+        sys.stderr.flush()
+        # Taking the interpreter apart would only keep the launcher waiting.
+        os._exit(0)
+
+
+def _end_with_the_launcher() -> None:
+    os.read(0, 1)
+    signal.raise_signal(signal.SIGTERM)
+    # Python sees the signal only between native calls.
+    time.sleep(_UNWIND_SECONDS)
+    os._exit(1)

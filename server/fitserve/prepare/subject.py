@@ -1,0 +1,81 @@
+"""One model at one precision, ready to be planned."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fitserve.core.errors import ModelError
+from fitserve.core.options import ModelOptions
+from fitserve.core.plan import Plan
+from fitserve.launch.planner import make_plan, sized_of
+from fitserve.launch.problem import Problem
+from fitserve.launch.reasons import has_unasked_kv_type
+from fitserve.launch.refusal import refusal_for
+from fitserve.launch.sizer import Sizer
+from fitserve.launch.survey import Survey
+from fitserve.models import Candidate, Source, Target
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: Source
+    candidate: Candidate
+    sizer: Sizer
+    problem: Problem
+
+    def finished(self, plan: Plan) -> Plan:
+        """With what only the source knows: why this precision, and which others there are."""
+        plan = replace(plan, reasons={"precision": self.candidate.reason} | plan.reasons)
+        if plan.fits:
+            return plan
+        return replace(plan, refusal=refusal_for(self.problem, sized_of(plan), self._smaller_precisions()))
+
+    def _smaller_precisions(self) -> Iterator[tuple[str, int]]:
+        # The refusal stands even if the hub cannot be asked.
+        with suppress(ModelError):
+            yield from ((each.precision, each.size) for each in self.source.alternatives())
+
+
+class Subjects:
+    def __init__(self, survey: Survey, new_folder: Callable[[], Path]) -> None:
+        """`new_folder` makes a temporary one, for the header of a model that is not built yet."""
+        self._survey, self._new_folder = survey, new_folder
+
+    def target(self, options: ModelOptions) -> Target:
+        budgets = self._survey.budgets
+        memory = budgets.ram + sum(device.free for device in budgets.devices if device.kind != "shared")
+        uses_gpu = options.gpu_layers != 0 and any(device.kind != "worker" for device in budgets.devices)
+        return Target(uses_gpu, self._survey.has_bf16, None if options.page_from_disk else memory)
+
+    def best(self, options: ModelOptions, source: Source, candidates: Iterable[Candidate]) -> Subject:
+        """The first that fits without a last resort, or else the smallest."""
+        for candidate in candidates:
+            subject = self.of(options, source, candidate)
+            plan = make_plan(subject.problem)
+            if (
+                plan.fits
+                and plan.load_mode == "none"
+                and not has_unasked_kv_type(subject.problem, sized_of(plan))
+            ):
+                break
+        return subject
+
+    def of(self, options: ModelOptions, source: Source, candidate: Candidate) -> Subject:
+        path = candidate.path
+        origin = (
+            (str(path.resolve()), path.stat().st_mtime_ns) if path else (options.model, options.tokenizer)
+        )
+        devices = [(each.name, each.description, each.total) for each in self._survey.budgets.devices]
+        sizer = Sizer(
+            self._survey.store,
+            (origin, candidate.precision, candidate.size),
+            lambda: path or source.header(candidate, self._new_folder()),
+            devices,
+        )
+        model = replace(sizer.model, path=str(path or ""))
+        if options.pooling and model.task == "generate" and not model.has_encoder:
+            # Asking for a pooling is how a chat model is made to embed.
+            model = replace(model, task="embed")
+        hardware = self._survey.hardware(model.tensor_types, options.threads)
+        return Subject(source, candidate, sizer, Problem(model, hardware, options, sizer.dry_run))
