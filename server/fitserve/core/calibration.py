@@ -32,3 +32,5 @@ class Calibration:
     cost: StepCost
     # By the plan's setting name, for each setting that had a choice.
     reasons: dict[str, str]
+    # Other programs took the cores meanwhile, so the guesses stand and the cost is too high.
+    disturbed: bool = False

@@ -9,7 +9,7 @@ def check_tokens(tokens: Collection[int], vocabulary_size: int, param: str) -> N
     for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < vocabulary_size:
             raise RequestError(
-                f"`{param}` holds the token id {token}, but this model's ids run from 0 to {vocabulary_size - 1}.",
+                f"`{param}` holds the token id {token}; this model's run from 0 to {vocabulary_size - 1}.",
                 param,
             )
 

@@ -1,0 +1,111 @@
+"""Timing batches of a chosen shape on a real model."""
+
+import ctypes
+import random
+import time
+from dataclasses import replace
+from typing import Self
+
+from fitserve.core.plan import LlamaSettings
+from fitserve.llama.context import Context
+from fitserve.llama.library import native
+from fitserve.llama.model import Model
+
+# A small pool is quick to make and to fill, and attention's time grows in line with its size.
+POOL_CELLS = 4096
+DEEP_CELLS = 1024
+_SEED_ROWS = 4
+# What an encoder's passages are taken to be like: a sentence or two.
+_PASSAGE_TOKENS = 32
+_DEEP, _SCRATCH = 0, 1
+
+
+class Stopwatch:
+    """Each method computes one batch and returns its seconds."""
+
+    def __init__(self, model: Model, settings: LlamaSettings) -> None:
+        if settings.task == "generate" and not model.has_encoder:
+            settings = replace(
+                settings,
+                n_ctx=min(settings.n_ctx, max(POOL_CELLS, 2 * settings.n_ubatch)),
+                n_seq_max=2,
+            )
+        self._context = Context(model, replace(settings, n_batch=settings.n_ubatch))
+        self._model = model
+        # Varied tokens, so that a mixture of experts reads as many experts as it does in use.
+        self._random = random.Random(0)
+        self.cells = self._context.n_ctx
+        self.most_rows = self._context.n_ubatch
+        self.most_outputs = self._context.n_outputs_max
+        self.set_threads = self._context.set_threads
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._context.close()
+
+    def fresh(self, rows: int, outputs: int) -> float:
+        """A run at the start of a sequence, in an empty pool."""
+        context = self._context
+        context.clear()
+        if self._model.has_encoder and not context.encodings:
+            self.passages(min(_PASSAGE_TOKENS, self.most_rows))
+        return self._run(_DEEP, 0, rows, outputs)
+
+    def passages(self, rows: int) -> float:
+        context, batch = self._context, self._context.batch
+        length = max(_PASSAGE_TOKENS, -(-rows // context.n_seq_max))
+        context.clear()
+        batch.clear()
+        for sequence, start in enumerate(range(0, rows, length)):
+            tokens = self._tokens(min(length, rows - start))
+            batch.add(sequence, 0, tokens, len(tokens))
+        started = time.perf_counter()
+        (context.encode if self._model.has_encoder else context.decode)()
+        return time.perf_counter() - started
+
+    def fill(self, cells: int) -> int:
+        """Give one sequence up to this many cells, and return how many it has.
+
+        They are copies of a few real ones. Attention cannot tell, and computing them would take minutes.
+        """
+        context = self._context
+        self.fresh(min(_SEED_ROWS, self.most_rows), 0)
+        filled = min(_SEED_ROWS, self.most_rows)
+        most = min(cells, self._model.window or cells, self.cells // 2)
+        while 2 * filled <= most:
+            size = native.llama_state_seq_get_size(context.handle, _DEEP)
+            state = (ctypes.c_uint8 * size)()
+            native.llama_state_seq_get_data(context.handle, state, size, _DEEP)
+            if not native.llama_state_seq_set_data(context.handle, state, size, _SCRATCH):
+                break
+            native.llama_memory_seq_cp(context.memory, _SCRATCH, _DEEP, -1, -1)
+            native.llama_memory_seq_rm(context.memory, _SCRATCH, -1, -1)
+            filled *= 2
+        return filled
+
+    def deep(self, rows: int, outputs: int) -> float:
+        """A run that continues the filled sequence."""
+        memory = self._context.memory
+        start = native.llama_memory_seq_pos_max(memory, _DEEP) + 1
+        seconds = self._run(_DEEP, start, rows, outputs)
+        # A recurrent state refuses, and simply grows a little deeper.
+        native.llama_memory_seq_rm(memory, _DEEP, start, -1)
+        return seconds
+
+    def beside(self) -> float:
+        """One token of a new sequence, with the filled one lying in the pool as a cached prefix does."""
+        seconds = self._run(_SCRATCH, 0, 1, 1)
+        native.llama_memory_seq_rm(self._context.memory, _SCRATCH, -1, -1)
+        return seconds
+
+    def _run(self, sequence: int, start: int, rows: int, outputs: int) -> float:
+        self._context.batch.clear()
+        self._context.batch.add(sequence, start, self._tokens(rows), outputs)
+        started = time.perf_counter()
+        self._context.decode()
+        return time.perf_counter() - started
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self._model.vocabulary_size), k=count)

@@ -1,0 +1,148 @@
+"""Reuse, batching, pausing and drafts must not change what a model computes, whatever its memory is like."""
+
+import asyncio
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from fitserve.core.generation import Request, Sampling
+from fitserve.llama.context import Context
+from fitserve.llama.model import Model
+from tests.support.engine import generate, hosted, plan_for
+from tests.support.generated_models import tiny_model
+
+KINDS = ["dense", "moe", "latent", "sliding", "recurrent", "hybrid"]
+# In logprobs, by whether flash attention is on: it sums in float16.
+TOLERANCE = {False: 1e-3, True: 5e-2}
+EXACT = {"type_k": "f32", "type_v": "f32", "n_batch": 64, "n_ubatch": 64}
+RAM = 2**26
+
+
+class Subject(NamedTuple):
+    path: Path
+    flash_attn: bool = False
+
+
+@pytest.fixture(scope="module", params=[*KINDS, "dense+flash", "sliding+flash", "hybrid+flash"])
+def subject(request, tmp_path_factory):
+    kind, _, flash = request.param.partition("+")
+    return Subject(tiny_model(tmp_path_factory.mktemp("models"), kind), bool(flash))
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def ask(prompt, max_tokens=6, temperature=0.0, **more):
+    sampling = Sampling(temperature=temperature, ignore_eos=True, seed=len(prompt))
+    return Request(prompt, max_tokens, sampling, top_logprobs=3, **more)
+
+
+def cold_logprobs(context, tokens):
+    """Every position's logprobs from one plain pass, which shares no code with the scheduler."""
+    context.clear()
+    context.batch.clear()
+    context.batch.add(0, 0, tokens, len(tokens))
+    context.decode()
+    logits = context.logits(len(tokens)).astype(np.float64)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def assert_as_cold(subject, context, request, reply):
+    assert (reply.finish, len(reply.tokens), len(reply.logprobs)) == ("length", *[request.max_tokens] * 2)
+    cold = cold_logprobs(context, [*request.prompt, *reply.tokens])
+    first = 0 if request.prompt_logprobs else len(request.prompt) - 1
+    for row, entry in zip(cold[first:-1], reply.prompt_logprobs + reply.logprobs, strict=True):
+        for token, logprob in ((entry.token, entry.logprob), *entry.top):
+            assert logprob == pytest.approx(row[token], abs=TOLERANCE[subject.flash_attn])
+
+
+def run(subject, rounds, **settings):
+    """Each round is a list of requests that arrive together, or makes one from the replies so far."""
+
+    async def scenario():
+        done = []
+        async with hosted(subject.path, flash_attn=subject.flash_attn, **EXACT | settings) as model:
+            for each in rounds:
+                requests = each([reply for _, reply in done]) if callable(each) else each
+                done += zip(requests, await generate(model, *requests), strict=True)
+            return done, model.stats()
+
+    done, stats = asyncio.run(scenario())
+    plain = plan_for(subject.path, flash_attn=False, type_k="f32", type_v="f32", n_outputs_max=512)
+    with Model(plain) as model, Context(model, plain) as context:
+        for request, reply in done:
+            assert_as_cold(subject, context, request, reply)
+    return [reply for _, reply in done], stats
+
+
+def test_a_burst_computes_its_shared_start_once(subject):
+    burst = [ask(text(0, 100) + [first] + text(first, 5 + first)) for first in range(4)]
+    replies, _ = run(subject, [burst], cache_bytes=RAM)
+    assert [reply.cached_tokens for reply in replies] == [0, 100, 100, 100]
+
+
+def test_the_next_turn_reuses_the_last(subject):
+    first = text(1, 90)
+    replies, _ = run(subject, [[ask(first)], lambda past: [ask(first + past[0].tokens + text(2, 20))]])
+    assert replies[1].cached_tokens == 90 + 5
+
+
+def test_a_turn_that_drops_the_last_ones_thinking_is_reused_up_to_the_user_turn(subject):
+    history = text(3, 80)
+    turns = [[ask([*history, 1, 2, 3], 50, stable_prefix=80)], [ask([*history, 9, *text(4, 20)])]]
+    replies, _ = run(subject, turns, cache_bytes=RAM)
+    assert replies[1].cached_tokens == 80
+
+
+def test_a_prefix_that_cannot_be_rewound_to_is_computed_again(subject):
+    # No RAM, so no checkpoints. What matters is that the answers are right.
+    run(subject, [[ask(text(5, 150))], [ask(text(5, 150)[:70] + text(6, 10))], [ask(text(5, 150))]])
+
+
+def test_paused_requests_resume(subject):
+    crowd = [ask(text(seed, 30), 50, temperature=1.0) for seed in range(4)]
+    for cache_bytes in (0, RAM):
+        _, stats = run(subject, [crowd], n_ctx=256, cache_bytes=cache_bytes)
+        assert stats.pauses
+
+
+def test_ten_chats_take_turns_on_a_pool_that_holds_two(subject):
+    chats = [[chat, *text(chat, 99)] for chat in range(10)]
+    openings = [[ask(chat)] for chat in chats]
+    returns = [lambda past, at=at: [ask(chats[at] + past[at].tokens + text(at, 8))] for at in range(10)]
+    replies, _ = run(subject, openings + returns, n_ctx=256, cache_bytes=RAM)
+    assert [reply.cached_tokens for reply in replies[10:]] == [105] * 10
+
+
+def test_nothing_crosses_over_from_finished_chats(subject):
+    finished = [[ask([chat, *text(chat, 30)], 2)] for chat in range(20)]
+    replies, _ = run(
+        subject, [*finished, [ask([100 + chat, *text(chat, 30)]) for chat in range(6)]], cache_bytes=RAM
+    )
+    assert not any(reply.cached_tokens for reply in replies)
+
+
+def test_prompt_logprobs_are_right_when_the_prompt_is_cached(subject):
+    prompt = text(7, 100)
+    run(subject, [[ask(prompt)], [ask(prompt, 2, prompt_logprobs=True), ask(prompt, 3)]], cache_bytes=RAM)
+
+
+@pytest.mark.parametrize("kind", ["dense", "sliding"])
+@pytest.mark.parametrize("temperature", [0.0, 0.9])
+def test_drafts_change_no_token(kind, temperature, tmp_path):
+    subject = Subject(tiny_model(tmp_path, kind))
+    # With few tokens to choose from the text repeats often, but never for long.
+    bias = dict.fromkeys(range(3), 50.0)
+    requests = [
+        Request(text(seed, 40), 80, Sampling(temperature, logit_bias=bias, seed=seed), top_logprobs=1)
+        for seed in range(2)
+    ]
+    drafted, stats = run(subject, [requests[:1], requests])
+    plain, plain_stats = run(subject, [requests[:1], requests], options={"speculate": False})
+    assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
+    assert plain_stats.drafted_tokens == 0
+    assert [reply.tokens for reply in drafted] == [reply.tokens for reply in plain]

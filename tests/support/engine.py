@@ -1,0 +1,66 @@
+"""The real engine on a real GGUF, without a server or the planner."""
+
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from fitserve.core.cost import StepCost
+from fitserve.core.options import ModelOptions
+from fitserve.core.plan import Memory, MemoryUse, Plan, Prediction
+from fitserve.engine.hosting import host
+from fitserve.engine.thread import EngineThread
+from fitserve.llama.loading import load
+
+# Rows are cheap next to a step, so the scheduler batches and drafts wherever it can.
+EAGER_COST = StepCost(((1, 0.01), (512, 0.02)))
+
+
+def plan_for(path, cache_bytes=0, **settings):
+    settings = {"n_ctx": 512, "n_parallel": 4, "n_seq_max": 4, "n_outputs_max": 32} | settings
+    return Plan(
+        path=str(path),
+        fits=True,
+        context_length=settings["n_ctx"],
+        memory=Memory(MemoryUse(prompt_cache=cache_bytes)),
+        predicted=Prediction(None, 0),
+        cost=EAGER_COST,
+        **settings,
+    )
+
+
+@asynccontextmanager
+async def hosted(path, options=None, **settings):
+    plan = plan_for(path, **settings)
+    engine = EngineThread()
+    try:
+        model = await host(engine, "model", load(plan), plan, ModelOptions(model=str(path), **options or {}))
+        try:
+            yield model
+        finally:
+            await model.unload()
+    finally:
+        engine.stop()
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    cached_tokens: int = 0
+    finish: str | None = None
+    error: Exception | None = None
+
+    def add(self, output):
+        assert self.finish is None, "an output after the final one"
+        self.tokens += output.tokens
+        self.logprobs += output.logprobs
+        self.prompt_logprobs += output.prompt_logprobs
+        self.cached_tokens += output.cached_tokens
+        self.finish, self.error = output.finish, output.error
+
+
+async def generate(model, *requests):
+    replies = [Reply() for _ in requests]
+    async for output in model.model.generator.submit(requests):
+        replies[output.index].add(output)
+    return replies
