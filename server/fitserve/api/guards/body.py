@@ -1,13 +1,16 @@
 """Bounds the memory that request bodies take, each alone and all together."""
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fitserve.api.guards.access import Refuse, route_path
+from fitserve.api.guards.early import answer_early
 from fitserve.api.guards.json_size import excess
 
 _LEAST_SHARED_BYTES = 64 * 2**20
+# Bodies up to this size pass however busy the server is, so that a few uploads cannot lock chats out.
+_SMALL_BYTES = 256 * 2**10
 
 
 class BodyGuard:
@@ -21,42 +24,43 @@ class BodyGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, path = Request(scope, receive), route_path(scope)
-        declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared) > self._max_bytes:
-            return await self._too_large(path)(scope, receive, send)
+        path = route_path(scope)
+        declared = Headers(scope=scope).get("content-length", "")
+        refusal = self._refusal(path, int(declared) if declared.isdecimal() else 0)
         chunks: list[bytes] = []
-        size = 0
+        size, unread = 0, True
         try:
-            async for chunk in request.stream():
-                size += len(chunk)
-                self._free_bytes -= len(chunk)
-                if size > self._max_bytes:
-                    return await self._too_large(path)(scope, receive, send)
-                if chunk and self._free_bytes < 0:
-                    return await self._busy(path)(scope, receive, send)
-                chunks.append(chunk)
-            body = b"".join(chunks)
+            while unread and refusal is None:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return
+                chunks.append(message.get("body", b""))
+                unread = message.get("more_body", False)
+                size += len(chunks[-1])
+                self._free_bytes -= len(chunks[-1])
+                refusal = self._refusal(path, size)
+            body = b"".join(chunks) if refusal is None else b""
             chunks.clear()
             if problem := excess(body):
-                return await self._refuse(path, 400, problem, "request_too_complex")(scope, receive, send)
-            await self._app(scope, _replay(body, receive), send)
-        except ClientDisconnect:
-            pass
+                refusal = self._refuse(path, 400, problem, "request_too_complex")
+            if refusal is None:
+                return await self._app(scope, _replay(body, receive), send)
         finally:
             self._free_bytes += size
+        await (answer_early(refusal, receive, send) if unread else refusal(scope, receive, send))
 
-    def _too_large(self, path: str) -> Response:
-        message = (
-            f"The request body is larger than {self._max_bytes:,} bytes. "
-            "Split the request, or serve with a larger --max-body-size."
-        )
-        return self._refuse(path, 413, message, "request_too_large")
-
-    def _busy(self, path: str) -> Response:
-        response = self._refuse(path, 429, "Too many large requests are in progress. Retry.", "server_busy")
-        response.headers["Retry-After"] = "1"
-        return response
+    def _refusal(self, path: str, size: int) -> Response | None:
+        if size > self._max_bytes:
+            message = (
+                f"The request body is larger than {self._max_bytes:,} bytes. "
+                "Split the request, or serve with a larger --max-body-size."
+            )
+            return self._refuse(path, 413, message, "request_too_large")
+        if size > _SMALL_BYTES and self._free_bytes < 0:
+            busy = self._refuse(path, 429, "Too many large requests are in progress. Retry.", "server_busy")
+            busy.headers["Retry-After"] = "1"
+            return busy
+        return None
 
 
 def _replay(body: bytes, receive: Receive) -> Receive:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fitserve.api.guards.access import Refuse, route_path
+from fitserve.api.guards.early import answer_early
 
 _HOW = "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
 
@@ -26,7 +27,7 @@ class KeyGuard:
         problem = "The API key is not one of this server's." if offered else "This server needs an API key."
         response = self._refuse(path, 401, f"{problem} {_HOW}", "invalid_api_key")
         response.headers["WWW-Authenticate"] = "Bearer"
-        await response(scope, receive, send)
+        await answer_early(response, receive, send)
 
 
 def _is_public(path: str) -> bool:

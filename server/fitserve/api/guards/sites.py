@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fitserve.api.guards.access import Access, Refuse, route_path
+from fitserve.api.guards.early import answer_early
 
 # Public DNS holds no name that ends so, and none without a dot, so no site can rebind one.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")
@@ -35,9 +36,7 @@ class SiteGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        await self._choose(route_path(scope), Headers(scope=scope))(scope, receive, send)
-
-    def _choose(self, path: str, headers: Headers) -> ASGIApp:
+        path, headers = route_path(scope), Headers(scope=scope)
         origin = headers.get("origin")
         if not self._any_host and not self._host_allowed(host := _host_name(headers.get("host", ""))):
             code = "host_not_allowed"
@@ -46,13 +45,15 @@ class SiteGuard:
                 "Name it with --allow-host, or start the server with --api-key."
             )
         elif origin is None:
-            return self._app
+            return await self._app(scope, receive, send)
         elif self._origin_allowed(_canonical_origin(origin), headers):
-            return self._app_with_cors
+            return await self._app_with_cors(scope, receive, send)
         else:
             code = "origin_not_allowed"
             message = f"Pages from {origin[:200]!r} may not call this server. Name it with --allow-origin."
-        return self._app if path == "/health" else self._refuse(path, 403, message, code)
+        if path == "/health":
+            return await self._app(scope, receive, send)
+        await answer_early(self._refuse(path, 403, message, code), receive, send)
 
     def _host_allowed(self, host: str) -> bool:
         return host in self._hosts or "." not in host or host.endswith(_PRIVATE_SUFFIXES) or _is_address(host)

@@ -30,8 +30,8 @@ class Observer:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         meter = Meter(self._instruments)
-        # What the client gets if the application raises.
-        status = 500
+        # 0 until the reply starts.
+        status = 0
         replied = False
 
         # Not a coroutine of its own, since it runs for every token.
@@ -45,7 +45,7 @@ class Observer:
         async def watch_receive() -> Message:
             nonlocal status
             message = await receive()
-            if message["type"] == "http.disconnect" and not replied:
+            if message["type"] == "http.disconnect" and not replied and status < 400:
                 status = HUNG_UP
             return message
 
@@ -54,7 +54,8 @@ class Observer:
             await self._app(scope, watch_receive, watch_send)
         finally:
             CURRENT.reset(token)
-            self._record(scope, status, meter)
+            # The client of an application that raised gets a 500.
+            self._record(scope, status or 500, meter)
 
     def _record(self, scope: Scope, status: int, meter: Meter) -> None:
         seconds = perf_counter() - meter.arrived
