@@ -29,6 +29,9 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {
     503: "overloaded_error",
 }
 
+# For the requests that the server cancels when its grace period is over.
+STOPPED = "The server stopped before this reply was finished."
+
 
 @dataclass(frozen=True)
 class Failure:

@@ -73,7 +73,9 @@ async def open_exchange(
 ) -> Exchange:
     model = await held.enter_async_context(service.source.lease(name, task))
     exchange = Exchange(model, service.chats.of(model), service, held)
-    if task is not None and model.task != task:
+    # A whole T5 generates, and its encoder embeds.
+    embeds_too = task == "embed" and model.task == "generate" and model.embedder is not None
+    if task is not None and task != model.task and not embeds_too:
         message = f"The model {model.name!r} {_IS_FOR[model.task]}. This route needs {_NEEDS[task]}."
         raise RequestError(message, "model", "wrong_kind_of_model")
     return exchange

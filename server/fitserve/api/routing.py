@@ -11,9 +11,11 @@ from fastapi import Depends, FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
+from fitserve.api.errors import STOPPED
 from fitserve.api.exchange import Exchange, Service, open_exchange
 from fitserve.api.metrics.observer import HUNG_UP
 from fitserve.api.wire import Body, parse_body
+from fitserve.core.errors import Unavailable
 from fitserve.core.plan import Task
 
 
@@ -37,16 +39,27 @@ def add_post(app: FastAPI, post: Post[Any], service: Service) -> None:
         request: Request, held: Annotated[AsyncExitStack, Depends(_held_until_sent)]
     ) -> Response:
         body = parse_body(post.body, await request.body())
-        # Once the handler has returned a stream, the stream listens for the hang-up.
-        with anyio.CancelScope() as scope:
-            watcher = asyncio.create_task(_cancel_on_hang_up(request, scope))
-            try:
-                return await post.handler(body, await open_exchange(service, body.model, post.task, held))
-            finally:
-                watcher.cancel()
-        return Response(status_code=HUNG_UP)
+
+        async def answer() -> Response:
+            return await post.handler(body, await open_exchange(service, body.model, post.task, held))
+
+        return await _until_hang_up(request, answer)
 
     app.add_api_route(post.path, endpoint, methods=["POST"], summary=post.summary, name="post")
+
+
+async def _until_hang_up(request: Request, answer: Callable[[], Awaitable[Response]]) -> Response:
+    """Once a stream has been returned, it listens for the hang-up itself."""
+    scope = anyio.CancelScope()
+    watcher = asyncio.create_task(_cancel_on_hang_up(request, scope))
+    try:
+        with scope:
+            return await answer()
+    except asyncio.CancelledError:
+        raise Unavailable(STOPPED) from None
+    finally:
+        watcher.cancel()
+    return Response(status_code=HUNG_UP)
 
 
 async def _cancel_on_hang_up(request: Request, scope: anyio.CancelScope) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import secrets
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -77,36 +78,33 @@ def parse_body(kind: type[Body], body: bytes) -> Body:
 
 
 def _first_mistake(errors: list[ErrorDetails], data: object) -> RequestError:
-    """A union fails once for each member. The member that got furthest is the one that was meant."""
-    located = [(_path(error, data), error) for error in errors]
-    path = located[0][0]
-    for other, _ in located:
-        if len(other) > len(path) and other[:1] == path[:1]:
-            path = other
-    here = [error for other, error in located if other == path]
-    specific = [error for error in here if not error["type"].endswith("_type")]
-    causes = dict.fromkeys(_cause(error) for error in specific[:1] or here)
-    cause = " or ".join(causes).replace(" or should be ", " or ")
+    """A union fails once for each member. The one that was meant has the right type and got furthest."""
+    in_field = [(_path(error, data), error) for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
+    located = [each for each in in_field if not _is_other_kind(each[1])] or in_field
+    path, error = max(located, key=lambda each: [step if isinstance(step, int) else 0 for step in each[0]])
+    here = [other for place, other in located if place == path] if _is_other_kind(error) else [error]
+    cause = " or ".join(dict.fromkeys(map(_cause, here))).replace(" or should be ", " or ")
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path).lstrip(".")
     return RequestError(f"{param or 'The request body'} {cause[:500]}.", param or None, "invalid_value")
 
 
+def _is_other_kind(error: ErrorDetails) -> bool:
+    return error["type"].endswith("_type") or (
+        error["type"] == "literal_error" and error["loc"][-1] != "type"
+    )
+
+
 def _path(error: ErrorDetails, data: Any) -> list[int | str]:
-    """The error's location without the names of union members, which the client never wrote."""
+    """The error's location without the names and tags of union members, which the client never wrote."""
+    location = error["loc"]
+    missing = list(location[-1:]) if error["type"] == "missing" else []
     path: list[int | str] = []
-    *steps, last = error["loc"] or ("",)
-    missing = error["type"] == "missing"
-    for step in steps if missing else (*steps, last):
-        if isinstance(data, dict):
-            # A tag may be a key too, as `text` is in {"type": "text", "text": "..."}.
-            is_tag = step == data.get("type") and error["loc"].count(step) > path.count(step) + 1
-            inside = step in data and not is_tag
-        else:
-            inside = isinstance(data, list) and isinstance(step, int)
-        if inside:
+    for before, step in pairwise(("", *location[: len(location) - len(missing)])):
+        inside = step in data if isinstance(data, dict) else isinstance(data, list) and isinstance(step, int)
+        if inside and not str(before).startswith("tagged-union["):
             path.append(step)
             data = data[step]
-    return [*path, last] if missing else path
+    return path + missing
 
 
 def _cause(error: ErrorDetails) -> str:

@@ -1,5 +1,6 @@
 """One request's outputs as deltas, with its counts of tokens."""
 
+from fitserve.api.errors import STOPPED
 from fitserve.api.generation.deltas import Delta, FinishReason
 from fitserve.chat.events import Reasoning
 from fitserve.chat.facade import ReplyReader
@@ -18,7 +19,7 @@ class Choice:
 
     def read(self, output: Output) -> Delta:
         if output.finish in ("error", "cancelled"):
-            raise output.error or Unavailable("The server stopped this request.")
+            raise output.error or Unavailable(STOPPED)
         reader = self._reader
         events = reader.feed(output.tokens)
         self.finished = reader.stop_string is not None or output.finish is not None

@@ -1,28 +1,30 @@
 """Sends a generation to the client, as a stream or collected, in the words of a protocol's writer."""
 
+import asyncio
 import logging
 import math
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
+import anyio
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from sse_starlette.sse import SendTimeoutError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fitserve.api.errors import Failure, failure_of
+from fitserve.api.errors import STOPPED, Failure, failure_of
 from fitserve.api.generation.deltas import Delta, Usage
 from fitserve.api.generation.run import Generation
 from fitserve.api.offload import offload
 from fitserve.api.wire import Json, dump, json_response
-from fitserve.core.errors import FitserveError
+from fitserve.core.errors import FitserveError, Unavailable
 
 log = logging.getLogger(__name__)
 
 # A client that takes no bytes for this long is dropped, or it would keep its model loaded for ever.
 SEND_TIMEOUT_SECONDS = 120.0
+_FAREWELL_SECONDS = 0.5
 
 
 class Writer(Protocol):
@@ -56,16 +58,23 @@ class Streamed(EventSourceResponse):
     def __init__(self, generation: Generation, writer: Writer, keep_alive_seconds: float) -> None:
         super().__init__(
             _events(generation, writer),
-            ping=keep_alive_seconds,  # type: ignore[arg-type]  # Its setter takes fractions.
+            ping=keep_alive_seconds,
             ping_message_factory=writer.keep_alive,
             send_timeout=SEND_TIMEOUT_SECONDS,
             # The library would cut streams at SIGTERM. The server's own grace period ends them instead.
             shutdown_grace_period=math.inf,
         )
+        self._writer = writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(SendTimeoutError):
+        try:
             await super().__call__(scope, receive, send)
+        except SendTimeoutError:
+            log.warning("Dropped a client that read nothing for %.0f s.", SEND_TIMEOUT_SECONDS)
+        except asyncio.CancelledError:
+            farewell = self._writer.failure(failure_of(Unavailable(STOPPED)))
+            with anyio.move_on_after(_FAREWELL_SECONDS):
+                await send({"type": "http.response.body", "body": farewell})
 
 
 async def _events(generation: Generation, writer: Writer) -> AsyncIterator[bytes]:

@@ -60,11 +60,10 @@ async def create(request: RerankRequest, exchange: Exchange) -> Response:
     pairs = await encode_each(texts, "documents", partial(_pair, model, request, frame))
     tokens = sum(map(len, pairs))
     current_meter().admitted(model.name, tokens)
-    is_prompt = model.card.rerank_template is not None
-    second_segment = None if is_prompt else len(frame.before)
+    second_segment = len(frame.before) if model.card.rerank_template is None else None
     outputs = await model.embedder.embed([Passage(pair, second_segment) for pair in pairs])
     results: list[Json] = [
-        {"index": index, "relevance_score": _score(output, is_prompt)}
+        {"index": index, "relevance_score": _score(output)}
         | ({"document": {"text": texts[index]}} if request.return_documents else {})
         for index, output in enumerate(outputs)
     ]
@@ -120,11 +119,8 @@ def _pair(model: ServedModel, request: RerankRequest, frame: _Frame, text: Input
     return frame.before + tokens[:room] + frame.after
 
 
-def _score(output: NDArray[np.float32], is_prompt: bool) -> float:
+def _score(output: NDArray[np.float32]) -> float:
     classes = output.astype(np.float64).ravel()
-    if is_prompt and len(classes) > 1:
-        # llama.cpp has already turned such a model's "yes" and "no" into probabilities.
-        return float(classes[0])
     # One class is a logit; of two, the second means relevant. This is a sigmoid that cannot overflow.
     logit = classes[-1] - classes[0] if len(classes) > 1 else classes[0]
     return float(np.exp(-np.logaddexp(0.0, -logit)))

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
 from sse_starlette import ServerSentEvent
@@ -91,8 +92,20 @@ class ResponseWriter:
             case Reasoning() if not isinstance(self._open, ReasoningOutput):
                 yield from self._open_item(ReasoningOutput())
         assert self._open is not None
-        logprobs, self._logprobs = self._logprobs, []
+        logprobs = self._take_logprobs(event.text) if self._logprobs else []
         yield from self._placed(self._open, self._open.extend(event.text, logprobs))
+
+    def _take_logprobs(self, text: str) -> list[Json]:
+        """Of the tokens that spell `text`. Those before them were markers; those after are held back."""
+        wanted = text.encode()
+        pieces = [bytes(entry["bytes"]) for entry in self._logprobs]
+        start = b"".join(pieces).find(wanted)
+        ends = list(itertools.accumulate(map(len, pieces)))
+        # A text that began inside an earlier token, or was rewritten, takes all.
+        first = bisect_right(ends, start)
+        end = bisect_left(ends, start + len(wanted)) + 1 if start >= 0 else len(ends)
+        taken, self._logprobs = self._logprobs[first:end], self._logprobs[end:]
+        return taken
 
     def _open_item(self, item: OutputItem) -> Iterator[Json]:
         yield from self._close_item("completed")

@@ -65,14 +65,15 @@ class HostedTool(Wire):
 
 def _kind(tool: Any) -> str:
     kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return kind if kind in ("function", "custom", "namespace") else "hosted"
+    # A bare `function` could be taken for a field in an error's location.
+    return f"{kind} tool" if kind in ("function", "custom", "namespace") else "hosted tool"
 
 
 ResponseTool = Annotated[
-    Annotated[FunctionTool, Tag("function")]
-    | Annotated[CustomTool, Tag("custom")]
-    | Annotated[Namespace, Tag("namespace")]
-    | Annotated[HostedTool, Tag("hosted")],
+    Annotated[FunctionTool, Tag("function tool")]
+    | Annotated[CustomTool, Tag("custom tool")]
+    | Annotated[Namespace, Tag("namespace tool")]
+    | Annotated[HostedTool, Tag("hosted tool")],
     Discriminator(_kind),
 ]
 

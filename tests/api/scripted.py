@@ -1,0 +1,241 @@
+"""Models whose every token a test dictates, behind the real application."""
+
+import asyncio
+import re
+import time
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fitserve.core.cost import StepCost
+from fitserve.core.errors import ContextOverflow, ModelNotFound
+from fitserve.core.generation import Output, TokenLogprobs
+from fitserve.core.options import ModelOptions
+from fitserve.core.plan import Memory, MemoryUse, Plan, Prediction
+from fitserve.core.serving import EngineStats, ModelCard, ModelStatus, ServedModel
+from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens
+
+MARKERS = {
+    text: 256 + place
+    for place, text in enumerate(
+        ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|pre|>", "<|suf|>", "<|mid|>", "[CLS]", "[SEP]"]
+    )
+}
+BOS, EOS, _, END, PREFIX, SUFFIX, MIDDLE, CLS, SEP = MARKERS.values()
+
+TEMPLATE = """\
+{%- if tools %}<|im_start|>system
+<tools>{% for tool in tools %}{{ tool | tojson }}{% endfor %}</tools>
+Call one as <tool_call>
+{"name": <function-name>, "arguments": <args-json-object>}
+</tool_call><|im_end|>
+{% endif %}
+{%- for message in messages %}<|im_start|>{{ message.role }}
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+{{- message.content or '' }}
+{%- for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
+
+
+def call_text(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+class ByteTokenizer:
+    """A token for each byte and each marker."""
+
+    markers = MARKERS
+    vocabulary_size = 256 + len(MARKERS)
+
+    def __init__(self, **special):
+        self.special = SpecialTokens(
+            end_of_generation=frozenset({END, EOS}), control=frozenset(MARKERS.values()), **special
+        )
+        self._pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in MARKERS]
+        self._marker = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
+
+    def encode(self, text, *, add_special=False, parse_markers=True):
+        tokens = []
+        for part in self._marker.split(text):
+            is_marker = parse_markers and part in MARKERS
+            tokens += [MARKERS[part]] if is_marker else part.replace(TOKEN_BREAK, "").encode()
+        if not add_special:
+            return tokens
+        leading = () if tuple(tokens[:1]) == self.special.leading else self.special.leading
+        return [*leading, *tokens, *self.special.trailing]
+
+    def piece(self, token):
+        return self._pieces[token]
+
+    def decode(self, tokens):
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+
+@dataclass
+class Script:
+    """What the models do, and what they were asked."""
+
+    text: str = "Hi"
+    tokens_per_output: int = 1
+    cached_tokens: int = 0
+    # After the text: end the reply, go silent until cancelled, or fail with this error.
+    then: str | Exception = "end"
+    seconds_before_first: float = 0
+    refusal: Exception | None = None
+    health: str = "ok"
+    requests: list = field(default_factory=list)
+    passages: list = field(default_factory=list)
+    cancelled: list = field(default_factory=list)
+    leases: int = 0
+
+    @property
+    def prompt(self):
+        return ByteTokenizer().decode(self.requests[-1].prompt)
+
+
+def _logprobs(tokens, alternatives):
+    """A token's logprob is minus a hundredth of its id, and its rivals are the next ids."""
+    return [
+        TokenLogprobs(
+            token, -token / 100, tuple(((token + n) % 256, -(token + n) / 100) for n in range(alternatives))
+        )
+        for token in tokens
+    ]
+
+
+class ScriptedJob:
+    def __init__(self, script, requests):
+        self._script = script
+        self._requests = requests
+
+    async def __aiter__(self):
+        await asyncio.sleep(self._script.seconds_before_first)
+        pending = [list(self._outputs(*each)) for each in enumerate(self._requests)]
+        while any(pending):
+            for outputs in filter(None, pending):
+                await asyncio.sleep(0)
+                yield outputs.pop(0)
+        if self._script.then == "silence":
+            await asyncio.Event().wait()
+
+    def _outputs(self, index, request):
+        script = self._script
+        wanted = ByteTokenizer().encode(script.text) + [END] * (script.then == "end")
+        tokens = wanted[: request.max_tokens]
+        for start in range(0, len(tokens) or 1, script.tokens_per_output):
+            output = Output(index, tokens[start : start + script.tokens_per_output])
+            if request.top_logprobs is not None:
+                output.logprobs = _logprobs(output.tokens, request.top_logprobs)
+            if start == 0:
+                output.cached_tokens = script.cached_tokens
+            if start == 0 and request.prompt_logprobs:
+                output.prompt_logprobs = _logprobs(request.prompt[1:], request.top_logprobs)
+            if script.then == "end" and start + script.tokens_per_output >= len(tokens):
+                output.finish = "stop" if tokens == wanted else "length"
+            yield output
+        if isinstance(script.then, Exception):
+            yield Output(index, finish="error", error=script.then)
+
+    def cancel(self, index=None):
+        self._script.cancelled.append(index)
+
+
+class Stage:
+    """The `ModelSource`, and each model's generator or embedder."""
+
+    def __init__(self):
+        self.script = Script()
+        plain = ByteTokenizer(bos=BOS, eos=END, leading=(BOS,))
+        coder = ByteTokenizer(fim_prefix=PREFIX, fim_suffix=SUFFIX, fim_middle=MIDDLE)
+        bert = ByteTokenizer(leading=(CLS,), trailing=(SEP,))
+        roberta = ByteTokenizer(leading=(BOS,), trailing=(EOS,))
+        judge = ModelCard(64, rerank_template="<|im_start|>Q: {query} D: {document}<|im_end|>")
+        self._models = {
+            name: ServedModel(
+                name, task, card, ModelOptions(model=name, truncate=name == "cutting"), vocabulary, self, self
+            )
+            for name, task, card, vocabulary in [
+                ("chat", "generate", ModelCard(4096, chat_template=TEMPLATE), plain),
+                ("org/coder", "generate", ModelCard(512), coder),
+                ("t5", "generate", ModelCard(512), ByteTokenizer(trailing=(EOS,))),
+                ("embed", "embed", ModelCard(512, embedding_width=4), bert),
+                ("cutting", "embed", ModelCard(512, embedding_width=4096), bert),
+                ("rerank", "rerank", ModelCard(64), bert),
+                ("roberta", "rerank", ModelCard(64), roberta),
+                ("judge", "rerank", judge, plain),
+            ]
+        }
+        self._lent = None
+
+    @asynccontextmanager
+    async def lease(self, name, task):
+        name = name or next(model.name for model in self._models.values() if task in (None, model.task))
+        if name not in self._models:
+            raise ModelNotFound(f"No {name}. This server has: {', '.join(self._models)}.", "model")
+        script, self._lent = self.script, self._models[name]
+        script.leases += 1
+        try:
+            yield self._lent
+        finally:
+            script.leases -= 1
+
+    def statuses(self):
+        return [ModelStatus(name, _plan(model), EngineStats()) for name, model in self._models.items()]
+
+    def health(self):
+        return self.script.health
+
+    def submit(self, requests):
+        if self.script.refusal:
+            raise self.script.refusal
+        for request in requests:
+            if len(request.prompt) >= self._lent.card.context_length:
+                raise ContextOverflow(len(request.prompt), self._lent.card.context_length)
+        self.script.requests += requests
+        return ScriptedJob(self.script, requests)
+
+    async def embed(self, passages, *, per_token=False):
+        script = self.script
+        script.passages += passages
+        if script.refusal:
+            raise script.refusal
+        try:
+            await asyncio.sleep(script.seconds_before_first)
+        except asyncio.CancelledError:
+            script.cancelled.append(None)
+            raise
+        return [self._result(list(passage.tokens), per_token) for passage in passages]
+
+    def _result(self, tokens, per_token):
+        if self._lent.name == "roberta":
+            return np.array([1, 1 + np.log(3)], np.float32)
+        if self._lent.task == "rerank":
+            return np.array([tokens.count(ord("+")) - tokens.count(ord("-"))], np.float32)
+        rows = [[token, 0, 3, 4] for token in tokens] if per_token else [len(tokens), 0, 3, 4]
+        return np.array(rows, np.float32)
+
+
+def _plan(model):
+    return Plan(
+        path=f"{model.name}.gguf",
+        task=model.task,
+        fits=True,
+        context_length=model.card.context_length,
+        memory=Memory(MemoryUse()),
+        predicted=Prediction(10.0, 100.0),
+        cost=StepCost(((1, 0.1),)),
+        reasons={"n_ctx": f"Chosen for {model.name}."},
+    )
+
+
+def eventually(condition):
+    """For what the server does after the client has its answer, or has left."""
+    deadline = time.monotonic() + 10
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return condition()
