@@ -36,7 +36,8 @@ def shown(view):
 
 
 def test_each_reason_stands_beside_its_value_and_the_flag_that_pins_it():
-    lines = shown(plans_view({"chat": PLAN}))
+    assert not any("--tensor-split" in line for line in shown(plans_view({"chat": PLAN})))
+    lines = shown(plans_view({"chat": replace(PLAN, memory=Memory(HOST, (CARD, CARD)))}))
     at = lines.index("Setting Value Why")
     assert lines[at + 1 : at + 5] == [
         "--tensor-split 0.75,0.25 Free.",

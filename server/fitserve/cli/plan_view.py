@@ -31,6 +31,8 @@ _FLAGS = {
     "prompt_cache": "--cache-ram",
     "pooling": "--pooling",
 }
+# With fewer devices, these settings change nothing.
+_DEVICES_NEEDED = {"n_cpu_moe": 1, "tensor_split": 2, "split_mode": 2}
 # Each part has a sign as well as a colour, so that the bar reads in a log file too.
 _PARTS = (
     ("weights", "weights", "#", "cyan"),
@@ -95,7 +97,7 @@ def _settings(plan: Plan) -> Table:
     table.add_column("Value", style="bold", justify="right", no_wrap=True)
     table.add_column("Why", overflow="fold")
     for name in _FLAGS | plan.reasons:
-        if name in plan.reasons:
+        if name in plan.reasons and len(plan.memory.devices) >= _DEVICES_NEEDED.get(name, 0):
             table.add_row(_FLAGS.get(name, name.replace("_", " ")), _value(plan, name), plan.reasons[name])
     return table
 

@@ -234,7 +234,7 @@ class ServerOptions(_Options):
     port: Annotated[Port, Flag("Port to listen on; 0 takes a free one.", "PORT")] = 8080
     api_key: Annotated[
         tuple[str, ...], CommaSeparated, Flag("A key that clients must send.", "KEY", repeatable=True)
-    ] = Field((), repr=False)
+    ] = Field(default=(), repr=False)
     api_key_file: Annotated[Path | None, Flag("File of keys, one a line.", "FILE")] = None
     allow_no_key: Annotated[bool, Flag("Listen beyond loopback without a key.")] = False
     allow_origin: Annotated[

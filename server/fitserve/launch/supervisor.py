@@ -24,7 +24,7 @@ class RestartPolicy:
     # A process that was ready for this long, or answered a request, starts the row afresh.
     steady_seconds: float = 30
     # Between looks for an RPC worker that has gone.
-    worker_poll_seconds: float = 1
+    worker_poll_seconds: float = 2
 
 
 @dataclass
