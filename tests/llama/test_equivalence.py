@@ -80,7 +80,7 @@ def run(subject, rounds, **settings):
 
 
 def test_a_burst_computes_its_shared_start_once(subject):
-    burst = [ask(text(0, 100) + [first] + text(first, 5 + first)) for first in range(4)]
+    burst = [ask([*text(0, 100), first, *text(first, 5 + first)]) for first in range(4)]
     replies, _ = run(subject, [burst], cache_bytes=RAM)
     assert [reply.cached_tokens for reply in replies] == [0, 100, 100, 100]
 

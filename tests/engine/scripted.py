@@ -1,0 +1,164 @@
+"""A runner that keeps real books of its cells, and objects to whatever would break llama.cpp."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fitserve.core.cost import StepCost
+from fitserve.core.generation import Request, Sampling
+from fitserve.core.runner import Capacity
+from fitserve.core.tokenizer import SpecialTokens
+from fitserve.engine.costs import Costs
+from fitserve.engine.execution import execute
+from fitserve.engine.picking import Picker
+from fitserve.engine.scheduler import Policy, Scheduler
+from fitserve.engine.sequence import Sequence
+from fitserve.engine.shaping import Shaper
+from tests.support.engine import EAGER_COST, Reply
+
+VOCABULARY = 8
+END = 7
+SPECIAL = SpecialTokens(end_of_generation=frozenset({END}))
+GREEDY = Sampling(temperature=0)
+
+
+def mostly_cyclic(context):
+    """Depends on every token, yet repeats enough for drafts to be right at times."""
+    digest = hash(tuple(context))
+    return (context[-1] + 1) % 3 if digest % 5 else digest // 5 % END
+
+
+def continuation(prompt, length, script=mostly_cyclic):
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(script(tokens))
+    return tokens[len(prompt) :]
+
+
+@dataclass(eq=False)
+class Cell:
+    token: int
+
+
+class ScriptedRunner:
+    def __init__(self, capacity, script=mostly_cyclic):
+        self.capacity = capacity
+        self.script = script
+        self.slots = {slot: [] for slot in range(capacity.slots)}
+        # The length that each slot's window or recurrent state stands at.
+        self.state_at = dict.fromkeys(self.slots, 0)
+        self.latest_starts = {}
+        self.computed = 0
+
+    @property
+    def cells(self):
+        return len({cell for cells in self.slots.values() for cell in cells})
+
+    def forward(self, runs):
+        assert 0 < sum(len(run.tokens) for run in runs) <= self.capacity.rows
+        assert sum(run.outputs for run in runs) <= self.capacity.outputs
+        assert len({run.slot for run in runs}) == len(runs)
+        self._check_windows(sum(len(run.tokens) for run in runs))
+        logits = []
+        for run in runs:
+            cells = self.slots[run.slot]
+            assert run.tokens
+            assert run.start == len(cells)
+            assert self.capacity.rewind == "any" or self.state_at[run.slot] == run.start
+            cells += map(Cell, run.tokens)
+            self.state_at[run.slot] = len(cells)
+            self.computed += len(run.tokens)
+            tokens = [cell.token for cell in cells]
+            logits += [self._row(tokens[: len(cells) - back]) for back in reversed(range(run.outputs))]
+        self.latest_starts = {run.slot: run.start for run in runs}
+        assert self.cells <= self.capacity.cells
+        return np.array(logits, np.float32)
+
+    def _row(self, context):
+        token = self.script(context)
+        return np.full(VOCABULARY, np.nan) if token is None else 5.0 * (np.arange(VOCABULARY) == token)
+
+    def _check_windows(self, rows):
+        if window := self.capacity.window:
+            assert rows + sum(min(at, window) for at in self.state_at.values()) <= self.capacity.cells
+
+    def share(self, source, target, length):
+        assert not self.slots[target]
+        assert 0 < length <= len(self.slots[source])
+        self.slots[target] = self.slots[source][:length]
+        self.state_at[target] = -1
+
+    def truncate(self, slot, length):
+        undoes_batch = self.capacity.rewind == "batch" and length >= self.latest_starts.get(slot, length + 1)
+        if not length or undoes_batch:
+            self.state_at[slot] = length
+        assert self.capacity.rewind == "any" or self.state_at[slot] == length
+        del self.slots[slot][length:]
+
+    def save(self, slot, *, partial):
+        assert self.capacity.rewind == "any" or self.state_at[slot] == len(self.slots[slot])
+        return [cell.token for cell in self.slots[slot]]
+
+    def restore(self, slot, state, *, partial):
+        if partial:
+            assert [cell.token for cell in self.slots[slot][: len(state)]] == state
+        else:
+            assert not self.slots[slot]
+            self.slots[slot] = list(map(Cell, state))
+        self.state_at[slot] = len(state)
+        self.latest_starts = {}
+        self._check_windows(0)
+        assert self.cells <= self.capacity.cells
+
+    def clear(self):
+        for slot in self.slots:
+            self.truncate(slot, 0)
+
+
+class Rig:
+    """A scheduler stepped by hand, on a machine whose steps take exactly what the cost model says."""
+
+    def __init__(
+        self, cost: StepCost = EAGER_COST, script=mostly_cyclic, gap_seconds=None, policy=None, **capacity
+    ):
+        self.capacity = Capacity(
+            **{"cells": 4096, "slots": 8, "rows": 512, "outputs": 64, "token_bytes": 1} | capacity
+        )
+        self.runner = ScriptedRunner(self.capacity, script)
+        self._shaper = Shaper(self.capacity, Costs(cost), gap_seconds)
+        self.policy = Policy(**{"parallel": self.capacity.slots} | (policy or {}))
+        self.scheduler = Scheduler(self.capacity, self.policy, self._shaper)
+        self.replies = {}
+
+    def add(self, prompt, max_tokens, sampling=GREEDY, **more):
+        request = Request(prompt, max_tokens, sampling, **more)
+        limit = min(len(prompt) + max_tokens, self.capacity.cells)
+        sequence = Sequence(request, 0, print, Picker(request, SPECIAL), list(prompt), len(prompt), limit)
+        self.replies[sequence] = Reply()
+        self.scheduler.add(sequence, sequence.picker.opening(limit - len(prompt)))
+        self._collect()
+        return sequence
+
+    def cancel(self, sequence):
+        self.scheduler.cancel(sequence)
+        self._collect()
+
+    def step(self):
+        step = self.scheduler.schedule()
+        result = execute(step, self.runner)
+        for batch in result:
+            batch.seconds = self._shaper.seconds(batch.chunks)
+        self.scheduler.update(result)
+        self._collect()
+        return step
+
+    def finish(self):
+        steps = []
+        while self.scheduler.has_work:
+            steps.append(self.step())
+            assert len(steps) < 10_000, "no progress"
+        return steps
+
+    def _collect(self):
+        for sequence, output in self.scheduler.take_outputs():
+            self.replies[sequence].add(output)

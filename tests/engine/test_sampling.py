@@ -1,0 +1,94 @@
+import math
+
+import numpy as np
+import pytest
+
+from fitserve.core.errors import EngineError
+from fitserve.core.generation import Sampling
+from fitserve.engine.sampling import Distribution, Sampler, top_places
+
+
+def plain_distribution(logits, settings):
+    """The textbook way: sort everything, then cut."""
+    weights = np.exp((logits.astype(float) - logits.max()) / settings.temperature)
+    order = np.argsort(-weights)[: settings.top_k or None]
+    running = weights[order].cumsum()
+    order = order[running - weights[order] < max(settings.top_p * running[-1], 1e-30)]
+    order = order[weights[order] >= settings.min_p]
+    chances = np.zeros(len(logits))
+    chances[order] = weights[order] / weights[order].sum()
+    return chances
+
+
+@pytest.mark.parametrize("size", [40, 5000])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"top_k": 5},
+        {"top_k": 10**9},
+        {"top_p": 0.7},
+        {"top_p": 0},
+        {"min_p": 0.1},
+        {"top_k": 12, "top_p": 0.9, "min_p": 0.02},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution(size, changes):
+    logits = np.random.default_rng(size).normal(0, 3, size).astype(np.float32)
+    settings = Sampling(temperature=0.8, seed=1, **changes)
+    sampler, draws = Sampler(settings, [], ()), 2000
+    counts = np.bincount([sampler.sample(logits.copy()) for _ in range(draws)], minlength=size)
+    chances = plain_distribution(logits, settings)
+    assert not counts[chances == 0].any()
+    assert (np.abs(counts - draws * chances) <= 4 * np.sqrt(draws * chances) + 3).all()
+
+
+def greedy(logits, prompt=(), generated=(), banned=(), allowed=None, **changes):
+    sampler = Sampler(Sampling(temperature=0, **changes), prompt, banned)
+    for token in generated:
+        sampler.accept(token)
+    return sampler.sample(np.array(logits, np.float32), None if allowed is None else np.array(allowed, bool))
+
+
+def test_openai_penalties_count_generated_tokens_only():
+    assert greedy([2, 1.5], prompt=[0], presence_penalty=1) == 0
+    assert greedy([2, 1.5], generated=[0], presence_penalty=1) == 1
+    assert greedy([2, 1.5], generated=[0, 0], presence_penalty=0.3) == 0
+    assert greedy([2, 1.5], generated=[0, 0], frequency_penalty=0.3) == 1
+
+
+def test_the_repeat_penalty_looks_at_the_latest_tokens_once_each():
+    assert greedy([2, 1.5, 0], prompt=[0, 2], repeat_penalty=1.5) == 1
+    assert greedy([2, 1.5, 0], prompt=[0, 2], repeat_penalty=1.5, repeat_last_n=1) == 0
+    assert greedy([2, 1.5, 0], prompt=[0, 0, 0], repeat_penalty=1.2) == 0
+    assert greedy([-1, -1.2], generated=[0], repeat_penalty=1.5) == 1
+
+
+def test_bias_bans_and_masks():
+    assert greedy([2, 1, 0], logit_bias={2: 3}) == 2
+    assert greedy([2, 1, 0], logit_bias={0: 100}, banned={0}) == 1
+    assert greedy([2, 1, 0], allowed=[0, 0, 1]) == 2
+    with pytest.raises(EngineError, match="No token is left"):
+        greedy([2, 1], banned={1}, allowed=[0, 1])
+
+
+@pytest.mark.parametrize("temperature", [1e-40, 1e-4, 2, 1e30])
+def test_no_temperature_draws_a_banned_token(temperature):
+    sampler = Sampler(Sampling(temperature=temperature, seed=0), [], {0, 2})
+    assert {sampler.sample(np.array([9, 1, 9], np.float32)) for _ in range(50)} == {1}
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_logits_that_are_not_numbers_are_an_error(bad):
+    with pytest.raises(EngineError, match="not numbers"):
+        greedy([1, bad, 2])
+
+
+def test_logprobs_are_the_log_softmax_with_the_best_first():
+    logits = np.random.default_rng(0).normal(0, 3, 9000).astype(np.float32)
+    expected = logits - np.log(np.exp(logits.astype(float)).sum())
+    entry = Distribution(logits).of(17, 20)
+    assert entry.logprob == pytest.approx(expected[17], abs=1e-4)
+    assert [token for token, _ in entry.top] == np.argsort(-logits)[:20].tolist()
+    assert top_places(logits[:3], 20).tolist() == np.argsort(-logits[:3]).tolist()

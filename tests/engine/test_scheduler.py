@@ -1,0 +1,189 @@
+import random
+
+import numpy as np
+import pytest
+
+from fitserve.core.cost import StepCost
+from fitserve.core.errors import EngineError
+from fitserve.core.generation import Sampling
+from tests.engine.scripted import END, VOCABULARY, Rig, continuation, mostly_cyclic
+
+# A slow CPU: 10 ms a step, 3 ms a row, and attention that soon outweighs both.
+SLOW = StepCost(((1, 0.013), (512, 1.546)), decode_pair_seconds=2e-6, prefill_pair_seconds=1e-6)
+NO_DRAFTS = {"speculate": False}
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(END), k=length)
+
+
+def rows_of(step, sequence):
+    return sum(len(chunk.tokens) for batch in step.batches for chunk in batch if chunk.sequence is sequence)
+
+
+def test_a_shared_prompt_is_computed_once_and_stored_once():
+    rig = Rig(policy=NO_DRAFTS)
+    burst = [rig.add([*text(0, 1000), first, 0], 1) for first in range(6)]
+    rig.finish()
+    assert rig.runner.computed == rig.runner.cells == 1000 + 6 * 2
+    assert [rig.replies[each].cached_tokens for each in burst] == [0] + [1000] * 5
+
+
+def test_followers_go_on_when_their_leader_hangs_up():
+    rig = Rig(rows=64)
+    leader, follower = rig.add(text(0, 500), 5), rig.add(text(0, 500), 5)
+    rig.step()
+    rig.cancel(leader)
+    rig.finish()
+    assert rig.replies[follower].tokens == continuation(text(0, 500), 5)
+    assert rig.replies[follower].cached_tokens == 64
+
+
+def test_four_requests_that_outgrow_the_pool_all_finish():
+    rig = Rig(cells=1024)
+    crowd = [rig.add(text(seed, 200), 400) for seed in range(4)]
+    rig.finish()
+    assert [len(rig.replies[each].tokens) for each in crowd] == [400] * 4
+    assert rig.scheduler.stats.pauses
+
+
+@pytest.mark.parametrize("steps_before", [0, 1, 20], ids=["queued", "prefill", "decode"])
+def test_a_cancelled_request_is_in_no_later_step(steps_before):
+    rig = Rig(rows=32, policy=NO_DRAFTS)
+    gone, other = rig.add(text(0, 100), 200), rig.add(text(1, 10), 50)
+    for _ in range(steps_before):
+        rig.step()
+    rig.cancel(gone)
+    assert not any(rows_of(step, gone) for step in rig.finish())
+    assert (rig.replies[gone].finish, rig.replies[other].finish) == ("cancelled", "length")
+
+
+def test_logits_with_nan_end_that_request_alone():
+    rig = Rig(script=lambda context: None if context[0] == 6 and len(context) > 4 else mostly_cyclic(context))
+    bad, good = rig.add([6, 1], 20), rig.add([5, 1], 20)
+    rig.finish()
+    assert isinstance(rig.replies[bad].error, EngineError)
+    assert rig.replies[good].tokens == continuation([5, 1], 20)
+
+
+@pytest.mark.parametrize("gap_seconds", [None, 0.06])
+def test_a_long_prompt_keeps_a_stream_within_the_gap(gap_seconds):
+    rig = Rig(SLOW, gap_seconds=gap_seconds, policy=NO_DRAFTS)
+    stream = rig.add([1], 2000)
+    rig.step()
+    prompt = rig.add(text(0, 2000), 1)
+    while rig.replies[prompt].finish is None:
+        step = rig.step()
+        assert rows_of(step, stream) == 1
+        assert rows_of(step, prompt) >= 1
+        assert step.expected_seconds <= (gap_seconds or 0.25)
+
+
+def test_a_short_prompt_passes_a_long_one_which_is_not_starved():
+    rig = Rig(SLOW, rows=64)
+    long = rig.add(text(0, 640), 1)
+    for turn in range(20):
+        for seed in (100 + turn, 200 + turn):
+            rig.add(text(seed, 32), 1)
+        rig.step()
+        if turn == 1:
+            assert rig.scheduler.stats.generated_tokens == 2
+    assert rig.replies[long].finish == "length"
+
+
+def test_small_requests_pass_one_that_waits_for_room_but_not_for_ever():
+    rig = Rig(cells=300, policy=NO_DRAFTS)
+    rig.add(text(0, 50), 12)
+    rig.step()
+    big = rig.add(text(1, 280), 1)
+    passed = []
+    while rig.replies[big].finish is None:
+        passed.append(rig.add(text(len(passed) + 2, 5), 4))
+        rig.step()
+        assert len(passed) < 40
+    assert rig.replies[passed[0]].finish == "length"
+
+
+def test_without_continuous_batching_no_request_joins():
+    rig = Rig(policy={"continuous": False})
+    first = rig.add([1], 10)
+    rig.step()
+    second = rig.add([2], 10)
+    assert not any(rows_of(step, first) and rows_of(step, second) for step in rig.finish())
+
+
+@pytest.mark.parametrize(("two_rows_seconds", "batches"), [(0.018, 2), (0.008, 1)])
+def test_two_streams_are_stepped_apart_only_where_that_is_cheaper(two_rows_seconds, batches):
+    rig = Rig(StepCost(((1, 0.006), (2, two_rows_seconds), (16, 0.048))), policy=NO_DRAFTS)
+    rig.add([1], 9), rig.add([2], 9)
+    assert len(rig.finish()[-1].batches) == batches
+
+
+def cyclic(context):
+    return (context[-1] + 1) % 5
+
+
+def test_repeating_text_is_drafted_in_long_runs():
+    rig = Rig(SLOW, script=cyclic)
+    sequence = rig.add([0, 1, 2, 3, 4] * 4, 200)
+    assert len(rig.finish()) < 25
+    assert rig.replies[sequence].tokens == continuation([4], 200, cyclic)
+
+
+def test_drafts_stop_where_they_are_wrong_or_cost_as_much_as_they_save():
+    wrong = Rig(SLOW, script=lambda context: hash(tuple(context)) % END)
+    wrong.add(text(0, 200), 400)
+    assert sum(chunk.drafted for step in wrong.finish()[100:] for chunk in step.batches[0]) < 10
+    costly = Rig(StepCost(((1, 0.01), (512, 5.12))), script=cyclic)
+    costly.add([0, 1, 2, 3, 4] * 4, 100)
+    costly.finish()
+    assert costly.scheduler.stats.drafted_tokens == 0
+
+
+def test_sampled_output_is_the_same_with_and_without_drafts():
+    replies = []
+    for speculate in (True, False):
+        rig = Rig(script=cyclic, policy={"speculate": speculate})
+        sampling = Sampling(temperature=1.2, frequency_penalty=0.01, seed=3, ignore_eos=True)
+        sequence = rig.add([0, 1, 2, 3, 4] * 4, 300, sampling)
+        rig.finish()
+        stats = rig.scheduler.stats
+        assert (0 < stats.accepted_draft_tokens < stats.drafted_tokens) == speculate
+        replies.append(rig.replies[sequence].tokens)
+    assert replies[0] == replies[1] != continuation([4], 300, cyclic)
+
+
+class Form:
+    """A grammar of fixed tokens, and blanks (None) that take 1 or 2."""
+
+    def __init__(self, *fields):
+        self.left = list(fields)
+
+    def allowed(self):
+        return np.isin(np.arange(VOCABULARY), (1, 2) if self.left[0] is None else self.left[0])
+
+    def accept(self, token):
+        assert self.left.pop(0) in (None, token)
+
+    def forced(self):
+        return self.left[: [*self.left, None].index(None)]
+
+    def finished(self):
+        return not self.left
+
+
+@pytest.mark.parametrize(("top_logprobs", "steps"), [(None, 2), (0, 9)])
+def test_forced_tokens_take_no_step_unless_their_logprobs_are_wanted(top_logprobs, steps):
+    rig = Rig(script=lambda _: 2, policy=NO_DRAFTS)
+    sequence = rig.add([0], 50, constraint=Form(5, 6, None, 4, 4, 4, None, 3, 3), top_logprobs=top_logprobs)
+    assert len(rig.finish()) == steps
+    reply = rig.replies[sequence]
+    assert (reply.tokens, reply.finish) == ([5, 6, 2, 4, 4, 4, 2, 3, 3], "stop")
+    assert len(reply.logprobs) == (0 if top_logprobs is None else 9)
+
+
+@pytest.mark.parametrize(("max_tokens", "finish"), [(2, "length"), (3, "stop")])
+def test_a_reply_that_is_all_forced_needs_no_step(max_tokens, finish):
+    rig = Rig()
+    reply = rig.replies[rig.add([0], max_tokens, constraint=Form(5, 6, 4))]
+    assert (reply.tokens, reply.finish) == ([5, 6, 4][:max_tokens], finish)

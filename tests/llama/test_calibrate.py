@@ -1,0 +1,79 @@
+import pytest
+
+from fitserve.core.calibration import Attention, Choices
+from fitserve.core.plan import LlamaSettings
+from fitserve.llama import calibrate as calibration
+from fitserve.llama.model import Model
+from fitserve.llama.stopwatch import Stopwatch
+from tests.support.generated_models import tiny_model
+
+FLASH, PLAIN = Attention(True, "f16", "f16"), Attention(False, "f16", "f16")
+
+
+@pytest.mark.parametrize("kind", ["dense", "sliding", "recurrent", "hybrid", "t5", "encoder"])
+def test_every_kind_of_model_yields_a_cost_and_one_of_the_choices(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "BUDGET_SECONDS", 0.5)
+    task = "embed" if kind == "encoder" else "generate"
+    settings = LlamaSettings(path=str(tiny_model(tmp_path, kind)), task=task, n_outputs_max=16)
+    choices = Choices((1,), (1,), (128, 64), (PLAIN,) if kind == "t5" else (FLASH, PLAIN))
+    result = calibration.calibrate(settings, choices)
+    assert result.n_ubatch in choices.n_ubatch
+    assert result.attention in choices.attention
+    assert all(seconds > 0 for _, seconds in result.cost.by_rows)
+    assert result.cost.prefill_seconds(512, 0) > result.cost.decode_seconds(1, 0) > 0
+
+
+class MadeUpMachine:
+    """Two threads are best for a token and four for a batch. Plain attention pays for the whole pool."""
+
+    most_rows, most_outputs = 256, 64
+
+    def __init__(self, _model, settings):
+        self.flash, self.depth = settings.flash_attn, 0
+        self.set_threads(settings.n_threads, settings.n_threads_batch)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def set_threads(self, for_one, for_batches):
+        self.slowness = (1 if for_one == 2 else 1.5, 1 if for_batches == 4 else 1.5)
+
+    def fresh(self, rows, outputs):
+        return (0.010 + 0.002 * rows + 0.0005 * outputs) * self.slowness[rows > 1]
+
+    def fill(self, cells):
+        self.depth = cells
+        return cells
+
+    def deep(self, rows, outputs):
+        return self.fresh(rows, outputs) + rows * self.depth * (4e-6 if self.flash else 1e-6)
+
+    def beside(self):
+        return self.fresh(1, 1) if self.flash else self.deep(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("n_ctx", "busy", "chosen"),
+    [(1024, False, (2, 4, PLAIN)), (65_536, False, (2, 4, FLASH)), (1024, True, (8, 8, FLASH))],
+)
+def test_the_fastest_wins_as_a_full_pool_meets_it_unless_the_machine_is_busy(
+    n_ctx, busy, chosen, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(calibration, "Stopwatch", MadeUpMachine)
+    monkeypatch.setattr(calibration.Contention, "is_high", lambda _: busy)
+    settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=n_ctx)
+    result = calibration.calibrate(settings, Choices((8, 4, 2), (8, 4, 2), (256,), (FLASH, PLAIN)))
+    assert (result.n_threads, result.n_threads_batch, result.attention) == chosen
+    assert result.disturbed == busy
+    if chosen == (2, 4, FLASH):
+        assert result.cost.decode_seconds(1, 1000) == pytest.approx(0.0125 + 0.004, rel=0.02)
+        assert "2 threads" in result.reasons["n_threads"]
+
+
+def test_a_deep_sequence_is_made_without_computing_it(tmp_path):
+    settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=4096)
+    with Model(settings) as model, Stopwatch(model, settings) as watch:
+        assert watch.fill(1024) == 1024
