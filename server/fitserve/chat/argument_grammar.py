@@ -32,7 +32,8 @@ class ArgumentGrammar:
             case QuotedArguments() as syntax:
                 return self._quoted({**top, "type": "object"}, syntax, _DEEPEST_QUOTED)
             case _:
-                return self._lark.json(self._layout({**self._parameters.root, "type": "object"}))
+                root = self._parameters.root
+                return self._lark.json(self._layout(root if "$ref" in root else {**root, "type": "object"}))
 
     def _tagged(self, top: Schema, syntax: TaggedArguments) -> str:
         if not self._lenient and (beyond := assertions(top) - _OBJECT_KEYWORDS):
@@ -58,22 +59,18 @@ class ArgumentGrammar:
                 syntax.after_json_key or syntax.after_key,
                 f"{self._json(node)} {literal(syntax.after_value)}",
             )
-        bare = either(
-            literal("null") if f["type"] == "null" else _string(f, syntax.closer) for f in _typed(forms)
-        )
-        return syntax.after_key, self._lark.shortest(f"{bare} {literal(syntax.after_value)}")
+        end = syntax.after_value.rstrip()
+        bare = self._lark.shortest(either(_bare(form, end) for form in forms))
+        return syntax.after_key, f"{bare} {literal(syntax.after_value.removeprefix(end))}"
 
     def _quoted(self, node: Any, syntax: QuotedArguments, depth: int) -> str:
         """The native spelling where the schema is plain. Elsewhere JSON, which the parser reads too."""
         lark, node = self._lark, self._parameters.resolved(node)
         found, quote = assertions(node), literal(syntax.quote)
         if found and (forms := self._parameters.bare_forms(node)):
-            return either(
-                literal("null")
-                if f["type"] == "null"
-                else lark.shortest(f"{quote} {_string(f, syntax.quote)} {quote}")
-                for f in _typed(forms)
-            )
+            strings = either(_bare(form, syntax.quote) for form in forms if form.get("type") != "null")
+            null = ['"null"' for form in forms if form.get("type") == "null"]
+            return either([lark.shortest(f"{quote} {strings}"), *null])
         if (
             depth
             and found == {"type", "items"}
@@ -103,17 +100,17 @@ class ArgumentGrammar:
         return with_layout(schema, spaced=True, lenient=self._lenient)
 
 
-def _typed(forms: Sequence[Schema]) -> list[Schema]:
-    return [{"type": "string", **form} for form in forms]
-
-
-def _string(form: Schema, closer: str) -> str:
+def _bare(form: Schema, end: str) -> str:
+    """A terminal for an unescaped value and its end, of which only the shortest match may be taken."""
+    if form.get("type") == "null":
+        return literal("null" + end)
     if listed := choices(form):
-        return either(map(literal, listed))
-    shortest, longest = form.get("minLength", 0), form.get("maxLength", "")
-    if not all(str(bound).isdigit() for bound in (shortest, longest or 0)):
-        raise Unenforceable("'minLength' and 'maxLength' must be whole numbers")
-    return f"(/(?s:.{{{shortest},{longest}}})/ & {without(closer)})"
+        return either(literal(choice + end) for choice in listed)
+    characters = f"/(?s:.{{{form.get('minLength', 0)},{form.get('maxLength', '')}}})/"
+    # The parser ends a value at the closing marker, with or without the whitespace before it.
+    if form.get("minLength"):
+        return f"({characters} & {without(end.strip())}) {literal(end)}"
+    return f"{characters} {either(map(literal, dict.fromkeys([end, end.strip()])))}"
 
 
 def _has_plain_keys(node: Any) -> bool:

@@ -13,6 +13,9 @@ from fitserve.chat.reply import Reply
 from fitserve.core.errors import EngineError, RequestError
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
 
+# Sets of tokens that a mask can allow at once: those that fit in a short JSON string, and in any.
+_SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
+
 
 class GrammarConstraint:
     def __init__(self, matcher: LLMatcher, vocabulary_size: int) -> None:
@@ -53,7 +56,9 @@ class Compiler:
         self._size = tokenizer.vocabulary_size
         vocabulary = _Vocabulary(tokenizer, hidden)
         ends = sorted(tokenizer.special.end_of_generation)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
+        # Both calls hold the GIL, so other streams get a step in between.
+        unsliced = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends, slices=[])
+        self._tokenizer = unsliced.with_slices(_SLICES)
         # llguidance has its own copy now.
         vocabulary.tokens.clear()
 

@@ -65,8 +65,15 @@ class Dialect:
         given = {"tools": tools} if tools else self._no_tools
         return self.template.render({"messages": turns, "add_generation_prompt": True, **given, **variables})
 
-    def generation_prompt(self, variables: Mapping[str, Any]) -> str:
+    def invitation(self, variables: Mapping[str, Any]) -> str:
         """What follows a user's turn to invite the reply."""
+        return self._find_invitation(variables) if variables else self._usual_invitation
+
+    @cached_property
+    def _usual_invitation(self) -> str:
+        return self._find_invitation({})
+
+    def _find_invitation(self, variables: Mapping[str, Any]) -> str:
         invited = self._probe([_QUESTION], (), variables)
         plain = self._probe([_QUESTION], (), {**variables, "add_generation_prompt": False})
         shared = next(

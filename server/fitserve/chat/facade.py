@@ -50,7 +50,7 @@ class Chat:
         self._compiling = asyncio.Lock()
 
     async def prepare(self, conversation: Conversation) -> PreparedChat:
-        prompt = await _in_thread(partial(self._write, conversation))
+        prompt = await _in_thread(partial(self._write, conversation, self._model.card.context_length))
         reply = prompt.reply
         constraint = await self._compiled(reply, conversation.output_param) if reply.constrained else None
         drop_first_space = self._spaces_words and reply.start != "continuation" and reply.output is None
@@ -65,7 +65,7 @@ class Chat:
 
     async def count_tokens(self, conversation: Conversation) -> int:
         """The length of the prompt, without compiling any grammar."""
-        return len((await _in_thread(partial(self._write, conversation))).tokens)
+        return len((await _in_thread(partial(self._write, conversation, None))).tokens)
 
     async def constrain(self, output: OutputFormat, param: str) -> Callable[[], Constraint]:
         """For a plain completion: a maker of one constraint for each choice."""
@@ -75,13 +75,13 @@ class Chat:
         """For a plain completion: all its events are `Text`."""
         return ReplyReader(self._model.tokenizer, self._hidden, Reply(), stop)
 
-    def _write(self, conversation: Conversation) -> Prompt:
+    def _write(self, conversation: Conversation, context_length: int | None) -> Prompt:
         card = self._model.card
         for_tools = card.tool_chat_template if uses_tools(conversation) else None
         source = self._own_template or for_tools or card.chat_template
         if source not in self._writers:
             self._writers[source] = PromptWriter(source, self._model.tokenizer)
-        return self._writers[source].write(conversation)
+        return self._writers[source].write(conversation, context_length)
 
     async def _compiled(self, reply: Reply, output_param: str) -> "GrammarConstraint":
         key = hashlib.sha256(ascii(reply).encode()).digest()

@@ -16,6 +16,7 @@ from fitserve.chat.schemas import Parameters, prepared
 from fitserve.core.errors import RequestError
 
 _GAP = r"/[ \n]{0,2}/"
+_ANY_OBJECT = {"additionalProperties": True}
 _ANY_SPACE = r"/\s*/"
 # llguidance's words for a fault, and ours, which name the keyword.
 _REASONS = (
@@ -77,7 +78,9 @@ def _calls(lark: Lark, reply: Reply, form: CallFormat) -> str:
         f"{spelled(tool.name + form.after_name)} {_arguments(lark, reply, tool, form)}"
         for tool in reply.tools
     )
-    call = lark.rule(f"{spelled(form.envelope)} {either(named)} {literal(form.after_arguments)}")
+    # The lexer never backs up, so a bare call starts with the lexemes that an answer in JSON starts with.
+    envelope = [form.envelope] if form.opener else re.findall(r'"\w+"|.', form.envelope)
+    call = lark.rule(f"{' '.join(map(spelled, envelope))} {either(named)} {literal(form.after_arguments)}")
     more = f"({literal(form.separator)} {call})*" if reply.parallel and form.separator else ""
     return f"{literal(form.lead)} {call} {more} {literal(form.closer)}"
 
@@ -85,30 +88,24 @@ def _calls(lark: Lark, reply: Reply, form: CallFormat) -> str:
 def _arguments(lark: Lark, reply: Reply, tool: Tool, form: CallFormat) -> str:
     """A strict tool is enforced in full or refused. Others are enforced as far as they can be."""
     if reply.enforces(tool):
-        schema = tool.parameters or {}
-        if not schema.keys() - {"type", "properties", "required", "description", "title", "$schema"}:
-            schema = {
-                **schema,
-                "additionalProperties": bool(schema.get("required")) and "properties" not in schema,
-            }
-        parameters = Parameters(schema, enforced=True)
+        parameters = Parameters(tool.parameters, enforced=True)
         try:
             alone = Lark()
             trial = ArgumentGrammar(alone, parameters, lenient=not tool.strict).build(form)
-            _check(LLMatcher.grammar_from_lark(alone.text(f'"." {trial}')))
+            _check({"lark_grammar": alone.text(f'"." {trial}')})
             return ArgumentGrammar(lark, parameters, lenient=not tool.strict).build(form)
         except Unenforceable as reason:
             if tool.strict:
                 message = f"The schema of the strict tool {tool.name!r} cannot be enforced: {reason}."
                 raise RequestError(message, "tools") from None
-    return ArgumentGrammar(lark, Parameters(None, enforced=True), lenient=True).build(form)
+    return ArgumentGrammar(lark, Parameters(_ANY_OBJECT, enforced=True), lenient=True).build(form)
 
 
 def _checked_output(output: OutputFormat, param: str) -> dict[str, Any]:
     try:
         grammar = _output(output)
-        _check(json.dumps({"grammars": [grammar]}))
-    except Unenforceable as reason:
+        _check(grammar)
+    except (Unenforceable, UnicodeError) as reason:
         raise RequestError(f"{param} cannot be enforced: {reason}.", param) from None
     return grammar
 
@@ -132,8 +129,8 @@ def _output(output: OutputFormat) -> dict[str, Any]:
                 raise Unenforceable(" ".join(str(error).split())) from None
 
 
-def _check(grammar: str) -> None:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+def _check(grammar: dict[str, Any]) -> None:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": [grammar]}))
     if failed:
         reason = " ".join(messages[0].split())
         for theirs, ours in _REASONS:

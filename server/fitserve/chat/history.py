@@ -12,8 +12,6 @@ from fitserve.chat.dialect import Dialect, ToolSupport, Turn
 from fitserve.chat.formats import Thinking
 from fitserve.chat.markers import MarkerGuard
 
-NO_PARAMETERS = {"type": "object", "properties": {}}
-
 
 def split_thinking(message: Message, thinking: Thinking) -> Message:
     """Some clients send a reply back with its thinking inside the text."""
@@ -95,7 +93,8 @@ class History:
         return turn
 
     def _calls(self, support: ToolSupport, text: str, calls: Sequence[ToolCall]) -> Turn:
-        guarded = [self._guard.value([call.id, call.name, _arguments(call.arguments)]) for call in calls]
+        guard = self._guard.text
+        guarded = [(guard(call.id), guard(call.name), self._arguments(call.arguments)) for call in calls]
         if not support.writes_calls:
             spelled = [support.family.calls[0].spell(name, arguments) for _, name, arguments in guarded]
             return {"content": "\n".join(filter(None, [text, *spelled]))}
@@ -114,6 +113,14 @@ class History:
         ]
         return {"content": text or support.empty_content, "tool_calls": made}
 
+    def _arguments(self, text: str) -> dict[str, Any]:
+        """Templates need an object, so arguments that are none are shown inside one."""
+        try:
+            arguments = self._guard.value(json.loads(text.strip() or "{}", strict=False))
+        except (ValueError, RecursionError):
+            arguments = None
+        return arguments if isinstance(arguments, dict) else {"arguments": self._guard.text(text)}
+
     def _instructions(self, support: ToolSupport, tools: Sequence[Tool]) -> str:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools(tools))
         example = support.family.calls[0].spell("tool_name", {"argument_name": "value"})
@@ -126,20 +133,20 @@ class History:
     def _place_system(self, turns: list[Turn]) -> list[Turn]:
         """A system message that the template would drop or refuse joins the user's text at its place."""
         dialect = self._dialect
-        placed: list[Turn] = []
-        joins = False
+        groups: list[list[Turn]] = []
+        leads, joins = True, False
         for turn in turns:
             is_system, is_result = turn["role"] == "system", turn.pop("is_result", False)
-            leads = all(earlier["role"] == "system" for earlier in placed)
+            leads = leads and is_system
             if is_system and not (self._keeps_system(turns[-1]) if leads else dialect.takes_late_system):
                 turn = {**turn, "role": "user"}
             # Leading system messages always become one: many templates read only the first.
-            if placed and placed[-1]["role"] == turn["role"] and (is_system or is_result or joins):
-                placed[-1] = _joined(placed[-1], turn)
+            if groups and groups[-1][0]["role"] == turn["role"] and (is_system or is_result or joins):
+                groups[-1].append(turn)
             else:
-                placed.append(turn)
+                groups.append([turn])
             joins = is_system or is_result
-        return placed
+        return list(map(_joined, groups))
 
     def _keeps_system(self, last: Turn) -> bool:
         dialect = self._dialect
@@ -148,22 +155,27 @@ class History:
 
 def alternating(turns: Iterable[Turn]) -> list[Turn]:
     """For a template that wants the user to start, and the two sides to take turns."""
-    strict: list[Turn] = []
+    groups: list[list[Turn]] = []
+    previous: Turn = {"role": None}
+    user_has_spoken = False
     for turn in turns:
-        role, previous = turn["role"], strict[-1]["role"] if strict else "system"
-        if role == previous != "tool" and strict and "tool_calls" not in strict[-1]:
-            strict[-1] = _joined(strict[-1], turn)
-            continue
-        if role == "assistant" and not any(earlier["role"] == "user" for earlier in strict):
-            strict.append({"role": "user", "content": ""})
-        elif role == "user" and previous == "tool":
-            strict.append({"role": "assistant", "content": ""})
-        strict.append(turn)
-    return strict
+        role = turn["role"]
+        if role == previous["role"] != "tool" and "tool_calls" not in previous:
+            groups[-1].append(turn)
+        elif role == "assistant" and not user_has_spoken:
+            groups += [[{"role": "user", "content": ""}], [turn]]
+        elif role == "user" and previous["role"] == "tool":
+            groups += [[{"role": "assistant", "content": ""}], [turn]]
+        else:
+            groups.append([turn])
+        previous, user_has_spoken = turn, user_has_spoken or role != "system"
+    return list(map(_joined, groups))
 
 
-def _joined(first: Turn, second: Turn) -> Turn:
-    return {**first, **second, "content": "\n\n".join(filter(None, [first["content"], second["content"]]))}
+def _joined(turns: Sequence[Turn]) -> Turn:
+    if len(turns) == 1:
+        return turns[0]
+    return {**turns[-1], "content": "\n\n".join(filter(None, (turn["content"] for turn in turns)))}
 
 
 def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
@@ -185,16 +197,7 @@ def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
 
 
 def _definition(tool: Tool) -> dict[str, Any]:
-    parameters = {**(tool.parameters or NO_PARAMETERS)}
+    parameters = dict(tool.parameters or {"type": "object"})
     parameters.setdefault("properties", {})
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
-
-
-def _arguments(text: str) -> dict[str, Any]:
-    """Templates need an object, so arguments that are none are shown inside one."""
-    try:
-        arguments = json.loads(text.strip() or "{}", strict=False)
-    except ValueError:
-        arguments = None
-    return arguments if isinstance(arguments, dict) else {"arguments": text}

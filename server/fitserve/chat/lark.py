@@ -10,7 +10,7 @@ ANY_TEXT = "/(?s:.*)/"
 
 
 def literal(text: str) -> str:
-    return json.dumps(text) if text.isascii() else json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def either(alternatives: Iterable[str]) -> str:

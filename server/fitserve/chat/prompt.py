@@ -10,7 +10,7 @@ from fitserve.chat.history import History, alternating, split_thinking
 from fitserve.chat.markers import MarkerGuard, structural_markers
 from fitserve.chat.reply import Reply, Start, expected_reply, offered_tools
 from fitserve.chat.template import REMEDY, Template, TemplateRefusal
-from fitserve.core.errors import RequestError
+from fitserve.core.errors import ContextOverflow, RequestError
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
 
 _CHATML = (
@@ -21,6 +21,7 @@ _TRANSCRIPT = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_ALWAYS_COUNTED_CHARACTERS = 1_000_000
 _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
@@ -52,7 +53,8 @@ class PromptWriter:
         self.dialect = Dialect(Template(source, constants))
         self._guard = MarkerGuard(structural_markers(tokenizer, source))
 
-    def write(self, conversation: Conversation) -> Prompt:
+    def write(self, conversation: Conversation, context_length: int | None) -> Prompt:
+        """With `context_length`, a text that is far too long is refused before all of it is tokenized."""
         if not conversation.messages:
             raise RequestError("A chat needs at least one message.", "messages")
         thinking = self.dialect.thinking
@@ -65,8 +67,10 @@ class PromptWriter:
         history = messages or [Message("user")]
         text, support = self._render(history, offered_tools(conversation), support, variables)
         start = self._start(text)
-        invitation = self.dialect.generation_prompt(variables)
+        invitation = self.dialect.invitation(variables)
         prefill, start = self._prefill(begun, start) if begun else ("", start)
+        if context_length:
+            self._refuse_huge(text + prefill, context_length)
         tokens = self._encode(text + prefill)
         fleeting = (invitation if text.endswith(invitation) else "") + prefill
         reply = expected_reply(conversation, support, thinking, start)
@@ -125,6 +129,11 @@ class PromptWriter:
         if start == "thinking":
             prefill += "\n" + thinking.closer + (thinking.resume or "\n\n")
         return prefill + thinking.answer + guard(begun.text), "continuation"
+
+    def _refuse_huge(self, text: str, context_length: int) -> None:
+        head = text[: max(_ALWAYS_COUNTED_CHARACTERS, 8 * context_length)]
+        if len(head) < len(text) and (count := len(self._tokenizer.encode(head))) > context_length:
+            raise ContextOverflow(count * len(text) // len(head), context_length, "messages")
 
     def _encode(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(text)

@@ -27,6 +27,8 @@ _ASSERTIONS = frozenset(
 )
 _ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _DEEPEST_REFERENCE = 8
+# To keep a bare string from closing too early, llguidance needs a state for each length.
+_LONGEST_COUNTED = 256
 
 
 def prepared(schema: Schema) -> dict[str, Any]:
@@ -92,6 +94,9 @@ class Parameters:
 
     def __init__(self, schema: Schema | None, *, enforced: bool) -> None:
         self.root = prepared(schema or {})
+        if assertions(self.root) <= {"type", "properties", "required"} and not required(self.root):
+            # A tool that names no arguments takes none.
+            self.root["additionalProperties"] = False
         self._enforced = enforced
 
     def schema(self, key: str) -> Any:
@@ -160,7 +165,12 @@ def _is_bare_string(node: Any) -> bool:
     if found - {"type"} in ({"enum"}, {"const"}):
         listed = choices(node) or [None]
         return node.get("type", "string") == "string" and all(isinstance(value, str) for value in listed)
-    return "type" in found and found <= _STRING_KEYWORDS and node["type"] == "string"
+    if not ("type" in found and found <= _STRING_KEYWORDS and node["type"] == "string"):
+        return False
+    bounds = [node[keyword] for keyword in found - {"type"}]
+    if not all(type(bound) is int and bound >= 0 for bound in bounds):
+        return False
+    return not node.get("minLength") or max(bounds) <= _LONGEST_COUNTED
 
 
 def _is_null(node: Any) -> bool:

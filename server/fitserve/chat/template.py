@@ -1,6 +1,7 @@
 """Chat templates in Jinja's sandbox, with what transformers adds to the language."""
 
 import json
+import time
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -14,6 +15,8 @@ from fitserve.core.errors import RequestError
 from fitserve.core.tokenizer import TOKEN_BREAK
 
 REMEDY = "Serve with --chat-template FILE to replace it."
+# Some templates take quadratic time in the number of messages.
+_LONGEST_RENDER_SECONDS = 10
 
 
 class TemplateRefusal(Exception):
@@ -37,10 +40,21 @@ class Template:
         self.source = source
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        deadline = time.thread_time() + _LONGEST_RENDER_SECONDS
+        parts = []
         try:
-            return self._compiled.render(variables)
+            for part in self._compiled.generate(variables):
+                parts.append(part)
+                if len(parts) % 64 == 0 and time.thread_time() > deadline:
+                    break
+            else:
+                return "".join(parts)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise TemplateRefusal(" ".join(str(error).replace(TOKEN_BREAK, "").split())) from error
+        raise RequestError(
+            f"The chat template took over {_LONGEST_RENDER_SECONDS} s on these messages. Send fewer.",
+            "messages",
+        )
 
 
 class _GenerationBlock(Extension):

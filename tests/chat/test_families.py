@@ -1,0 +1,165 @@
+"""Every format: recognised from its template, parsed, and enforced."""
+
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+
+from fitserve.chat.conversation import JsonSchema, Message, NamedTool, Tool, ToolCall
+from fitserve.chat.dialect import Dialect
+from fitserve.chat.families import FAMILIES
+from fitserve.chat.template import Template
+from fitserve.core.errors import RequestError
+from tests.chat.small_templates import CLOCK, TEMPLATES, TOOLS, WEATHER
+from tests.support.scripted_chat import ScriptedChat
+
+ONE_CALL_ONLY = ("llama-3", "gpt-oss")
+# One family for each way to spell arguments.
+SPELLINGS = ("hermes", "qwen-xml", "deepseek-v4", "gemma-4")
+
+ORDER = {
+    "type": "object",
+    "$defs": {"part": {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}},
+    "properties": {
+        "code": {"type": "string", "pattern": "^[A-Z]{2}$"},
+        "day": {"type": "string", "format": "date"},
+        "gift": {"type": "boolean"},
+        "note": {"anyOf": [{"type": "string", "minLength": 2, "maxLength": 5}, {"type": "null"}]},
+        "parts": {"type": "array", "items": {"$ref": "#/$defs/part"}},
+        "remark": {"type": "string", "minLength": 1, "maxLength": 5000},
+        "size": {"enum": ["1", "12", "null"]},
+        "text": {"type": "string"},
+    },
+    "required": ["code", "note", "parts", "size"],
+}
+AWKWARD = {
+    "code": "AB",
+    "day": "2031-02-03",
+    "gift": False,
+    "note": None,
+    "parts": [{"n": 1234567890123456789}],
+    "size": "null",
+    "text": '\n é🦊語 "a" \\n {b} </tool_call> </parameter> [ARGS] <tool_call|> c\n',
+}
+
+
+def written(chat, *calls):
+    """The reply that the template writes for these calls."""
+    made = [ToolCall(f"call_{n}", name, json.dumps(arguments)) for n, (name, arguments) in enumerate(calls)]
+    prompt = chat.prompt(Message("user", "Hi"), Message("assistant", tool_calls=made), tools=TOOLS)
+    return prompt.removesuffix("<|over|><|assistant|>").partition("<|assistant|>")[2]
+
+
+def parsed(reply):
+    return [(name, json.loads(arguments)) for name, arguments in reply.calls]
+
+
+def test_every_family_has_a_template_here():
+    assert {family.name for family in FAMILIES} == TEMPLATES.keys()
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_template_tells_its_family(family):
+    support = Dialect(Template(TEMPLATES[family], {})).tools
+    assert support.family.name == family
+    assert support.writes_parallel_calls == (family not in ONE_CALL_ONLY)
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_calls_that_a_template_writes_parse_back(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    calls = [("order", AWKWARD), ("clock", {})][: 1 if family in ONE_CALL_ONLY else 2]
+    reply = chat.reply(chat.prepare(tools=[Tool("order", parameters=ORDER), CLOCK]), written(chat, *calls))
+    assert parsed(reply) == calls
+    assert (reply.text, reply.reasoning) == ("", "")
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_the_grammar_takes_the_templates_own_spelling_and_no_invalid_call(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    calls = [("weather", {"city": "Oslo", "days": 2}), ("clock", {})][: 1 if family in ONE_CALL_ONLY else 2]
+    strict = [Tool("weather", parameters=WEATHER.parameters, strict=True), CLOCK]
+    required, automatic = chat.prepare(tools=TOOLS, tool_choice="required"), chat.prepare(tools=strict)
+    for prepared in (required, automatic):
+        assert chat.permits(prepared, written(chat, *calls))
+        assert not chat.permits(prepared, written(chat, ("weather", {"days": 2})))
+        assert not chat.permits(prepared, written(chat, ("weather", {"city": "Oslo", "days": 0})))
+        assert not chat.permits(prepared, written(chat, ("unknown", {})))
+    assert chat.permits(automatic, "No need, 1 < 2 {really}.")
+    assert not chat.permits(required, "No need.")
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_random_replies_under_a_strict_tool_are_valid_calls(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    prepared = chat.prepare(
+        tools=[Tool("order", parameters=ORDER, strict=True)], tool_choice=NamedTool("order")
+    )
+    replies = list(
+        filter(None, (chat.random_reply(prepared, np.random.default_rng(n), 1500) for n in range(6)))
+    )
+    assert len(replies) >= 3
+    for reply in replies:
+        [(name, arguments)] = parsed(reply)
+        assert (name, reply.text) == ("order", "")
+        jsonschema.validate(arguments, ORDER)
+
+
+@pytest.mark.parametrize("family", ["hermes", "llama-3", "qwen-xml", "gpt-oss"])
+def test_with_tools_and_a_schema_the_model_may_call_or_answer(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    prepared = chat.prepare(tools=TOOLS, output=JsonSchema(schema))
+    call = written(chat, ("weather", {"city": "Oslo"}))
+    lead = "<|channel|>final<|message|>" if family == "gpt-oss" else ""
+    assert chat.permits(prepared, call)
+    assert parsed(chat.reply(prepared, call)) == [("weather", {"city": "Oslo"})]
+    for answer in ('{"name":"<tool_call>"}', '{"name":"weather"}'):
+        assert chat.permits(prepared, lead + answer)
+        assert chat.reply(prepared, lead + answer).text == answer
+    assert not chat.permits(prepared, lead + "Sunny")
+
+
+@pytest.mark.parametrize("family", SPELLINGS)
+def test_unusual_tools_are_accepted(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    long_text = {"type": "object", "properties": {"text": {"type": "string", "maxLength": 100_000}}}
+    tools = [Tool("a", parameters={"type": "object"}, strict=True), Tool("a.b/c", "", long_text, strict=True)]
+    prepared = chat.prepare(tools=tools, tool_choice="required")
+    calls = [("a", {}), ("a.b/c", {"text": "Hello"})]
+    assert chat.permits(prepared, written(chat, *calls))
+    assert parsed(chat.reply(prepared, written(chat, *calls))) == calls
+
+
+@pytest.mark.parametrize("family", SPELLINGS)
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    schema = {"type": "object", "properties": {"ids": {"type": "array", "uniqueItems": True}}}
+    with pytest.raises(RequestError, match=r"'pick'.*uniqueItems") as refusal:
+        chat.prepare(tools=[Tool("pick", parameters=schema, strict=True)])
+    assert refusal.value.param == "tools"
+    prepared = chat.prepare(tools=[Tool("pick", parameters=schema)], tool_choice="required")
+    assert chat.permits(prepared, written(chat, ("pick", {"ids": [1]})))
+    assert not chat.permits(prepared, written(chat, ("pick", {"ids": 1})))
+
+
+@pytest.mark.parametrize("family", SPELLINGS)
+def test_a_loose_tool_with_a_faulty_schema_can_still_be_required(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    schema = {"type": "object", "properties": {"path": {"type": "str"}}}
+    prepared = chat.prepare(tools=[Tool("open", parameters=schema)], tool_choice="required")
+    reply = chat.random_reply(prepared, np.random.default_rng(0))
+    assert {name for name, _ in parsed(reply)} == {"open"}
+
+
+def test_without_parallel_calls_there_is_one():
+    chat = ScriptedChat(TEMPLATES["hermes"])
+    two = written(chat, ("clock", {}), ("weather", {"city": "Oslo"}))
+    assert not chat.permits(chat.prepare(tools=TOOLS, tool_choice="required", parallel_tool_calls=False), two)
+    reply = chat.reply(chat.prepare(tools=TOOLS, parallel_tool_calls=False), two)
+    assert (parsed(reply), reply.text) == ([("clock", {})], "")
+
+
+def test_a_free_choice_among_loose_tools_needs_no_grammar():
+    assert ScriptedChat(TEMPLATES["hermes"]).prepare(tools=TOOLS).new_constraint() is None
