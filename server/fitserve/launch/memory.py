@@ -118,10 +118,10 @@ def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers])
     has_driver = any(problem.device(name).kind in ("gpu", "imagined") for name in settings.devices)
     processes = PROCESSES + has_driver * _DRIVER_RAM
     cache = 0 if problem.model.reads_whole else int(problem.options.cache_ram or 0)
-    # Loading passes a tensor through a buffer, which is gone before the context takes its place.
-    other += max(
-        problem.model.largest_tensor - in_ram.kv_cache - in_ram.compute - _output(problem, settings), 0
-    )
+    if settings.devices:
+        # A tensor passes through RAM on its way, before the context takes its place.
+        context = in_ram.kv_cache + in_ram.compute + _output(problem, settings)
+        other += max(problem.model.largest_tensor - context, 0)
     host = _use(HOST, in_ram, other + processes, problem.hardware.ram_budget, cache)
     if settings.load_mode == "mmap":
         resident = max(host.budget - (host.total - host.weights), _PAGING_WINDOW)

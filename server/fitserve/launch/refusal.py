@@ -32,7 +32,9 @@ def refusal_for(problem: Problem, sized: Sized, precisions: Iterable[tuple[str, 
 
 def _shortfall(pool: MemoryUse) -> str:
     where = "of RAM" if pool.name == HOST else f"on {pool.name}"
-    parts = f"weights {size_text(pool.weights)}, KV cache {size_text(pool.kv_cache)}"
+    parts = f"weights {size_text(pool.weights)}" + f", KV cache {size_text(pool.kv_cache)}" * bool(
+        pool.kv_cache
+    )
     return f"{size_text(pool.total)} {where} ({parts}) where there is {size_text(pool.budget)}"
 
 
@@ -62,4 +64,4 @@ def _smaller_precisions(
     fitting = [(name, size) for name, size in precisions if size <= share * problem.model.size]
     if fitting:
         listed = ", ".join(f"{name.upper()} ({size_text(size)})" for name, size in fitting)
-        yield f"a quantization: {listed}, as with --precision {fitting[0][0]}"
+        yield f"--precision with one of {listed}"

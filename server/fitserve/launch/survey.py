@@ -17,7 +17,7 @@ from fitserve.launch.ram import usable_ram
 from fitserve.launch.store import Store
 
 # A timing that other programs disturbed is kept only this many seconds.
-DOUBTFUL_LIFETIME = 3600.0
+DOUBTFUL_LIFETIME = 900.0
 
 # Timed together on first use, so that the next model is planned at once.
 _COMMON_TYPES = {"f32", "f16", "bf16", "q8_0", "q6_K", "q5_K", "q5_0", "q4_K", "q4_0"}
@@ -78,6 +78,7 @@ class Survey:
         known = self.store.get(Kernels, key)
         if known and kinds <= known.rates.keys():
             return known
+        from fitserve.llama.contention import Contention
         from fitserve.llama.devices import cpu_device
         from fitserve.llama.kernels import time_kernels
         from fitserve.llama.placement import find_devices
@@ -89,10 +90,10 @@ class Survey:
         )
         handle = find_devices((device.name,), self._rpc)[0] if device else cpu_device()
         kinds = kinds | set(known.rates if known else () if is_remote else _COMMON_TYPES)
-        contention = system.Contention(threads)
+        contention = Contention(threads)
         timed = time_kernels(handle, kinds, threads, max(min(wanted, room), _LEAST_SCRATCH))
         # A worker may come back with other threads, or over another network.
-        is_doubtful = is_remote or room < _FULL_SCRATCH or contention.was_busy()
+        is_doubtful = is_remote or room < _FULL_SCRATCH or contention.is_high()
         self.store.put(key, timed, DOUBTFUL_LIFETIME if is_doubtful else None)
         return timed
 

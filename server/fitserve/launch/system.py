@@ -4,7 +4,6 @@ import os
 import platform
 import re
 import shutil
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -49,19 +48,3 @@ def resident_bytes() -> int:
         except psutil.Error:
             continue
     return total
-
-
-class Contention:
-    """Tells whether other programs have taken our cores since it was made, which spoils a timing."""
-
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._start = self._reading()
-
-    def was_busy(self) -> bool:
-        elapsed, idle, ours = (now - then for now, then in zip(self._reading(), self._start, strict=True))
-        return idle + ours < 0.75 * self._threads * elapsed
-
-    @staticmethod
-    def _reading() -> tuple[float, float, float]:
-        return time.monotonic(), psutil.cpu_times().idle, time.process_time()

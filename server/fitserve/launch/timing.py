@@ -13,7 +13,6 @@ from fitserve.launch.problem import Problem
 from fitserve.launch.sizer import Sizer
 from fitserve.launch.store import Store
 from fitserve.launch.survey import DOUBTFUL_LIFETIME
-from fitserve.launch.system import Contention
 from fitserve.launch.tuning import calibrated, choices_for
 
 _TIMED_PINS = {
@@ -44,21 +43,13 @@ def timed(
         return noted(plan, "It is not calibrated, since the budget has no room for the process that would.")
     choices = choices_for(problem, plan)
     sizer.release()
-    contention = Contention(plan.n_threads)
     try:
         calibration = calibrate(settings, choices, progress)
     except AllocationError:
         # The server meets the same when it loads, and asks for a smaller plan.
         return plan
-    # A worker on this machine looks like another program.
-    is_doubtful = contention.was_busy() and not plan.rpc
-    store.put(_key(sizer, problem, plan), calibration, DOUBTFUL_LIFETIME if is_doubtful else None)
-    tuned = calibrated(problem, plan, calibration) or plan
-    return (
-        noted(tuned, "Other programs were busy during calibration, so it is kept for an hour only.")
-        if is_doubtful
-        else tuned
-    )
+    store.put(_key(sizer, problem, plan), calibration, DOUBTFUL_LIFETIME if calibration.disturbed else None)
+    return calibrated(problem, plan, calibration) or plan
 
 
 def _beside_the_probe(problem: Problem, plan: Plan) -> LlamaSettings | None:

@@ -6,7 +6,7 @@ from fitserve.core.calibration import Attention, Calibration, Choices
 from fitserve.core.errors import ModelError
 from fitserve.core.plan import Plan
 from fitserve.launch.memory import Sized, measure, set_prompt_cache
-from fitserve.launch.planner import plan_of, sized_of
+from fitserve.launch.planner import noted, plan_of, sized_of
 from fitserve.launch.problem import Problem
 from fitserve.launch.reasons import is_pinned
 from fitserve.launch.shapes import PLAIN_TYPES
@@ -60,6 +60,8 @@ def choices_for(problem: Problem, plan: Plan) -> Choices:
 
 def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan | None:
     """None if today's plan has no room for what an earlier calibration chose."""
+    if calibration.disturbed:
+        return noted(plan, "Other programs held the cores during calibration, so a later start repeats it.")
     sized = _within(problem, plan, calibration.n_ubatch, calibration.attention)
     if sized is None:
         return None
@@ -89,7 +91,8 @@ def _attentions(problem: Problem, plan: Plan) -> list[Attention]:
         for kind in types
         for on in flash
     )
-    return list(dict.fromkeys(found))
+    # Flash attention would convert an f32 cache on every step.
+    return [each for each in dict.fromkeys(found) if not (each.flash_attn and each.type_k == "f32")]
 
 
 def _within(problem: Problem, plan: Plan, n_ubatch: int, attention: Attention) -> Sized | None:

@@ -1,7 +1,6 @@
 """What a GGUF's header says about its model. ggml reads it in milliseconds, where Python takes seconds."""
 
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from fitserve.core.sizes import size_text
 from fitserve.llama.gguf_file import StoredTensor, TensorTable, read_table
 from fitserve.llama.model import Model
 from fitserve.llama.placement import EXPERT_TENSORS
-from fitserve.llama.quantize import FILE_TYPES, type_name
+from fitserve.llama.quantize import precision_of, type_name
 
 _BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
 _LOOKUP = re.compile(r"((per_layer_)?token_embd|position_embd|token_types)\.")
@@ -60,7 +59,7 @@ def summarize(table: TensorTable, model: Model) -> ModelInfo:
         path=model.path,
         architecture=model.architecture,
         task=task,
-        precision=_precision(table),
+        precision=precision_of(table).upper(),
         size=sum(tensor.size for tensor in table.tensors),
         parameters=sum(tensor.rows * tensor.row_length for tensor in table.tensors),
         trained_context=number("context_length", _ASSUMED_CONTEXT),
@@ -98,14 +97,6 @@ def _task(table: TensorTable, model: Model) -> Task:
         return "rerank"
     has_decoder = any(name.startswith("dec.") for name in names) and table.architecture != "t5encoder"
     return "embed" if model.reads_both_ways and not has_decoder else "generate"
-
-
-def _precision(table: TensorTable) -> str:
-    sizes: Counter[int] = Counter()
-    for tensor in table.tensors:
-        sizes[tensor.type] += tensor.size
-    stated = (name for name, number in FILE_TYPES.items() if number == table.file_type)
-    return next(stated, type_name(sizes.most_common(1)[0][0])).upper()
 
 
 def _layers(table: TensorTable, blocks: int, *, has_logits: bool) -> tuple[Layer, ...]:

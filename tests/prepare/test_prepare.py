@@ -1,0 +1,132 @@
+"""Planning as the launcher asks for it, through the real probe."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fitserve.core.errors import DoesNotFit, ModelError
+from fitserve.core.options import MachineOptions, ModelOptions
+from fitserve.core.sizes import GIB, MIB
+from fitserve.prepare import compare_precisions, plan_models, replan_models
+from tests.support.checkpoints import write_checkpoint
+from tests.support.generated_models import REAL, TINY, tiny_model, write_model
+
+# The vocabulary is what takes time to read, and it hardly changes these sizes.
+LLAMA_8B = replace(REAL["llama-3.1-8b"], vocabulary=1000, layers=37)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FITSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def plan(path, machine=None, build=False, progress=None, **pins):
+    models = {"m": ModelOptions(model=str(path), **pins)}
+    machine = MachineOptions(**{"calibrate": False} | (machine or {}))
+    return plan_models(models, machine, build=build, progress=progress)["m"]
+
+
+def test_bf16_is_refused_in_16_gb_naming_what_fits_and_q4_fits_with_its_context_capped(tmp_path):
+    heavy = plan(write_model(tmp_path / "bf16.gguf", LLAMA_8B, "bf16", hollow=True), {"ram": "16GB"})
+    assert not heavy.fits and heavy.memory.host.weights > 14.9 * GIB
+    assert "Q4_K_M (" in heavy.refusal and "Q8_0 (" in heavy.refusal and "\n" not in heavy.refusal
+    light = plan(write_model(tmp_path / "q4.gguf", LLAMA_8B, "q4_k_m", hollow=True), {"ram": "16GB"})
+    assert light.fits and light.refusal is None and 8192 < light.n_ctx < 131_072
+
+
+def test_an_imagined_card_gets_all_attention_and_some_experts(tmp_path):
+    shape = replace(REAL["qwen3-30b-a3b"], vocabulary=1000)
+    path = write_model(tmp_path / "moe.gguf", shape, "q4_k_m", hollow=True)
+    found = plan(path, {"ram": "64GiB", "vram": "8GiB"})
+    [card] = found.memory.devices
+    assert found.n_gpu_layers == 49 and 0 < found.n_cpu_moe < 48
+    assert 0 <= card.budget - card.total < 400 * MIB
+    assert any("assumed" in note for note in found.notes)
+
+
+def test_serving_refuses_what_does_not_fit(tiny_chat):
+    with pytest.raises(DoesNotFit, match="where there is 100 MiB"):
+        plan(tiny_chat, {"ram": "100MiB"}, build=True)
+
+
+def test_any_shard_finds_the_model_and_a_missing_one_is_named(tmp_path):
+    write_model(tmp_path / "m.gguf", TINY["dense"], shards=3)
+    first, second, third = sorted(tmp_path.iterdir())
+    assert plan(second).path == str(first)
+    third.unlink()
+    with pytest.raises(ModelError, match=third.name):
+        plan(second)
+
+
+def test_a_file_that_aborts_llama_cpp_is_one_line(tmp_path):
+    path = tiny_model(tmp_path)
+    four_layers, none = (b"block_count\x04\0\0\0" + bytes([count]) for count in (4, 0))
+    path.write_bytes(path.read_bytes().replace(four_layers, none))
+    with pytest.raises(ModelError, match=rf"^llama.cpp crashed .* while reading .*{path.name}"):
+        plan(path)
+
+
+def test_a_replaced_file_is_read_again(tmp_path):
+    path = tmp_path / "m.gguf"
+    tasks = [plan(write_model(path, TINY[kind])).task for kind in ("dense", "encoder")]
+    assert tasks == ["generate", "embed"]
+
+
+def test_a_second_plan_loads_no_native_code(tiny_chat):
+    script = (
+        "import io, sys; from fitserve.core.options import *; from fitserve.prepare import jobs, probe;"
+        "models = {'m': ModelOptions(model=sys.argv[1])};"
+        "jobs.for_serving(models, MachineOptions(calibrate=False), probe.Reporter(io.BytesIO()));"
+        "print('llama_cpp' in sys.modules or 'numpy' in sys.modules)"
+    )
+    flags = [sys.executable, "-c", script, str(write_model(tiny_chat.with_name("new.gguf"), TINY["dense"]))]
+    assert [subprocess.check_output(flags, text=True).strip() for _ in range(2)] == ["True", "False"]
+
+
+def test_calibration_runs_once_and_a_later_plan_shows_its_result(tiny_chat):
+    labels = []
+    served = plan(tiny_chat, {"calibrate": True}, build=True, progress=lambda label, _: labels.append(label))
+    assert set(labels) == {"Calibrating m"}
+    again = plan(tiny_chat, {"calibrate": True}, build=True, progress=lambda *_: pytest.fail("timed again"))
+    shown, guessed = plan(tiny_chat, {"calibrate": True}), plan(tiny_chat)
+    assert (served.cost, served.notes) == (again.cost, again.notes) == (shown.cost, shown.notes)
+    assert served.n_ctx == guessed.n_ctx and served.memory.host.total <= guessed.memory.host.total
+
+
+def test_a_failed_allocation_gives_a_smaller_plan(tiny_chat):
+    before = plan(tiny_chat, build=True)
+    models = {"m": ModelOptions(model=str(tiny_chat))}
+    after = replan_models(models, MachineOptions(), {"m": before}, failed="m")["m"]
+    assert after.n_ctx < before.n_ctx and "Memory ran out" in after.notes[-1]
+
+
+def test_a_checkpoint_steps_down_only_as_far_as_the_budget_demands(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=8192, dtype="F32")
+    rows = {
+        row.precision: row
+        for row in compare_precisions(
+            ModelOptions(model=str(folder), ctx_size=512, cache_ram=0), MachineOptions()
+        )
+    }
+    assert rows["f32"].size > 3 * rows["q8_0"].size and rows["f32"].largest_context == 512
+    between = (rows["f16"].plan.memory.host.total + rows["q8_0"].plan.memory.host.total) // 2
+    served = plan(folder, {"ram": between - 4 * MIB}, build=True, ctx_size=512)
+    assert served.precision == "Q8_0" and Path(served.path).is_file()
+
+
+def test_an_interrupted_launcher_leaves_no_probe(tmp_path):
+    probes = []
+
+    def interrupt(*_):
+        probes.extend(child for child in psutil.Process().children() if "probe" in " ".join(child.cmdline()))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        plan(tiny_model(tmp_path), {"calibrate": True}, build=True, progress=interrupt)
+    assert probes and not any(probe.is_running() for probe in probes)
