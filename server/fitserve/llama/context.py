@@ -105,6 +105,9 @@ class Context:
         """A view, in batch order, that the next computation overwrites."""
         return float_view(native.llama_get_logits(self.handle), rows, self._vocabulary_size)
 
+    def length_of(self, sequence: int) -> int:
+        return int(native.llama_memory_seq_pos_max(self.memory, sequence)) + 1
+
     def clear(self) -> None:
         native.llama_memory_clear(self.memory, False)
 

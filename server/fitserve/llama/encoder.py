@@ -29,8 +29,10 @@ class LlamaEncoder:
     def encode(self, passages: Sequence[Passage], per_token: Sequence[bool]) -> list[Vectors]:
         context, batch = self._context, self._context.batch
         batch.clear()
+        # llama.cpp wants an encoder's positions to follow the decoder's. T5 sees only their differences.
+        start = context.length_of(0) if context.model.has_encoder else 0
         for sequence, passage in enumerate(passages):
-            batch.add(sequence, 0, passage.tokens, len(passage.tokens))
+            batch.add(sequence, start, passage.tokens, len(passage.tokens))
         if self._token_types is not None:
             batch.replace_tokens(np.concatenate([self._token_types.input_vectors(each) for each in passages]))
         if context.model.has_encoder:

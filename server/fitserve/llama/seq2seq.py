@@ -37,7 +37,7 @@ class Seq2SeqRunner(LlamaRunner):
         context, batch = self._context, self._context.batch
         if in_prompt or self._encoding != context.encodings:
             batch.clear()
-            batch.add(0, 0, self._prompt, len(self._prompt))
+            batch.add(0, context.length_of(0), self._prompt, len(self._prompt))
             context.encode()
             self._encoding = context.encodings
         batch.clear()

@@ -88,7 +88,7 @@ class Stopwatch:
     def deep(self, rows: int, outputs: int) -> float:
         """A run that continues the filled sequence."""
         memory = self._context.memory
-        start = native.llama_memory_seq_pos_max(memory, _DEEP) + 1
+        start = self._context.length_of(_DEEP)
         seconds = self._run(_DEEP, start, rows, outputs)
         # A recurrent state refuses, and simply grows a little deeper.
         native.llama_memory_seq_rm(memory, _DEEP, start, -1)
