@@ -8,6 +8,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from fitserve.cli import models
 from fitserve.cli.flags import given_flags, takes_settings
 from fitserve.cli.plan_view import plans_view, precisions_view
 from fitserve.cli.serve import serve
@@ -29,6 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.add_typer(models.app, name="models")
 
 
 def _print_version(asked: bool) -> None:

@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import NoReturn
 
 from fitserve.cli.plan_view import plans_view
 from fitserve.cli.terminal import progress_bars, show, start_log
@@ -27,9 +28,14 @@ def serve(settings: Settings) -> None:
     settings = replace(settings, server=with_keys_from_file(settings.server))
     _check_exposure(settings.server)
     with listen(settings.server.host, settings.server.port) as listener:
-        # Docker and systemd stop a program with SIGTERM; it gets the same care as Ctrl-C.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, _interrupt_once)
         Supervisor(SERVER_PROCESS, listener, settings, _planner(settings), _announcer(listener)).run()
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    """SIGTERM stops us as Ctrl-C does. A wrapper that forwards it a second time must not cut the grace."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _check_exposure(server: ServerOptions) -> None:

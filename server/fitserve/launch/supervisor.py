@@ -102,5 +102,5 @@ class Supervisor:
         self.listener.close()
         if self._has_been_ready:
             grace = self.settings.server.shutdown_grace
-            log.info("Stopping. Running requests have %g s to finish; a second signal ends them now.", grace)
+            log.info("Stopping. Running requests have %g s to finish; Ctrl-C ends them now.", grace)
             child.drain()
