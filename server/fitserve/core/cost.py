@@ -7,6 +7,11 @@ from dataclasses import dataclass
 TILED_ROWS = 64
 
 
+def tiled_rows(rows: int) -> int:
+    """The rows that attention pays for: whole tiles, and about one more for sharing them among threads."""
+    return (-(-rows // TILED_ROWS) + 1) * TILED_ROWS
+
+
 @dataclass(frozen=True)
 class StepCost:
     """The planner estimates one from bandwidth; calibration measures one; the engine refines it."""
@@ -15,7 +20,7 @@ class StepCost:
     by_rows: tuple[tuple[int, float], ...]
     # Per row that yields logits.
     output_seconds: float = 0.0
-    # Per (row, earlier token) pair: when decoding, and in a prefill chunk.
+    # Per (row, earlier token) pair: in a run of a few rows, and in a very long one.
     decode_pair_seconds: float = 0.0
     prefill_pair_seconds: float = 0.0
 
@@ -30,7 +35,9 @@ class StepCost:
 
     def pair_seconds(self, rows: int) -> float:
         """For a run of this many rows."""
-        return self.prefill_pair_seconds if rows >= TILED_ROWS else self.decode_pair_seconds
+        if rows < TILED_ROWS:
+            return self.decode_pair_seconds
+        return self.prefill_pair_seconds * tiled_rows(rows) / rows
 
     def best_pack(self) -> int:
         """How many tokens of short passages an encoder reads fastest in one batch."""
@@ -41,4 +48,4 @@ class StepCost:
         return self.rows_seconds(streams) + streams * (self.output_seconds + depth * self.decode_pair_seconds)
 
     def prefill_seconds(self, rows: int, depth: int) -> float:
-        return self.rows_seconds(rows) + rows * (depth + rows / 2) * self.prefill_pair_seconds
+        return self.rows_seconds(rows) + rows * (depth + rows / 2) * self.pair_seconds(rows)

@@ -12,7 +12,7 @@ DEFAULT_GAP_SECONDS = 0.25
 # With no stream to disturb, a step may take this long. Arrivals and hang-ups wait for its end.
 _UNWATCHED_SECONDS = 2.0
 # Where the time allowed would slow prefill to less than this share of its best speed, it gets more.
-_LEAST_SPEED_BESIDE_STREAMS, _LEAST_SPEED_ALONE = 0.4, 0.9
+_LEAST_SPEED_BESIDE_STREAMS, _LEAST_SPEED_ALONE = 0.25, 0.9
 _PREFILL_ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 # A stream with more tokens to catch up on than this, as after a pause, takes its turn with the prompts.
 _LONGEST_DECODE = 32

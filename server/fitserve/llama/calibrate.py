@@ -8,7 +8,7 @@ from statistics import median
 from typing import TypeVar
 
 from fitserve.core.calibration import Attention, Calibration, Choices
-from fitserve.core.cost import TILED_ROWS, StepCost
+from fitserve.core.cost import TILED_ROWS, StepCost, tiled_rows
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.contention import Contention
 from fitserve.llama.model import Model
@@ -143,18 +143,7 @@ class _Calibrator:
         seconds |= self._time(large, 1, 1, rows_of=lambda shape: shape[0], at_least=0)
         seconds[1, 1] = (seconds[1, 1] + first) / 2
 
-        with_logits, without = seconds.get((few, few), 0.0), seconds.get((few, 0))
-        output = 0.0 if without is None else min(max(with_logits - without, 0) / few, seconds[1, 1] / 2)
-        bare = {rows: max(each - outputs * output, each / 4) for (rows, outputs), each in seconds.items()}
-        shallow = StepCost(tuple(sorted(bare.items())))
-        pairs = [
-            max(each - shallow.rows_seconds(rows), 0) / (rows * depth) for rows, each in deep.items()
-        ] or [0]
-        # Each timing included a little attention of its own.
-        by_rows = (
-            (rows, max(each - rows * rows / 2 * pairs[-1], each / 2)) for rows, each in shallow.by_rows
-        )
-        return StepCost(tuple(by_rows), output, decode_pair_seconds=pairs[0], prefill_pair_seconds=pairs[-1])
+        return _fit(seconds, deep, depth)
 
     def _measure_packs(self, watch: Stopwatch) -> StepCost:
         sizes = [min(rows, watch.most_rows) for rows in _PACK_ROWS]
@@ -217,6 +206,28 @@ class _Calibrator:
 
     def _used(self) -> float:
         return (time.perf_counter() - self._started) / BUDGET_SECONDS
+
+
+def _fit(shallow: Mapping[tuple[int, int], float], deep: Mapping[int, float], depth: int) -> StepCost:
+    """From the seconds of fresh runs by (rows, outputs), and of runs without outputs at a depth by rows."""
+    output = 0.0
+    for (rows, outputs), seconds in shallow.items():
+        if outputs and (rows, 0) in shallow:
+            output = min(max(seconds - shallow[rows, 0], 0) / outputs, shallow[1, 1] / 2)
+    bare = {
+        rows: max(seconds - outputs * output, seconds / 4) for (rows, outputs), seconds in shallow.items()
+    }
+    cost = StepCost(tuple(sorted(bare.items())), output)
+    for rows, seconds in sorted(deep.items()):
+        per_cell = max(seconds - cost.rows_seconds(rows), 0) / depth
+        if rows < TILED_ROWS:
+            cost = replace(cost, decode_pair_seconds=per_cell / rows)
+        # Where no tile was timed, the shortest is taken to be no quicker than single rows.
+        paid = tiled_rows(rows) if rows >= TILED_ROWS else rows * tiled_rows(TILED_ROWS) / TILED_ROWS
+        cost = replace(cost, prefill_pair_seconds=per_cell / paid)
+    # Each fresh run included a little attention of its own.
+    by_rows = ((rows, max(2 * each - cost.prefill_seconds(rows, 0), each / 2)) for rows, each in cost.by_rows)
+    return replace(cost, by_rows=tuple(by_rows))
 
 
 def _threads_name(threads: int) -> str:

@@ -1,7 +1,7 @@
 """From a plan to a model in memory."""
 
 import contextlib
-from dataclasses import replace
+from typing import Any
 
 from fitserve.core.generation import Sampling
 from fitserve.core.plan import Plan
@@ -52,10 +52,10 @@ def load(plan: Plan) -> LoadedModel:
 
 
 def _own_sampling(model: Model) -> Sampling:
-    sampling = Sampling()
+    values: dict[str, Any] = {}
     for key, name, kind, lowest, highest in _SAMPLING_KEYS:
         with contextlib.suppress(ValueError):
             value = kind(model.metadata(f"general.sampling.{key}") or "")
             if lowest <= value <= highest:
-                sampling = replace(sampling, **{name: value})
-    return sampling
+                values[name] = value
+    return Sampling(**values)
