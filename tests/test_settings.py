@@ -34,6 +34,13 @@ def test_a_name_picks_its_entry_and_a_file_ignores_models_yaml(tmp_path):
     assert load().server.port == 8080
 
 
+def test_a_folder_wins_over_a_packaged_name_but_not_over_the_users_own(tmp_path):
+    (tmp_path / "chat").mkdir()
+    assert load(model="chat").models["chat"].model == "chat"
+    (tmp_path / "models.yaml").write_text("models:\n  chat: a/b\n")
+    assert load(model="chat").models["chat"].model == "a/b"
+
+
 @pytest.mark.parametrize(
     ("reference", "name"),
     [
@@ -79,6 +86,7 @@ def test_llama_servers_ways_to_say_choose_for_me():
         ({"tensor_split": "0,0"}, "--tensor-split: '0,0' needs a share above 0."),
         ({"chat_template": "chatml"}, "--chat-template: 'chatml' does not point to a file."),
         ({"model": ["x/a.gguf", "y/a.gguf"]}, "Two models would be named 'a'."),
+        ({"model": "chta"}, "--model: 'chta' is no file, folder or org/repo, and the names in models.yaml"),
         ({"alias": ["x", "y"]}, "Give one --alias for each model"),
         ({"ctxsize": 1}, "Unknown setting 'ctxsize'. Did you mean 'ctx_size'?"),
         ({"config": "absent.yaml"}, "Cannot read absent.yaml: No such file"),

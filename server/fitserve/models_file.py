@@ -13,6 +13,7 @@ from fitserve.core.errors import SettingsError
 from fitserve.core.options import ALL_FLAGS, ModelOptions
 
 FORMAT_VERSION = 1
+PACKAGED_FILE = Path(__file__).with_name("models.yaml")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _TextLoader(yaml.SafeLoader):
 
 def default_models_file() -> Path:
     local = Path("models.yaml")
-    return local if local.exists() else Path(__file__).with_name("models.yaml")
+    return local if local.exists() else PACKAGED_FILE
 
 
 def read_models_file(path: Path) -> ModelsFile:

@@ -21,7 +21,7 @@ from fitserve.core.options import (
     flag_spelling,
     variable_spelling,
 )
-from fitserve.models_file import ModelsFile, default_models_file, read_models_file
+from fitserve.models_file import PACKAGED_FILE, ModelsFile, default_models_file, read_models_file
 
 log = logging.getLogger(__name__)
 
@@ -143,14 +143,23 @@ def _models_file(selection: Selection) -> ModelsFile | None:
         return read_models_file(selection.config)
     if not selection.model:
         return read_models_file(default_models_file())
-    names = [reference for reference in selection.model if not _is_file_or_repository(reference)]
-    if names and (file := read_models_file(default_models_file())).models.keys() & names:
-        return file
-    return None
+    path = default_models_file()
+    names = [reference for reference in selection.model if _may_be_a_name(reference)]
+    if path == PACKAGED_FILE:
+        # A folder of the user's wins over a name that they may never have seen.
+        names = [name for name in names if not _exists(name)]
+    if not names:
+        return None
+    file = read_models_file(path)
+    return None if all(_exists(name) and name not in file.models for name in names) else file
 
 
-def _is_file_or_repository(reference: str) -> bool:
-    return bool(re.search(r"[/\\]|\.(gguf|safetensors)$", reference, re.IGNORECASE))
+def _exists(reference: str) -> bool:
+    return os.path.exists(reference)  # noqa: PTH110 (Path's raises for a name that is too long)
+
+
+def _may_be_a_name(reference: str) -> bool:
+    return not re.search(r"^$|[/\\]|\.(gguf|safetensors)$", reference, re.IGNORECASE)
 
 
 def _entries(selection: Selection, file: ModelsFile | None) -> list[tuple[str, _Layer]]:
@@ -159,6 +168,12 @@ def _entries(selection: Selection, file: ModelsFile | None) -> list[tuple[str, _
         named = {name: _file_layer(own, f"{file.path}: models.{name}.") for name, own in file.models.items()}
         if not named and not selection.model:
             raise SettingsError(f"{file.path} names no model. List one under `models:`, or pass --model.")
+        for reference in selection.model:
+            if reference not in named and _may_be_a_name(reference) and not _exists(reference):
+                raise SettingsError(
+                    f"--model: {reference!r} is no file, folder or org/repo, "
+                    f"and the names in {file.path.name} are: {', '.join(named) or 'none'}."
+                )
     return [
         (reference, named[reference])
         if reference in named
@@ -170,7 +185,7 @@ def _entries(selection: Selection, file: ModelsFile | None) -> list[tuple[str, _
 def _name_of(reference: str) -> str:
     """A repository goes by its reference; a file or folder by its own name, so that no path shows."""
     is_file = reference.lower().endswith((".gguf", ".safetensors"))
-    if not is_file and not os.path.exists(reference):  # noqa: PTH110 (Path's raises for a name that is too long)
+    if not is_file and not _exists(reference):
         return reference
     name = Path(os.path.abspath(reference)).name  # noqa: PTH100 (a link keeps its own name)
     return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors)$", "", name, flags=re.IGNORECASE) or name

@@ -30,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.add_typer(models.app, name="models")
+app.add_typer(models.app, name="models", short_help="List, update or remove cached models.")
 
 
 def _print_version(asked: bool) -> None:
