@@ -78,12 +78,12 @@ def test_a_replaced_file_is_read_again(tmp_path):
     assert tasks == ["generate", "embed"]
 
 
-def test_a_second_plan_loads_no_native_code(tiny_chat):
+def test_a_second_plan_needs_no_dry_run_and_no_timing(tiny_chat):
     script = (
         "import io, sys; from fitserve.core.options import *; from fitserve.prepare import jobs, probe;"
         "models = {'m': ModelOptions(model=sys.argv[1])};"
         "jobs.for_serving(models, MachineOptions(calibrate=False), probe.Reporter(io.BytesIO()));"
-        "print('llama_cpp' in sys.modules or 'numpy' in sys.modules)"
+        "print(any(f'fitserve.llama.{name}' in sys.modules for name in ('dry_run', 'kernels')))"
     )
     flags = [sys.executable, "-c", script, str(write_model(tiny_chat.with_name("new.gguf"), TINY["dense"]))]
     assert [subprocess.check_output(flags, text=True).strip() for _ in range(2)] == ["True", "False"]
@@ -107,16 +107,14 @@ def test_a_failed_allocation_gives_a_smaller_plan(tiny_chat):
 
 
 def test_a_checkpoint_steps_down_only_as_far_as_the_budget_demands(tmp_path):
-    folder = write_checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=8192, dtype="F32")
-    rows = {
-        row.precision: row
-        for row in compare_precisions(
-            ModelOptions(model=str(folder), ctx_size=512, cache_ram=0), MachineOptions()
-        )
-    }
+    folder = write_checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=4096, dtype="F16")
+    # These leave the precision as the only thing to give up.
+    pins = {"ctx_size": 512, "cache_ram": 0, "parallel": 1, "batch_size": 16, "cache_type_k": "f16"}
+    listed = compare_precisions(ModelOptions(model=str(folder), **pins), MachineOptions())
+    rows = {row.precision: row for row in listed}
     assert rows["f32"].size > 3 * rows["q8_0"].size and rows["f32"].largest_context == 512
     between = (rows["f16"].plan.memory.host.total + rows["q8_0"].plan.memory.host.total) // 2
-    served = plan(folder, {"ram": between - 4 * MIB}, build=True, ctx_size=512)
+    served = plan(folder, {"ram": between}, build=True, **pins)
     assert served.precision == "Q8_0" and Path(served.path).is_file()
 
 

@@ -7,9 +7,9 @@ from fitserve.core.plan import LlamaSettings, Plan
 from fitserve.core.sizes import size_text
 from fitserve.launch.memory import Sized, with_prompt_cache
 from fitserve.launch.problem import Problem
-from fitserve.launch.reasons import notes_for, reasons_for
+from fitserve.launch.reasons import has_unasked_kv_type, notes_for, reasons_for
 from fitserve.launch.search import search
-from fitserve.launch.shapes import check_pins, longest_request
+from fitserve.launch.shapes import FLOOR_CONTEXT, check_pins, contexts, longest_request
 from fitserve.launch.speed import predict, step_cost
 
 
@@ -37,6 +37,13 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         machine_summary=problem.hardware.summary,
         precision=model.precision,
     )
+
+
+def is_comfortable(problem: Problem, plan: Plan) -> bool:
+    """Whether it fits at the floor context or more, without paging or a quantized cache."""
+    enough = min(FLOOR_CONTEXT, problem.model.trained_context, contexts(problem)[0])
+    is_last_resort = plan.load_mode == "mmap" or has_unasked_kv_type(problem, sized_of(plan))
+    return plan.fits and plan.n_ctx >= enough and not is_last_resort
 
 
 def noted(plan: Plan, *notes: str) -> Plan:

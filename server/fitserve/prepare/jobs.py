@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain, dropwhile, tee
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self
 
 from fitserve.core.errors import DoesNotFit
@@ -19,6 +17,7 @@ from fitserve.launch.survey import Survey
 from fitserve.launch.timing import recalled, timed
 from fitserve.launch.together import plan_together
 from fitserve.models import Candidate, open_source
+from fitserve.models.conversion import scratch_folder
 from fitserve.prepare.probe import Reporter
 from fitserve.prepare.subject import Subject, Subjects
 
@@ -83,9 +82,7 @@ class _Job:
         self._machine, self._report = machine, report
         self._survey = Survey(machine, may_imagine=may_imagine)
         self._scratch = ExitStack()
-        self.subjects = Subjects(
-            self._survey, lambda: Path(self._scratch.enter_context(TemporaryDirectory()))
-        )
+        self.subjects = Subjects(self._survey, lambda: self._scratch.enter_context(scratch_folder()))
 
     def __enter__(self) -> Self:
         return self

@@ -8,9 +8,8 @@ from pathlib import Path
 from fitserve.core.errors import ModelError
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
-from fitserve.launch.planner import make_plan, sized_of
+from fitserve.launch.planner import is_comfortable, make_plan, sized_of
 from fitserve.launch.problem import Problem
-from fitserve.launch.reasons import has_unasked_kv_type
 from fitserve.launch.refusal import refusal_for
 from fitserve.launch.sizer import Sizer
 from fitserve.launch.survey import Survey
@@ -49,15 +48,10 @@ class Subjects:
         return Target(uses_gpu, self._survey.has_bf16, None if options.page_from_disk else memory)
 
     def best(self, options: ModelOptions, source: Source, candidates: Iterable[Candidate]) -> Subject:
-        """The first that fits without a last resort, or else the smallest."""
+        """The first that fits with a useful context and no last resort, or else the smallest."""
         for candidate in candidates:
             subject = self.of(options, source, candidate)
-            plan = make_plan(subject.problem)
-            if (
-                plan.fits
-                and plan.load_mode == "none"
-                and not has_unasked_kv_type(subject.problem, sized_of(plan))
-            ):
+            if is_comfortable(subject.problem, make_plan(subject.problem)):
                 break
         return subject
 
