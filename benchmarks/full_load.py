@@ -7,24 +7,31 @@ from benchmarks import texts
 from benchmarks.client import Endpoint, Json, at_once
 from benchmarks.servers import engine_counts
 
+_LEFT_IN_A_FULL_CACHE = 0.1
+
 
 def run_full_load(server: Endpoint, plan: Json, seconds: float) -> None:
-    """Every sequence at once and a full batch; then, for `seconds`, prompts that fill the caches."""
+    """A grammar, every sequence at once and a full batch; then up to `seconds` of filling the caches."""
     if plan["task"] == "embed":
         _embed(server, plan)
         return
-    rng = Random(0)
+    rng, host = Random(0), plan["memory"]["host"]
 
-    def complete(length: int, tokens: int) -> None:
+    def complete(how_many: int, length: int) -> None:
         # Ids give an exact length in any vocabulary, and these exist in all.
-        prompt = [rng.randrange(64, 256) for _ in range(min(length, plan["context_length"] - tokens))]
-        server.post("/v1/completions", prompt=prompt, max_tokens=tokens, temperature=0.8, ignore_eos=True)
+        prompts = [
+            rng.choices(range(64, 256), k=min(length, plan["context_length"] - 2)) for _ in range(how_many)
+        ]
+        server.post("/v1/completions", prompt=prompts, max_tokens=2, temperature=0.8, ignore_eos=True)
 
-    at_once(lambda _: complete(2, 6), list(range(plan["n_parallel"])))
-    complete(plan["n_ubatch"] + 1, 2)
+    server.chat("Hello.", max_tokens=2, response_format={"type": "json_object"})
+    complete(plan["n_parallel"], 2)
+    complete(1, plan["n_ubatch"])
     deadline = monotonic() + seconds
-    while monotonic() < deadline:
-        complete(plan["n_ubatch"], 2)
+    while (
+        monotonic() < deadline and unfilled_cache(server, plan) > _LEFT_IN_A_FULL_CACHE * host["prompt_cache"]
+    ):
+        complete(1, plan["n_ubatch"])
 
 
 def unfilled_cache(server: Endpoint, plan: Json) -> int:
