@@ -58,6 +58,7 @@ def build_application(
     for post in _POSTS:
         add_post(app, post, service)
     install_status(app, source)
+    tokens.install_tokenizer_info(app, source)
     install_page(app, source)
     access = Access(options.api_key, options.allow_origin, options.allow_host, options.max_body_size)
     install_guards(app, access, refuse)

@@ -42,6 +42,11 @@ def test_the_description_has_each_bodys_schema(http):
     assert "/openapi.json" in http.get("/docs").text
 
 
+def test_tokenizer_info(http):
+    assert http.get("/tokenizer_info").json() == {"bos_token": "<s>", "eos_token": "<|im_end|>"}
+    assert http.get("/tokenizer_info?model=embed").json() == {"bos_token": None, "eos_token": None}
+
+
 def test_tokenize_and_detokenize(http):
     reply = http.post("/tokenize", json={"content": "a</s>", "add_special": True}).json()
     assert (reply["tokens"], reply["count"]) == ([256, 97, 257], 3)

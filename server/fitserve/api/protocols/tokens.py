@@ -1,7 +1,8 @@
-"""`/tokenize` and `/detokenize`, with llama-server's field names and vLLM's."""
+"""A model's tokenizer, with llama-server's field names and vLLM's."""
 
 from typing import Annotated
 
+from fastapi import FastAPI
 from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
@@ -11,6 +12,7 @@ from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_TOKENIZE_LENGTH
 from fitserve.api.offload import offload
 from fitserve.api.routing import Post
 from fitserve.api.wire import Json, ModelRequest, TokenIds, dump, json_response
+from fitserve.core.serving import ModelSource
 from fitserve.core.tokenizer import Tokenizer
 
 
@@ -54,6 +56,21 @@ async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Response
     check_ids(tokenizer, request.tokens, "tokens")
     text = await offload(len(request.tokens), lambda: tokenizer.decode(request.tokens))
     return json_response(dump({"content": text, "prompt": text}))
+
+
+def install_tokenizer_info(app: FastAPI, source: ModelSource) -> None:
+    """With this route, lm-evaluation-harness uses our tokenizer instead of downloading one."""
+
+    @app.get("/tokenizer_info", summary="A model's start and end tokens; the first model's by default")
+    async def tokenizer_info(model: str | None = None) -> Response:
+        async with source.lease(model, None) as served:
+            special = served.tokenizer.special
+            ends = {"bos_token": special.bos, "eos_token": special.eos}
+            info = {
+                name: None if token is None else served.tokenizer.decode([token])
+                for name, token in ends.items()
+            }
+        return json_response(dump(info))
 
 
 ROUTES = (
