@@ -59,9 +59,6 @@ class Entry:
     def gguf(self, precision: str) -> Path:
         return self.folder / f"{precision}.gguf"
 
-    def precisions(self) -> list[str]:
-        return sorted(path.stem for path in self.folder.glob("*.gguf"))
-
     def lock(self) -> "BaseFileLock":
         """Held by whoever writes or removes anything here."""
         from filelock import FileLock

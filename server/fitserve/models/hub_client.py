@@ -55,7 +55,9 @@ def list_files(label: str) -> tuple[str, dict[str, int]]:
     """The commit, and its files with their sizes."""
     repository, _, revision = label.partition("@")
     with _asking_for(label):
-        info = hub.model_info(repository, revision=revision or None, files_metadata=True, timeout=_TIMEOUT_S)
+        info = hub.HfApi().model_info(
+            repository, revision=revision or None, files_metadata=True, timeout=_TIMEOUT_S
+        )
         commit = str(info.sha)
         sizes = {
             file.rfilename: file.size or 0 for file in info.siblings or () if _stays_inside(file.rfilename)
@@ -74,7 +76,7 @@ def _stays_inside(name: str) -> bool:
 def answers(repository: str, commit: str) -> bool:
     try:
         with _asking_for(repository):
-            hub.model_info(repository, revision=commit, timeout=_PING_TIMEOUT_S)
+            hub.HfApi().model_info(repository, revision=commit, timeout=_PING_TIMEOUT_S)
     except ModelError:
         return False
     return True

@@ -73,8 +73,8 @@ class Importer:
             raise ModelError(f"{self._label} needs remote code, which is never run. {CONVERTER}")
         if config and config.get("model_type") not in FAMILIES:
             raise ModelError(
-                f"{self._label} is of the family {config.get('model_type')!r}, and only {', '.join(FAMILIES)} "
-                f"are imported. {CONVERTER}"
+                f"{self._label} is of the family {config.get('model_type')!r}. "
+                f"Only {', '.join(FAMILIES)} are imported. {CONVERTER}"
             )
         if config.get("quantization_config"):
             method = config["quantization_config"].get("quant_method", "another library")

@@ -1,0 +1,76 @@
+"""`serve models`: what is cached. The launcher imports this module at every start, so its imports are late."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from fitserve.cli.terminal import console
+from fitserve.core.errors import SettingsError
+from fitserve.core.sizes import size_text
+
+app = typer.Typer(help="List, update or remove the models that were downloaded or imported.")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")]
+
+
+@app.callback(invoke_without_command=True)
+def list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        list_models(as_json)
+
+
+@app.command("list")
+def list_models(as_json: AsJson = False) -> None:
+    """List what is cached."""
+    from rich.table import Table
+
+    from fitserve.core.paths import cache_dir
+    from fitserve.models.inventory import stored_models
+
+    items = stored_models()
+    if as_json:
+        print(json.dumps([asdict(item) for item in items], indent=2, default=str))
+        return
+    if not items:
+        console().print(f"No models are cached in {cache_dir()}.")
+        return
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Model", overflow="fold")
+    table.add_column("Precision")
+    table.add_column("Kind")
+    table.add_column("Size", justify="right", no_wrap=True)
+    for item in items:
+        table.add_row(item.model, item.precision or "source", item.kind, size_text(item.size))
+    table.add_row("Total", "", "", size_text(sum(item.size for item in items)), style="bold")
+    console().print(table)
+
+
+@app.command("rm", hidden=True)
+@app.command()
+def remove(
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="MODEL[:PRECISION]...", show_default=False)
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove every model.")] = False,
+) -> None:
+    """Remove a model's imports and downloads, or one precision of it."""
+    from fitserve.models import inventory
+
+    if bool(models) == everything:
+        raise SettingsError("Name the models to remove as `serve models` lists them, or give --all.")
+    for model in models or [None]:
+        freed = sum(item.size for item in inventory.remove(model))
+        console().print(f"Removed {model or 'all models'}: {size_text(freed)}.")
+
+
+@app.command()
+def update(model: Annotated[str | None, typer.Argument(show_default=False)] = None) -> None:
+    """Move a repository, or all of them, to the hub's newest commit. The next start fetches it."""
+    from fitserve.models import inventory
+
+    for label, changed in inventory.update(model).items():
+        console().print(
+            f"{label} {'has a new commit, which the next start fetches' if changed else 'is up to date'}."
+        )

@@ -1,0 +1,130 @@
+"""What is in the cache, and how to remove it."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from fitserve.core.errors import ModelError
+from fitserve.models.cache import IMPORTER_VERSION, Entry, stored_entries
+from fitserve.models.disk import writing_to
+from fitserve.models.files import without_shard_number
+from fitserve.models.gguf_choice import tag_of
+from fitserve.models.hub import HubFiles, list_repository, record_path, stored_repositories
+
+
+@dataclass(frozen=True)
+class Stored:
+    model: str
+    # None for a checkpoint's own files.
+    precision: str | None
+    # `imported`, `downloaded`, or `outdated` for the import of an earlier release.
+    kind: str
+    size: int
+    files: tuple[Path, ...]
+
+
+def stored_models() -> list[Stored]:
+    found = [item for entry in stored_entries() for item in _imports(entry)]
+    found += [item for repository in stored_repositories() for item in _downloads(repository)]
+    return sorted(found, key=lambda item: (item.model.lower(), -item.size))
+
+
+def remove(reference: str | None) -> list[Stored]:
+    """`MODEL`, `MODEL:PRECISION`, or None for everything. A local model's own files are never touched."""
+    entries, repositories = stored_entries(), stored_repositories()
+    precision = None
+    if reference is not None:
+        known = [entry.model for entry in entries] + [repository.label for repository in repositories]
+        model, precision = _find(reference, known)
+        entries = [entry for entry in entries if entry.model == model]
+        repositories = [repository for repository in repositories if repository.label == model]
+    removed = [item for entry in entries for item in _remove_imports(entry, precision)]
+    removed += [item for repository in repositories for item in _remove_downloads(repository, precision)]
+    if precision and not removed:
+        raise _not_cached(reference)
+    return removed
+
+
+def update(reference: str | None) -> dict[str, bool]:
+    """Moves repositories to their newest commit. Says for each whether that is another one."""
+    repositories = {repository.label: repository for repository in stored_repositories()}
+    labels = [*repositories] if reference is None else [_find(reference, [*repositories])[0]]
+    return {label: list_repository(label).commit != repositories[label].commit for label in labels}
+
+
+def _find(reference: str, known: list[str]) -> tuple[str, str | None]:
+    """The source of an import may be gone, so a path is matched as text."""
+    before, _, after = reference.strip().rpartition(":")
+    for name, precision in ((reference.strip(), None), (before, after.lower())):
+        path = os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111
+        for model in known:
+            if name and (model == path if Path(model).is_absolute() else model.lower() == name.lower()):
+                return model, precision
+    raise _not_cached(reference)
+
+
+def _not_cached(reference: str | None) -> ModelError:
+    return ModelError(f"{reference} is not in the cache. `serve models` lists what is.")
+
+
+def _imports(entry: Entry) -> list[Stored]:
+    kind = "imported" if entry.importer == IMPORTER_VERSION else "outdated"
+    return [
+        Stored(entry.model, path.stem, kind, path.stat().st_size, (path,))
+        for path in entry.folder.glob("*.gguf")
+    ]
+
+
+def _downloads(repository: HubFiles) -> list[Stored]:
+    groups: dict[str, list[Path]] = {}
+    for name in repository.downloaded:
+        if (path := Path(repository.snapshot).parent / name).is_file():
+            groups.setdefault(without_shard_number(name) if name.endswith(".gguf") else "", []).append(path)
+    return [
+        Stored(
+            repository.label,
+            tag_of(name),
+            "downloaded",
+            sum(path.stat().st_size for path in paths),
+            tuple(paths),
+        )
+        for name, paths in groups.items()
+    ]
+
+
+def _remove_imports(entry: Entry, precision: str | None) -> list[Stored]:
+    with writing_to(entry.folder):
+        lock = entry.lock()
+        try:
+            lock.acquire(blocking=False)
+        except TimeoutError:
+            raise ModelError(
+                f"Another process is importing {entry.model}. Try again when it is done."
+            ) from None
+        try:
+            items = [item for item in _imports(entry) if precision in (None, item.precision)]
+            if precision:
+                entry.gguf(precision).unlink(missing_ok=True)
+            else:
+                shutil.rmtree(entry.folder)
+        finally:
+            lock.release()
+    return items
+
+
+def _remove_downloads(repository: HubFiles, precision: str | None) -> list[Stored]:
+    items = [item for item in _downloads(repository) if precision in (None, item.precision)]
+    snapshots = Path(repository.snapshot).parent
+    for item in items:
+        with writing_to(snapshots):
+            # In huggingface_hub's cache a file is a link to a blob, which other commits may link to as well.
+            blobs = {path.resolve() for path in item.files}
+            for path in item.files:
+                path.unlink()
+            for blob in blobs - {path.resolve() for path in snapshots.rglob("*")}:
+                blob.unlink(missing_ok=True)
+    if not precision:
+        with writing_to(record_path(repository.label).parent):
+            record_path(repository.label).unlink()
+    return items
