@@ -25,7 +25,7 @@ ORDER = {
         "code": {"type": "string", "pattern": "^[A-Z]{2}$"},
         "day": {"type": "string", "format": "date"},
         "gift": {"type": "boolean"},
-        "note": {"anyOf": [{"type": "string", "minLength": 2, "maxLength": 5}, {"type": "null"}]},
+        "note": {"anyOf": [{"type": "string", "minLength": 2}, {"type": "null"}]},
         "parts": {"type": "array", "items": {"$ref": "#/$defs/part"}},
         "remark": {"type": "string", "minLength": 1, "maxLength": 5000},
         "size": {"enum": ["1", "12", "null"]},
@@ -139,6 +139,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(family):
     with pytest.raises(RequestError, match=r"'pick'.*uniqueItems") as refusal:
         chat.prepare(tools=[Tool("pick", parameters=schema, strict=True)])
     assert refusal.value.param == "tools"
+    with pytest.raises(RequestError, match='"type" must be "object"'):
+        chat.prepare(tools=[Tool("pick", parameters={"type": "array"}, strict=True)])
     prepared = chat.prepare(tools=[Tool("pick", parameters=schema)], tool_choice="required")
     assert chat.permits(prepared, written(chat, ("pick", {"ids": [1]})))
     assert not chat.permits(prepared, written(chat, ("pick", {"ids": 1})))
@@ -163,3 +165,13 @@ def test_without_parallel_calls_there_is_one():
 
 def test_a_free_choice_among_loose_tools_needs_no_grammar():
     assert ScriptedChat(TEMPLATES["hermes"]).prepare(tools=TOOLS).new_constraint() is None
+
+
+@pytest.mark.parametrize("family", SPELLINGS)
+@pytest.mark.parametrize(("bound", "expected"), [({"minLength": 3}, [3, 4]), ({"maxLength": 3}, [0, 2, 3])])
+def test_the_length_of_a_bare_string_is_enforced(family, bound, expected):
+    chat = ScriptedChat(TEMPLATES[family])
+    schema = {"properties": {"text": {"type": "string", **bound}}}
+    prepared = chat.prepare(tools=[Tool("say", parameters=schema)], tool_choice="required")
+    calls = {n: written(chat, ("say", {"text": "é" * n})) for n in (0, 2, 3, 4)}
+    assert [n for n, call in calls.items() if chat.permits(prepared, call)] == expected

@@ -126,6 +126,8 @@ def test_arguments_stream_and_a_cut_call_is_taken_back(template, start, argument
         ({"type": ["string", "null"]}, "12", "12"),
         ({"anyOf": [{"type": "integer"}, {"type": "string"}]}, "12", 12),
         ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": "array"}, '["</parameter></function>"]', ["</parameter></function>"]),
+        ({"type": "array"}, """['5" nail']""", ['5" nail']),
         ({"$ref": "#/$defs/word"}, "12", "12"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({}, '{"a": 1}', {"a": 1}),

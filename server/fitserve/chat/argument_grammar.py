@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fitserve.chat.formats import CallFormat, QuotedArguments, TaggedArguments
-from fitserve.chat.lark import Lark, either, literal, with_layout, without
+from fitserve.chat.lark import ANY_TEXT, Lark, either, literal, with_layout
 from fitserve.chat.schemas import Parameters, Schema, assertions, choices, members, required
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -26,6 +26,8 @@ class ArgumentGrammar:
 
     def build(self, form: CallFormat) -> str:
         top = self._parameters.resolved(self._parameters.root)
+        if "object" not in str(top.get("type", "object")) and not self._lenient:
+            raise Unenforceable('its "type" must be "object"')
         match form.arguments:
             case TaggedArguments() as syntax:
                 return self._tagged(top, syntax)
@@ -37,7 +39,9 @@ class ArgumentGrammar:
 
     def _tagged(self, top: Schema, syntax: TaggedArguments) -> str:
         if not self._lenient and (beyond := assertions(top) - _OBJECT_KEYWORDS):
-            raise Unenforceable(f"this model writes arguments one by one, which rules out {min(beyond)!r}")
+            raise Unenforceable(
+                f"this model writes arguments one by one, which rules out {json.dumps(min(beyond))}"
+            )
         needed = required(top)
         parts = []
         for key in dict.fromkeys([*members(top), *needed]):
@@ -106,11 +110,12 @@ def _bare(form: Schema, end: str) -> str:
         return literal("null" + end)
     if listed := choices(form):
         return either(literal(choice + end) for choice in listed)
-    characters = f"/(?s:.{{{form.get('minLength', 0)},{form.get('maxLength', '')}}})/"
     # The parser ends a value at the closing marker, with or without the whitespace before it.
-    if form.get("minLength"):
-        return f"({characters} & {without(end.strip())}) {literal(end)}"
-    return f"{characters} {either(map(literal, dict.fromkeys([end, end.strip()])))}"
+    ends = either(map(literal, dict.fromkeys([end, end.strip()])))
+    value = f"/(?s:.{{0,{form.get('maxLength', '')}}})/ {ends}"
+    if shortest := form.get("minLength"):
+        return f"({value}) & ~(/(?s:.{{0,{shortest - 1}}})/ {ends} {ANY_TEXT})"
+    return value
 
 
 def _has_plain_keys(node: Any) -> bool:

@@ -115,25 +115,37 @@ def read_tagged(
             yield from _read_bare(cursor, syntax, tail, lambda text: sink(_escaped(text)))
             sink('"')
         else:
+            types = types - {"string"} if is_json else types
             parts: list[str] = []
-            yield from _read_bare(cursor, syntax, tail, parts.append)
-            sink(_typed("".join(parts), types - {"string"} if is_json else types))
+            while True:
+                closer = yield from _read_bare(cursor, syntax, tail, parts.append)
+                if "string" in types or not _ends_inside_string("".join(parts) + closer):
+                    break
+                parts.append(closer)
+            sink(_typed("".join(parts), types))
     # The first tag of the tail is enough to know that no argument is missing.
     if (yield from cursor.find(tail.split()[0])) is None:
         raise Malformed
     sink("}")
 
 
-def _read_bare(cursor: Cursor, syntax: TaggedArguments, tail: str, sink: Sink) -> Reading[None]:
-    """A closing tag ends the value only before another argument or the tail, since values can hold one."""
+def _read_bare(cursor: Cursor, syntax: TaggedArguments, tail: str, sink: Sink) -> Reading[str]:
+    """Returns the closing tag. It counts only before another argument or the tail: values can hold one."""
     closers = Markers([syntax.closer, syntax.after_value.rstrip()])
     while closer := (yield from cursor.until(closers, sink)):
         for follower in (syntax.before_key, tail.split()[0]):
             if (yield from cursor.find(follower, len(closer))) is not None:
-                cursor.take(len(closer))
-                return
+                return cursor.take(len(closer))
         sink(cursor.take(len(closer)))
     raise Malformed
+
+
+def _ends_inside_string(text: str) -> bool:
+    try:
+        json.loads(text, parse_int=str)
+    except (ValueError, RecursionError) as error:
+        return str(error).startswith("Unterminated string")
+    return False
 
 
 def _typed(text: str, types: frozenset[str]) -> str:

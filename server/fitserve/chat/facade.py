@@ -6,7 +6,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
+
+from anyio.to_thread import run_sync
 
 from fitserve.chat.conversation import Conversation, OutputFormat
 from fitserve.chat.markers import hidden_tokens
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
     from fitserve.chat.constraint import Compiler, GrammarConstraint
 
 __all__ = ["Chat", "PreparedChat", "ReplyReader"]
-
-T = TypeVar("T")
 
 _CACHED_GRAMMARS = 32
 
@@ -39,7 +39,8 @@ class PreparedChat:
 class Chat:
     """Keep one for each loaded model. Building it is instant and never fails.
 
-    The coroutines do their work on other threads, and raise `RequestError`.
+    The coroutines do their work on other threads, and raise `RequestError`. A cancelled caller waits for
+    that work, since its lease is all that keeps the vocabulary in memory.
     """
 
     def __init__(self, model: ServedModel) -> None:
@@ -50,7 +51,7 @@ class Chat:
         self._compiling = asyncio.Lock()
 
     async def prepare(self, conversation: Conversation) -> PreparedChat:
-        prompt = await _in_thread(partial(self._write, conversation, self._model.card.context_length))
+        prompt = await run_sync(self._write, conversation, self._model.card.context_length)
         reply = prompt.reply
         constraint = await self._compiled(reply, conversation.output_param) if reply.constrained else None
         drop_first_space = self._spaces_words and reply.start != "continuation" and reply.output is None
@@ -65,7 +66,7 @@ class Chat:
 
     async def count_tokens(self, conversation: Conversation) -> int:
         """The length of the prompt, without compiling any grammar."""
-        return len((await _in_thread(partial(self._write, conversation, None))).tokens)
+        return len((await run_sync(self._write, conversation, None)).tokens)
 
     async def constrain(self, output: OutputFormat, param: str) -> Callable[[], Constraint]:
         """For a plain completion: a maker of one constraint for each choice."""
@@ -88,9 +89,7 @@ class Chat:
         if key not in self._grammars:
             async with self._compiling:
                 if key not in self._grammars:
-                    self._grammars[key] = await _in_thread(
-                        lambda: self._compiler.compile(reply, output_param)
-                    )
+                    self._grammars[key] = await run_sync(lambda: self._compiler.compile(reply, output_param))
         self._grammars.move_to_end(key)
         if len(self._grammars) > _CACHED_GRAMMARS:
             self._grammars.popitem(last=False)
@@ -120,13 +119,3 @@ class Chat:
         """SentencePiece starts every text with a space, which is no part of the answer."""
         tokenizer = self._model.tokenizer
         return tokenizer.piece(tokenizer.encode("a")[0]).startswith(b" ")
-
-
-async def _in_thread(work: Callable[[], T]) -> T:
-    """A cancelled caller still waits, since its lease is all that keeps the vocabulary in memory."""
-    running = asyncio.get_running_loop().run_in_executor(None, work)
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        await asyncio.gather(running, return_exceptions=True)
-        raise

@@ -25,6 +25,7 @@ _REASONS = (
     (r"min/maxProperties only supported", '"minProperties" and "maxProperties" are supported only'),
     (r"(Pointer|Resource|Anchor) ('.*?').*", r'"$ref" \2 is not in the schema'),
     (r"regex parse error: (.*?) \^+ error: (.*)", r'in the "pattern" \1: \2'),
+    (r"failed to compile JSON schema: ", ""),
     (r"Failed to generate regex for \w+ range.*", '"minimum" or "maximum" is too large'),
 )
 

@@ -17,11 +17,6 @@ def either(alternatives: Iterable[str]) -> str:
     return "(" + " | ".join(alternatives) + ")"
 
 
-def without(marker: str) -> str:
-    """A filter for a terminal, to be joined to it with `&`."""
-    return f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})"
-
-
 def with_layout(schema: Schema, *, spaced: bool, lenient: bool = False) -> dict[str, Any]:
     """No free whitespace: all between two values is then forced, and a model cannot pad for ever."""
     space = " " if spaced else ""

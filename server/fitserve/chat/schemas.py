@@ -27,8 +27,8 @@ _ASSERTIONS = frozenset(
 )
 _ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _DEEPEST_REFERENCE = 8
-# To keep a bare string from closing too early, llguidance needs a state for each length.
-_LONGEST_COUNTED = 256
+# llguidance can keep a bare string from closing too early only for a small minimum, and no maximum.
+_LONGEST_MINIMUM = 16
 
 
 def prepared(schema: Schema) -> dict[str, Any]:
@@ -170,7 +170,7 @@ def _is_bare_string(node: Any) -> bool:
     bounds = [node[keyword] for keyword in found - {"type"}]
     if not all(type(bound) is int and bound >= 0 for bound in bounds):
         return False
-    return not node.get("minLength") or max(bounds) <= _LONGEST_COUNTED
+    return not node.get("minLength") or (node["minLength"] <= _LONGEST_MINIMUM and "maxLength" not in node)
 
 
 def _is_null(node: Any) -> bool:
