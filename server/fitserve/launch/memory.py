@@ -9,13 +9,15 @@ from fitserve.core.sizes import GIB, MIB
 from fitserve.launch.problem import Problem
 
 # The launcher and the server with their libraries, serving. benchmarks/ holds these against the outcome.
-PROCESSES = 170 * MIB
+PROCESSES = 132 * MIB
 # The probe, which runs beside them while it measures.
 PROBE = 70 * MIB
-# For each entry of the vocabulary and each merge rule, in llama.cpp and in the grammar engine.
-_PER_TOKEN, _PER_MERGE = 330, 130
+# For each entry of the vocabulary and each merge rule.
+_PER_TOKEN, _PER_MERGE = 190, 80
+# The grammar engine, from the first request with tools or a schema.
+_GRAMMAR, _GRAMMAR_PER_TOKEN = 6 * MIB, 400
 # The nodes of a layer's graphs, and the bookkeeping for a cell of the KV pool.
-_PER_TENSOR, _PER_CELL = 12_000, 200
+_PER_TENSOR, _PER_CELL = 10_000, 160
 # A driver's context and working pools on the card, and its libraries in RAM. No dry run shows these.
 _RUNTIME: dict[DeviceKind, int] = {"gpu": 512 * MIB, "imagined": 512 * MIB, "shared": 64 * MIB, "worker": 0}
 _DRIVER_RAM = 512 * MIB
@@ -133,6 +135,8 @@ def _host_other(problem: Problem, settings: LlamaSettings) -> int:
     model = problem.model
     tensors = sum(layer.dense.count + layer.experts.count for layer in model.layers)
     vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges
+    if not model.reads_whole:
+        vocabulary += _GRAMMAR + _GRAMMAR_PER_TOKEN * model.vocabulary
     return _output(problem, settings) + vocabulary + _PER_TENSOR * tensors + _PER_CELL * settings.n_ctx
 
 
