@@ -19,9 +19,12 @@ ALLOWED_GROWTH = 4 * 2**20
 
 
 def one_round(server: Server) -> None:
+    messages = [{"role": "user", "content": "a b c"}]
+    # So that what is built for a template or a grammar must be freed too.
+    constrained = {"response_format": {"type": "json_object"}}
     for path, body in (
         ("/v1/embeddings", {"model": "embed", "input": "a b c"}),
-        ("/v1/completions", {"model": "chat", "prompt": "a b c", "max_tokens": 2}),
+        ("/v1/chat/completions", {"model": "chat", "messages": messages, "max_tokens": 2, **constrained}),
     ):
         with urllib.request.urlopen(server.url + path, json.dumps(body).encode(), timeout=60) as response:
             response.read()

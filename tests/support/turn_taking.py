@@ -11,7 +11,7 @@ def models_that_take_turns(folder: Path) -> Path:
     """`chat` and `embed`, of about 40 MB each."""
     pins = {"ctx_size": 512, "batch_size": 512, "ubatch_size": 512, "parallel": 2, "cache_ram": 0}
     models = {
-        "chat": str(tiny_model(folder, layers=6, feed_forward=4096)),
+        "chat": str(tiny_model(folder, layers=4, feed_forward=4096, vocabulary=16_000)),
         "embed": str(tiny_model(folder, "encoder", layers=9, feed_forward=4096)),
     }
     memories = [fitserve.plan(path, **pins).memory for path in models.values()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from rich.columns import Columns
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
@@ -129,7 +130,7 @@ def _memory(plan: Plan) -> Table:
             if getattr(pool, part)
         ]
         table.add_row("RAM" if pool is plan.memory.host else pool.name, _bar(pool) + use)
-        table.add_row("", Text("  ").join(legend))
+        table.add_row("", Columns(legend, padding=(0, 2)))
     return table
 
 
