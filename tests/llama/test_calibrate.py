@@ -7,7 +7,7 @@ from fitserve.llama.model import Model
 from fitserve.llama.stopwatch import Stopwatch
 from tests.support.generated_models import tiny_model
 
-FLASH, PLAIN = Attention(True, "f16", "f16"), Attention(False, "f16", "f16")
+FLASH, PLAIN = Attention(True, "f16", "f16"), Attention(False, "f32", "f32")
 
 
 @pytest.mark.parametrize("kind", ["dense", "sliding", "recurrent", "hybrid", "t5", "encoder"])

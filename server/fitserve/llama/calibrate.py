@@ -107,7 +107,7 @@ class _Calibrator:
                 seconds[attention] = self._attention_seconds(watch, attention)
         work = "a chat's token with the pool full" if self._generates else "a batch of passages"
         best = self._fastest("flash_attn", candidates, seconds, work, _attention_name)
-        if len({(each.type_k, each.type_v) for each in seconds}) > 1:
+        if "flash_attn" in self._reasons and len({(each.type_k, each.type_v) for each in seconds}) > 1:
             self._reasons["type_k"] = self._reasons["type_v"] = self._reasons["flash_attn"]
         return best
 

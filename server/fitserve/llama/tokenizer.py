@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import re
+import unicodedata
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from fitserve.core.errors import ModelError, RequestError
 from fitserve.core.plan import LlamaSettings
@@ -13,7 +15,7 @@ from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens
 from fitserve.llama.library import native
 from fitserve.llama.model import Model
 
-_NO_VOCABULARY, _SENTENCEPIECE, _BPE = 0, 1, 2
+_NO_VOCABULARY, _SENTENCEPIECE, _BPE, _WORDPIECE = 0, 1, 2, 3
 _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
 
 # BPE splits words with std::regex, which recurses per character and overflows the stack on a word of
@@ -41,6 +43,7 @@ class LlamaTokenizer:
         if self._kind == _NO_VOCABULARY:
             raise ModelError(f"{Path(model.path).name} has no vocabulary, so it cannot read text.")
         self.vocabulary_size = model.vocabulary_size
+        self._normal_form = self._find_normal_form()
         self._pieces: dict[int, bytes] = {}
         get_attributes = native.llama_vocab_get_attr
         marked = {
@@ -57,6 +60,17 @@ class LlamaTokenizer:
         # SentencePiece puts a space before a text, which is wrong for a part that continues another.
         spaced = self._kind in (_SENTENCEPIECE, _BPE) and self.piece(self._tokenize("a")[0]).startswith(b" ")
         self._newline = self._tokenize("\n") if spaced else None
+
+    def _find_normal_form(self) -> Literal["NFC", "NFD"] | None:
+        """llama.cpp composes no text for BPE, and its own NFD keeps one letter of a Korean syllable."""
+
+        def setting(name: str) -> str | None:
+            return self._model.metadata(f"tokenizer.ggml.{name}")
+
+        if self._kind == _WORDPIECE:
+            strips_accents = setting("normalizer.strip_accents") or setting("normalizer.lowercase")
+            return None if strips_accents == "false" else "NFD"
+        return "NFC" if setting("normalizer.nfc") == "true" or setting("pre") in ("qwen2", "qwen35") else None
 
     def _find_special(self, marked: Mapping[int, int]) -> SpecialTokens:
         def role(name: str) -> int | None:
@@ -98,6 +112,8 @@ class LlamaTokenizer:
         return [*(() if tuple(tokens[:1]) == leading else leading), *tokens, *self.special.trailing]
 
     def _parts(self, text: str) -> Iterator[str]:
+        if self._normal_form:
+            text = unicodedata.normalize(self._normal_form, text)
         for part in text.split(TOKEN_BREAK):
             start = 0
             if self._kind == _BPE:
