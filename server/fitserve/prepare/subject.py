@@ -57,9 +57,7 @@ class Subjects:
 
     def of(self, options: ModelOptions, source: Source, candidate: Candidate) -> Subject:
         path = candidate.path
-        origin = (
-            (str(path.resolve()), path.stat().st_mtime_ns) if path else (options.model, options.tokenizer)
-        )
+        origin = (str(path.resolve()), path.stat().st_mtime_ns) if path else candidate.fingerprint
         devices = [(each.name, each.description, each.total) for each in self._survey.budgets.devices]
         sizer = Sizer(
             self._survey.store,
