@@ -19,7 +19,7 @@ PET = {
     "properties": {"name": {"type": "string"}, "legs": {"type": "integer", "maximum": 8}},
     "required": ["name", "legs"],
 }
-REX = '{"name":"Rex","legs":4}'
+REX = '{"name": "Rex", "legs": 4}'
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +30,9 @@ def chat():
 @pytest.mark.parametrize(
     ("output", "good", "bad"),
     [
-        (JsonObject(), ['{"a":[1,{"b":null}]}', "{}"], ["[]", '{"a":1', "text"]),
-        (JsonSchema(PET), [REX], ['{"name":"Rex"}', REX.replace("4", "9"), REX.replace("}", ',"x":1}')]),
-        (JsonSchema({**PET, "additionalProperties": True}), [REX.replace("}", ',"x":1}')], ["{}"]),
+        (JsonObject(), ['{"a": [1, {"b": null}]}', "{}"], ["[]", '{"a": 1', "text"]),
+        (JsonSchema(PET), [REX], ['{"name": "Rex"}', REX.replace("4", "9"), REX.replace("}", ', "x": 1}')]),
+        (JsonSchema({**PET, "additionalProperties": True}), [REX.replace("}", ', "x": 1}')], ["{}"]),
         (JsonSchema({"type": "string", "maxLength": 100_000}), ['"é"'], ["1"]),
         (JsonSchema({"type": "string", "format": "colour"}), ['"red"'], ["1"]),
         (JsonSchema({"type": "string", "format": "date"}), ['"2031-02-03"'], ['"red"']),
@@ -106,13 +106,13 @@ def test_what_cannot_be_enforced_is_refused_by_name(chat, output, words):
 def test_fixed_text_is_forced_in_one_run_and_the_reply_ends_itself(chat):
     state = chat.prepare(output=JsonSchema(PET)).new_constraint()
     runs = []
-    for sampled in ('":"Rex","', "4", ""):
+    for sampled in ('": "Rex"', "4", ""):
         runs.append(chat.tokenizer.decode(forced := state.forced()))
         for token in [*forced, *chat.tokenizer.encode(sampled)]:
             assert not state.finished()
             state.accept(token)
     # A run stops short of a token that the model might choose to make longer.
-    assert runs == ['{"name', 'legs":', "}"]
+    assert runs == ['{"name', ', "legs": ', "}"]
     assert state.finished()
 
 

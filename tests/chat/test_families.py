@@ -115,7 +115,7 @@ def test_with_tools_and_a_schema_the_model_may_call_or_answer(family):
     lead = "<|channel|>final<|message|>" if family == "gpt-oss" else ""
     assert chat.permits(prepared, call)
     assert parsed(chat.reply(prepared, call)) == [("weather", {"city": "Oslo"})]
-    for answer in ('{"name":"<tool_call>"}', '{"name":"weather"}'):
+    for answer in ('{"name": "<tool_call>"}', '{"name": "weather"}'):
         assert chat.permits(prepared, lead + answer)
         assert chat.reply(prepared, lead + answer).text == answer
     assert not chat.permits(prepared, lead + "Sunny")

@@ -101,7 +101,7 @@ class ArgumentGrammar:
         return self._lark.json(self._layout(node))
 
     def _layout(self, schema: Schema) -> Schema:
-        return with_layout(schema, spaced=True, lenient=self._lenient)
+        return with_layout(schema, lenient=self._lenient)
 
 
 def _bare(form: Schema, end: str) -> str:
@@ -143,6 +143,6 @@ def _rebased(value: Any) -> Any:
         return [_rebased(item) for item in value]
     if not isinstance(value, Mapping):
         return value
-    reference = value.get("$ref")
-    moved = {"$ref": "#/$defs/root" + reference[1:]} if str(reference).startswith("#") else {}
+    reference = str(value.get("$ref"))
+    moved = {"$ref": "#/$defs/root" + reference[1:]} if reference.startswith("#") else {}
     return {key: _rebased(item) for key, item in value.items()} | moved

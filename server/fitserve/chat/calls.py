@@ -61,7 +61,9 @@ class CallReader:
 
     def _parameters(self, name: str) -> Parameters:
         tool = next((tool for tool in self._reply.tools if tool.name == name), None)
-        return Parameters(tool and tool.parameters, enforced=tool is not None and self._reply.enforces(tool))
+        if tool is None:
+            return Parameters(None, enforced=False)
+        return Parameters(tool.parameters, enforced=self._reply.enforces(tool))
 
     def _read_envelope(self) -> Reading[None]:
         """Keys come in any order. Arguments stream if the name came first."""

@@ -80,7 +80,7 @@ def _calls(lark: Lark, reply: Reply, form: CallFormat) -> str:
         for tool in reply.tools
     )
     # The lexer never backs up, so a bare call starts with the lexemes that an answer in JSON starts with.
-    envelope = [form.envelope] if form.opener else re.findall(r'"\w+"|.', form.envelope)
+    envelope = [form.envelope] if form.opener else re.findall(r'"\w+"|: |.', form.envelope)
     call = lark.rule(f"{' '.join(map(spelled, envelope))} {either(named)} {literal(form.after_arguments)}")
     more = f"({literal(form.separator)} {call})*" if reply.parallel and form.separator else ""
     return f"{literal(form.lead)} {call} {more} {literal(form.closer)}"
@@ -114,9 +114,9 @@ def _checked_output(output: OutputFormat, param: str) -> dict[str, Any]:
 def _output(output: OutputFormat) -> dict[str, Any]:
     match output:
         case JsonObject():
-            return {"json_schema": with_layout({"type": "object"}, spaced=False)}
+            return {"json_schema": with_layout({"type": "object"})}
         case JsonSchema(schema):
-            return {"json_schema": with_layout(prepared(schema), spaced=False)}
+            return {"json_schema": with_layout(prepared(schema))}
         case Regex(pattern):
             return {"lark_grammar": f"start: /{regex_to_lark(pattern, 'dw') or '(?:)'}/"}
         case Choices(options):

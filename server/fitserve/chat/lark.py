@@ -17,10 +17,12 @@ def either(alternatives: Iterable[str]) -> str:
     return "(" + " | ".join(alternatives) + ")"
 
 
-def with_layout(schema: Schema, *, spaced: bool, lenient: bool = False) -> dict[str, Any]:
-    """No free whitespace: all between two values is then forced, and a model cannot pad for ever."""
-    space = " " if spaced else ""
-    options = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
+def with_layout(schema: Schema, *, lenient: bool = False) -> dict[str, Any]:
+    """No free whitespace: all between two values is then forced, and a model cannot pad for ever.
+
+    The spaces stay: models know JSON best with them, and without them spend a step on each opening quote.
+    """
+    options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     return {**schema, "x-guidance": {**options, "lenient": lenient}}
 
 
