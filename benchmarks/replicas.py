@@ -107,6 +107,25 @@ def kill_under_load(url: str, victim: Server, requests_each: int = 5) -> Death:
     return Death(sum(running), CHATS * requests_each, sum(later))
 
 
+def blocked_routes(url: str) -> list[str]:
+    """Of those that a chat model answers, the routes that do not work through this router."""
+    endpoint, hello = Endpoint(url), [{"role": "user", "content": "Hello"}]
+    requests = {
+        "/v1/completions": {"prompt": "Hello", "max_tokens": 1},
+        "/v1/messages": {"messages": hello, "max_tokens": 1},
+        "/v1/responses": {"input": hello, "max_output_tokens": 16},
+        "/tokenize": {"content": "Hello"},
+    }
+    blocked = []
+    for path, fields in requests.items():
+        try:
+            endpoint.post(path, **fields)
+        except ServerError as error:
+            print(error)
+            blocked.append(path)
+    return blocked
+
+
 @contextmanager
 def replica_on(core: int, model: Path) -> Iterator[Server]:
     ours = os.sched_getaffinity(0)
@@ -117,8 +136,16 @@ def replica_on(core: int, model: Path) -> Iterator[Server]:
         yield replica
 
 
-def report(rounds: dict[str, list[Round]], deaths: dict[str, Death]) -> str:
-    heads = ["Set-up", "Tokens/s", "Against one", "Prefix hits", "Busier replica", "New requests lost"]
+def report(rounds: dict[str, list[Round]], deaths: dict[str, Death], blocked: dict[str, list[str]]) -> str:
+    heads = [
+        "Set-up",
+        "Tokens/s",
+        "Against one",
+        "Prefix hits",
+        "Busier replica",
+        "Lost after a kill",
+        "Blocked routes",
+    ]
     rows = [
         [
             name,
@@ -127,6 +154,7 @@ def report(rounds: dict[str, list[Round]], deaths: dict[str, Death]) -> str:
             f"{median(each.cached_share for each in own):.0%}",
             f"{median(each.busier_share for each in own):.0%}",
             f"{deaths[name].later_failed} of {deaths[name].later_sent}" if name in deaths else "",
+            ", ".join(f"`{path}`" for path in blocked[name]) or "none",
         ]
         for name, own in rounds.items()
     ]
@@ -158,6 +186,7 @@ def main() -> None:
     with replica_on(cores[0], model) as first:
         with replica_on(cores[1], model) as second, ExitStack() as running:
             urls = {name: running.enter_context(start([first, second])) for name, start in set_ups.items()}
+            blocked = {name: blocked_routes(url) for name, url in urls.items()}
             for number in range(options.rounds):
                 for name, url in urls.items():
                     # The replicas are shared, so each set-up needs texts of its own.
@@ -168,7 +197,7 @@ def main() -> None:
                 deaths[name] = kill_under_load(url, victim)
                 print(name, deaths[name], flush=True)
     results.save(
-        report(rounds, deaths),
+        report(rounds, deaths, blocked),
         rounds={name: list(map(asdict, own)) for name, own in rounds.items()},
         deaths={name: asdict(death) for name, death in deaths.items()},
     )

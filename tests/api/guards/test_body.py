@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.responses import Response
 
-from fitserve.api.guards import json_size
+from fitserve.api.guards import Access, json_size
 from fitserve.api.guards.body import BodyGuard
-from fitserve.api.guards.json_size import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, excess
+from fitserve.api.guards.json_size import MAX_CONTAINERS, MAX_DEPTH, MAX_FIELDS, MAX_VALUES, excess
 
 
 @pytest.mark.parametrize("framed", [bytes, lambda body: iter([body])], ids=["length", "chunked"])
@@ -27,6 +27,7 @@ def test_the_size_limit_is_exact(guarded, framed):
         (lambda count: b"[" * count + b"]" * count, MAX_DEPTH, "nested"),
         (lambda count: b'{"a":' * count + b"1" + b"}" * count, MAX_DEPTH, "nested"),
         (lambda count: b"[" + b"{}," * (count - 1) + b"1]", MAX_CONTAINERS, "lists and objects"),
+        (lambda count: b"{" + b'"":1,' * (count - 1) + b'"":1}', MAX_FIELDS, "fields"),
         (lambda count: b"[" + b"1," * count + b"1]", MAX_VALUES, "values"),
     ],
 )
@@ -35,6 +36,15 @@ def test_json_past_a_limit_is_refused_by_name(guarded, make, limit, cause):
     reply = guarded().post("/v1/x", content=make(limit + 1))
     assert reply.status_code == 400
     assert cause in reply.json()["message"]
+
+
+@pytest.mark.parametrize(("spare", "limit"), [(0, 4 * 2**20), (48 * 2**20, 6 * 2**20)])
+def test_little_spare_memory_lowers_the_limit(guarded, spare, limit):
+    client = guarded(spare_ram=lambda: spare)
+    assert client.post("/v1/x", content=b" " * limit).status_code == 200
+    reply = client.post("/v1/x", content=b" " * (limit + 1))
+    assert reply.status_code == 413
+    assert "more memory" in reply.json()["message"]
 
 
 def depth_of(value):
@@ -54,7 +64,7 @@ def test_brackets_in_strings_are_text(value):
 
 
 def test_large_bodies_share_a_budget_and_small_ones_still_pass():
-    large = b" " * 2**25
+    large = b" " * 2**22
 
     async def scenario():
         finish = asyncio.Event()
@@ -63,7 +73,8 @@ def test_large_bodies_share_a_budget_and_small_ones_still_pass():
             await finish.wait()
             await Response()(scope, receive, send)
 
-        guard = BodyGuard(slow_app, len(large), lambda path, status, *_: Response(status_code=status))
+        access = Access(spare_ram=lambda: 16 * len(large))
+        guard = BodyGuard(slow_app, access, lambda path, status, *_: Response(status_code=status))
 
         async def post(body):
             incoming, sent = asyncio.Queue(), asyncio.Queue()

@@ -1,5 +1,6 @@
 """Who may call, and how the others are told."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ class Access:
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     max_body_bytes: int = 32 * 2**20
+    # What the loaded models' plans leave of the RAM budget.
+    spare_ram: Callable[[], int] = lambda: sys.maxsize
 
 
 def route_path(scope: Scope) -> str:
