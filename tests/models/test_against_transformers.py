@@ -5,7 +5,7 @@ import pytest
 
 from fitserve.core.serving import Passage
 from fitserve.llama.tokenizer import load_tokenizer
-from tests.reference import FOLDER, reference
+from tests.reference import AWKWARD_TEXTS, FOLDER, reference
 from tests.support import real_models
 from tests.support.checkpoints import KINDS, write_checkpoint
 from tests.support.raw_outputs import encoded, log_softmax, logits_after, opened, relative_error
@@ -34,6 +34,13 @@ def gguf(name, tmp_path, request):
 def test_token_ids_are_equal_on_awkward_text(name, gguf):
     expected, tokenizer = reference(name)["token_ids"], load_tokenizer(gguf)
     assert {text: tokenizer.encode(text, add_special=True) for text in expected} == expected
+
+
+@pytest.mark.parametrize("name", ["generated-llama2", "generated-mistral", "generated-nemo"])
+def test_tokens_spell_the_text_again(name, gguf):
+    tokenizer = load_tokenizer(gguf)
+    texts = [text for text in AWKWARD_TEXTS if not text.startswith(" ")]
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
 
 
 @pytest.mark.parametrize("name", ["smollm2", "gpt2", *GENERATED])

@@ -58,7 +58,7 @@ def test_two_at_once_convert_once(folder):
     with ThreadPoolExecutor() as pool:
         paths = set(pool.map(lambda build: build(lambda _, done: finished.append(done)), builders))
     assert len(paths) == 1
-    assert finished == sorted(finished) and finished.count(1) == 1
+    assert finished.count(1) == 1 and any(0 < done < 1 for done in finished)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tests.support.real_models import imported
 
 
 def downloaded(repository, *names):
-    return {name: path for name, path in zip(names, open_repository(repository).fetch(names), strict=True)}
+    return dict(zip(names, open_repository(repository).fetch(names), strict=True))
 
 
 def copy_into(folder, files, *names):
@@ -183,6 +183,13 @@ def test_the_template_stop_tokens_and_sampling_are_carried_over(tmp_path, cache)
     assert load_tokenizer(path).special.end_of_generation == {2, 300}
     # The window, which llama.cpp would not apply.
     assert metadata["llama.context_length"] == 256
+
+
+def test_a_decoder_without_a_head_embeds(tmp_path, cache):
+    folder = write_checkpoint(tmp_path / "m", "qwen3", tie_word_embeddings=True)
+    assert "qwen3.pooling_type" not in read_header(imported(folder)).metadata
+    rewrite(folder / "config.json", {"tie_word_embeddings": False})
+    assert read_header(imported(folder)).metadata["qwen3.pooling_type"] == 3
 
 
 def cut(path, size):

@@ -1,4 +1,4 @@
-"""`serve models`: what is cached. The launcher imports this module at every start, so its imports are late."""
+"""`serve models`: what is cached. Every start imports this module, so its own imports are late."""
 
 import json
 from dataclasses import asdict
@@ -60,7 +60,8 @@ def remove(
 
     if bool(models) == everything:
         raise SettingsError("Name the models to remove as `serve models` lists them, or give --all.")
-    for model in models or [None]:
+    references: list[str | None] = [*models] if models else [None]
+    for model in references:
         freed = sum(item.size for item in inventory.remove(model))
         console().print(f"Removed {model or 'all models'}: {size_text(freed)}.")
 

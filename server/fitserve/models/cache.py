@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -66,9 +66,14 @@ class Entry:
         return FileLock(self.folder.with_name(f"{self.folder.name}.lock"))
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Waits for another process that writes here. What that one made may then be there."""
-        with writing_to(entries_dir()), self.lock():
+        with writing_to(entries_dir()), ExitStack() as held:
+            try:
+                held.enter_context(self.lock().acquire(blocking=False))
+            except TimeoutError:
+                on_wait()
+                held.enter_context(self.lock())
             # Left by a process that was killed.
             for partial in self.folder.glob(f"*{PARTIAL}"):
                 partial.unlink()

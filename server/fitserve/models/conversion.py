@@ -51,8 +51,12 @@ class Conversion:
     precision: str
 
     @property
+    def entry(self) -> Entry:
+        return self.origin.entry
+
+    @property
     def path(self) -> Path | None:
-        path = self.origin.entry.gguf(self.precision)
+        path = self.entry.gguf(self.precision)
         return path if path.is_file() else None
 
     def size(self) -> int:
@@ -65,16 +69,16 @@ class Conversion:
         return not self.needs_network() or self.origin.files.reachable()
 
     def header(self, folder: Path) -> Path:
-        entry = self.origin.entry
+        entry = self.entry
         path = folder / entry.folder.name / entry.gguf(self.precision).name
         return write_hollow(path, self._layout.header, self._layout.size)
 
     def build(self, threads: int, progress: Progress) -> Path:
         from fitserve.models.retyping import write_weights
 
-        entry, layout = self.origin.entry, self._layout
+        entry, layout = self.entry, self._layout
         task = f"Converting {entry.model} to {self.precision}"
-        with entry.writing():
+        with entry.writing(lambda: progress(f"Waiting for another process that imports {entry.model}", 0)):
             if not self.path:
                 downloads = self.origin.files.to_download(self.origin.weight_files)
                 require_space(downloads | {entry.folder: layout.size}, task)

@@ -71,8 +71,6 @@ def choice_among(files: Files, names: list[str], *, one_model: bool) -> "GgufCho
         listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
         example = f"{files.label}{':' if one_model else '/'}{names[0]}"
         raise ModelError(f"{files.label} holds several models ({listed}). Name one, as in {example}.")
-    if len(main) == 1:
-        return GgufChoice([GgufModel(files, shards_of(files, main[0]))])
     models, failures = [], []
     for name in main:
         try:
@@ -142,5 +140,6 @@ class GgufChoice:
         return next(whole, self.models[0])
 
     def _architecture(self) -> str | None:
-        # Any file will do, and a downloaded one needs no network.
-        return min(reversed(self.models), key=GgufModel.needs_network).table.architecture
+        # Any file will do, so take the one whose header is nearest.
+        nearest = min(self.models, key=lambda model: (model.needs_network(), len(model.weight_files)))
+        return nearest.table.architecture

@@ -42,7 +42,14 @@ def _asking_for(what: str) -> Iterator[None]:
         status = error.response.status_code
         failure = HubUnreachable if status >= 500 or status == 429 else ModelError
         raise failure(f"The hub answered {status} {error.response.reason_phrase} for {what}.") from None
-    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+    # A proxy may answer with a page in place of JSON, and hf_xet raises RuntimeError.
+    except (
+        ValueError,
+        RuntimeError,
+        httpx.HTTPError,
+        ConnectionError,
+        errors.LocalEntryNotFoundError,
+    ) as error:
         cause = (
             "HF_HUB_OFFLINE is set"
             if hub.is_offline_mode()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from fitserve.models.cache import Entry
 from fitserve.models.source import Candidate, Progress, Target
 
 
@@ -17,6 +18,9 @@ class Offer(Protocol):
     @property
     def path(self) -> Path | None:
         """The GGUF, if nothing is left to download or convert."""
+
+    @property
+    def entry(self) -> Entry: ...
 
     def size(self) -> int: ...
 
@@ -84,4 +88,4 @@ class OfferedSource:
 
 
 def _candidate(offer: Offer, reason: str) -> Candidate:
-    return Candidate(offer.precision, offer.size(), reason, offer.path)
+    return Candidate(offer.precision, offer.size(), reason, offer.path, offer.entry.folder.name)

@@ -30,6 +30,8 @@ class Candidate:
     reason: str
     # The GGUF, or its first shard, if nothing is left to download or convert.
     path: Path | None = None
+    # Changes with the files that it is made from, so what is known of it can be cached before it is built.
+    fingerprint: str = ""
 
 
 class Source(Protocol):

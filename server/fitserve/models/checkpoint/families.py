@@ -57,15 +57,14 @@ def _describe_decoder(config: Config, tensors: Tensors, writer: GGUFWriter) -> N
     if config.get("sliding_window") and config.get("use_sliding_window", config["model_type"] == "mistral"):
         context = min(context, config["sliding_window"])
     writer.add_context_length(context)
+    if "output.weight" not in tensors and not config.get("tie_word_embeddings"):
+        # Without a head it cannot generate. Embedding models are saved so.
+        writer.add_pooling_type(PoolingType.LAST)
 
 
 def _adjust_decoder(config: Config, tensors: Tensors) -> None:
     if config.get("tie_word_embeddings"):
         tensors.pop("output.weight", None)
-    elif "output.weight" not in tensors and "ForCausalLM" in str(config.get("architectures")):
-        raise ModelError(
-            "The checkpoint has no lm_head.weight, and its config does not tie it to the embeddings."
-        )
 
 
 def _adjust_llama(config: Config, tensors: Tensors) -> None:
@@ -149,7 +148,7 @@ _LLAMA = Family(
     anchor="embed_tokens.weight",
     known_prefix="model.",
     ignored=r"rotary_emb\.inv_freq",
-    requires={"hidden_act": ("silu",)},
+    requires={"hidden_act": ("silu",), "is_causal": (True,)},
     describe=_describe_decoder,
     adjust=_adjust_llama,
 )
