@@ -11,6 +11,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Self
 
+from fitserve.core.environment import computing_environment
 from fitserve.launch.messages import Failed, Listen, Message, Stop, received, send
 from fitserve.settings import Settings
 
@@ -35,6 +36,7 @@ class Child:
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            env=computing_environment(),
             pass_fds=() if sys.platform == "win32" else (listener.fileno(),),
         )
         threading.Thread(target=self._read, daemon=True).start()

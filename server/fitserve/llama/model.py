@@ -20,7 +20,14 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|(failed|unable) to alloc|bad_alloc|i
 class Model:
     """Raises `ModelError`, or `AllocationError` when memory ran out. A dry run reads no weights."""
 
-    def __init__(self, settings: LlamaSettings, *, dry_run: bool = False, vocab_only: bool = False) -> None:
+    def __init__(
+        self,
+        settings: LlamaSettings,
+        *,
+        dry_run: bool = False,
+        vocab_only: bool = False,
+        overrides: Any = None,
+    ) -> None:
         self.path = settings.path
         with transcript() as logged:
             params = native.llama_model_default_params()
@@ -31,6 +38,7 @@ class Model:
             params.use_extra_bufts = settings.load_mode == "none"
             params.no_alloc = dry_run
             params.vocab_only = vocab_only
+            params.kv_overrides = overrides
             self._placement = place(params, settings)
             self.handle: Any = native.llama_model_load_from_file(os.fsencode(settings.path), params)
         if not self.handle:

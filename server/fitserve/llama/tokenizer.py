@@ -23,6 +23,8 @@ _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
 _WINDOW = 2048
 _WORD_END = re.compile(r" \S|\w[.,!?。，、]")
 _LONGEST_MARKER = 64
+# Normalizing a run of accents takes quadratic time, so it is done in stretches that end before ASCII.
+_STRETCH = re.compile(r".{1,128}[^\x00-\x7f]{0,128}", re.DOTALL)
 
 
 def load_tokenizer(path: str | Path) -> "LlamaTokenizer":
@@ -113,7 +115,7 @@ class LlamaTokenizer:
 
     def _parts(self, text: str) -> Iterator[str]:
         if self._normal_form:
-            text = unicodedata.normalize(self._normal_form, text)
+            text = "".join(unicodedata.normalize(self._normal_form, each) for each in _STRETCH.findall(text))
         for part in text.split(TOKEN_BREAK):
             start = 0
             if self._kind == _BPE:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, NoReturn
 
+from fitserve.core.environment import computing_environment
 from fitserve.core.errors import FitserveError, ModelError
 
 # A task's label ("Calibrating chat") and how much of it is done, from 0 to 1.
@@ -45,8 +46,7 @@ class Reporter:
 
 def in_probe(job: str, arguments: tuple[object, ...], progress: Progress | None) -> Any:
     """Run a function of `prepare.jobs`. Returns once the probe has ended, and so freed all that it held."""
-    # numpy's idle BLAS threads would spin on the cores that are being timed.
-    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+    environment = computing_environment()
     probe = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
     assert probe.stdin is not None and probe.stdout is not None
     activity = "starting"
