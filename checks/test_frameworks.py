@@ -113,7 +113,8 @@ def test_the_agents_sdk_runs_a_tool_and_gives_a_typed_answer(base_url, protocol)
 
     asked = []
 
-    @agents.function_tool
+    # So small a model must be told to use its tool, and would then use it for ever.
+    @agents.function_tool(is_enabled=lambda *_: not asked)
     def capital_of(country: Literal["France", "Italy"]) -> str:
         """Look up a country's capital."""
         asked.append(country)
@@ -124,7 +125,6 @@ def test_the_agents_sdk_runs_a_tool_and_gives_a_typed_answer(base_url, protocol)
             agent = agents.Agent(
                 name="Geographer",
                 model=getattr(agents, protocol)("chat", client),
-                # So small a model must be told to use its tool. The SDK lifts that after the first call.
                 model_settings=agents.ModelSettings(
                     temperature=0, tool_choice="required", parallel_tool_calls=False
                 ),

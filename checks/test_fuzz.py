@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import real_models
+from tests.support.generated_models import tiny_model
 from tests.support.server import running_server
 
 SEED = 20_261
@@ -15,13 +16,13 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 
 # With one model, each made-up model name reaches it, so requests get as far as the engine.
 @pytest.fixture(params=["generate", "embed", "rerank"])
-def subject(request, tiny_chat, tiny_encoder):
+def subject(request, tmp_path):
     """A model, and the routes that it serves."""
     match request.param:
         case "generate":
-            return tiny_chat, "^(?!.*(embeddings|rerank))"
+            return tiny_model(tmp_path, "dense"), "^(?!.*(embeddings|rerank))"
         case "embed":
-            return tiny_encoder, "embeddings|tokenize"
+            return tiny_model(tmp_path, "encoder"), "embeddings|tokenize"
         case _:
             return real_models.ms_marco(), "v1/rerank"
 
