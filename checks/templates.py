@@ -22,7 +22,7 @@ from fitserve.chat.parser import ReplyParser
 from fitserve.chat.reply import Reply
 from fitserve.chat.template import Template
 from fitserve.core.errors import RequestError
-from tests.support.scripted_chat import ScriptedChat, collect
+from tests.support.scripted_chat import MARKER, ScriptedChat, SmallTokenizer, collect
 
 SCHEMA = {
     "type": "object",
@@ -113,10 +113,11 @@ def check_grammar(chat):
 
 
 def check(source):
-    chat = ScriptedChat(source)
-    check_chats(chat)
     dialect = Dialect(Template(source, {"bos_token": "<s>", "eos_token": "</s>"}))
     support = dialect.tools
+    # A random reply closes a value only if the closing tag is one token.
+    chat = ScriptedChat(source, SmallTokenizer(MARKER.findall(source + repr(support.family))))
+    check_chats(chat)
     trip = (
         f"same calls in {check_round_trip(dialect)} cuttings" if support.writes_calls else "writes no calls"
     )

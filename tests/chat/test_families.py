@@ -66,6 +66,14 @@ def test_a_template_tells_its_family(family):
     assert support.writes_parallel_calls == (family not in ONE_CALL_ONLY)
 
 
+@pytest.mark.parametrize(
+    ("family", "old", "new"), [("hermes", '"name": ', '"name":'), ("gpt-oss", "<|constrain|>json", "code")]
+)
+def test_a_variant_of_a_template_tells_its_family(family, old, new):
+    support = Dialect(Template(TEMPLATES[family].replace(old, new), {})).tools
+    assert (support.family.name, support.writes_calls) == (family, True)
+
+
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_calls_that_a_template_writes_parse_back(family):
     chat = ScriptedChat(TEMPLATES[family])

@@ -156,6 +156,16 @@ def test_effort_and_keyword_arguments_reach_the_template():
     assert ScriptedChat(TEMPLATES["gpt-oss"]).prompt(reasoning_effort="none").startswith("Effort: low")
 
 
+def test_a_template_gets_no_effort_that_it_refuses_and_the_fields_that_it_needs():
+    picky = (
+        "{{ raise_exception('Unknown effort') if reasoning_effort | default('high') != 'high' else '' }}"
+        "{% for m in messages if m.role == 'assistant' %}{{ m.reasoning_content.strip() }}{% endfor %}"
+    )
+    chat = ScriptedChat(picky + CHATML)
+    messages = turns("user:a", "assistant:b", "user:c")
+    assert chat.prompt(*messages, reasoning_effort="none") == ScriptedChat(CHATML).prompt(*messages)
+
+
 def test_a_template_without_tools_gets_them_as_text_and_a_grammar():
     chat = ScriptedChat(STRICT)
     prompt = chat.prompt(*exchange('{"city": "Oslo"}'), tools=TOOLS)

@@ -16,7 +16,7 @@ from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens
 BOS, EOS = 256, 257
 # Tokens that straddle the parts of a reply, as a real vocabulary's do.
 _WORDS = ['{"', '":', '":"', '","', '"}', '": "', "}}", ">\n", "\n\n", "</", ">{", "true", "null"]
-_MARKER = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|<think>|<tool_call>|</[\w:｜]+>")
+MARKER = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|<think>|<tool_call>|</[\w:｜]+>")
 
 
 class SmallTokenizer:
@@ -81,7 +81,7 @@ class ScriptedChat:
     """By default the vocabulary has a token for each marker in the template."""
 
     def __init__(self, template, tokenizer=None, *, template_file=None, tool_template=None):
-        self.tokenizer = tokenizer or SmallTokenizer(_MARKER.findall(template or ""))
+        self.tokenizer = tokenizer or SmallTokenizer(MARKER.findall(template or ""))
         card = ModelCard(4096, chat_template=template, tool_chat_template=tool_template)
         options = ModelOptions(model="scripted", chat_template=template_file)
         self.chat = Chat(ServedModel("scripted", "generate", card, options, self.tokenizer))

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -81,9 +81,13 @@ class Dialect:
         )
         return invited[shared:]
 
+    def renders_plain_chat(self, variables: Mapping[str, Any]) -> bool:
+        return bool(self._probe([_QUESTION], (), variables))
+
     @cached_property
-    def renders_plain_chat(self) -> bool:
-        return bool(self._probe([_QUESTION]))
+    def needs_reasoning(self) -> bool:
+        """Whether each of the assistant's turns must have the field, if only empty."""
+        return not self._probe([_QUESTION, _ANSWER, _QUESTION])
 
     @cached_property
     def takes_system(self) -> bool:
@@ -156,7 +160,9 @@ def _exchange(family: Family, as_text: bool, calls: int = 1, content: str | None
 
 
 def _is_written(form: CallFormat, prompt: str, exact: bool) -> bool:
+    if form.arguments_after and not exact:
+        form = replace(form, after_name=ID + form.arguments_after)
     head = form.spell(_NAME, {_KEY: _VALUE}, ID).partition(_VALUE)[0] + _VALUE
     if not exact:
         head, prompt = "".join(head.split()), "".join(prompt.split())
-    return re.search(r"\w+".join(map(re.escape, head.split(ID))), prompt) is not None
+    return re.search(".{0,64}".join(map(re.escape, head.split(ID))), prompt) is not None

@@ -16,6 +16,7 @@ from fitserve.chat.schemas import Parameters, prepared
 from fitserve.core.errors import RequestError
 
 _GAP = r"/[ \n]{0,2}/"
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
 _ANY_OBJECT = {"additionalProperties": True}
 _ANY_SPACE = r"/\s*/"
 # llguidance's words for a fault, and ours, which name the keyword.
@@ -72,16 +73,15 @@ def _text_or_calls(lark: Lark, reply: Reply) -> str:
 def _calls(lark: Lark, reply: Reply, form: CallFormat) -> str:
     """All that follows the opener."""
 
-    def spelled(text: str) -> str:
-        return f" /{form.id_pattern}/ ".join(map(literal, text.split(ID)))
+    def head(tool: Tool) -> str:
+        text = form.envelope + tool.name + form.after_name
+        if form.opener:
+            return f" /{form.id_pattern}/ ".join(map(literal, text.split(ID)))
+        # The lexer never backs up, so a bare call must have the lexemes that an answer in JSON would have.
+        return " ".join(map(literal, _JSON_LEXEME.findall(text)))
 
-    named = (
-        f"{spelled(tool.name + form.after_name)} {_arguments(lark, reply, tool, form)}"
-        for tool in reply.tools
-    )
-    # The lexer never backs up, so a bare call starts with the lexemes that an answer in JSON starts with.
-    envelope = [form.envelope] if form.opener else re.findall(r'"\w+"|: |.', form.envelope)
-    call = lark.rule(f"{' '.join(map(spelled, envelope))} {either(named)} {literal(form.after_arguments)}")
+    named = either(f"{head(tool)} {_arguments(lark, reply, tool, form)}" for tool in reply.tools)
+    call = lark.rule(f"{named} {literal(form.after_arguments)}")
     more = f"({literal(form.separator)} {call})*" if reply.parallel and form.separator else ""
     return f"{literal(form.lead)} {call} {more} {literal(form.closer)}"
 

@@ -83,7 +83,7 @@ class History:
             turn["name"] = guard(message.name)
         if message.role == "tool":
             turn["tool_call_id"] = guard(message.tool_call_id or "")
-        if message.reasoning:
+        if message.reasoning or (message.role == "assistant" and self._dialect.needs_reasoning):
             turn["reasoning_content"] = guard(message.reasoning)
             # gpt-oss's name for it. Its template refuses a call that comes with both thinking and text.
             if not (text and message.tool_calls):

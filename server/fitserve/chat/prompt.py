@@ -82,7 +82,10 @@ class PromptWriter:
                 raise RequestError(f"chat_template_kwargs cannot set {name!r}.", "chat_template_kwargs")
         variables: dict[str, Any] = {}
         if effort := conversation.reasoning_effort:
-            variables["reasoning_effort"] = self.dialect.thinking.efforts.get(effort, effort)
+            named = {"reasoning_effort": self.dialect.thinking.efforts.get(effort, effort)}
+            # Clients send an effort to any model, and some templates refuse those that they do not know.
+            if self.dialect.renders_plain_chat(named):
+                variables.update(named)
             variables["enable_thinking"] = effort != "none"
         variables.update(conversation.template_kwargs)
         # Templates have two names for this switch.
@@ -108,7 +111,7 @@ class PromptWriter:
                     return self.dialect.render(arrange(turns), listed, variables), attempt
                 except TemplateRefusal as refusal:
                     reasons.append(str(refusal))
-        remedy = "" if self.dialect.renders_plain_chat else f" {REMEDY}"
+        remedy = "" if self.dialect.renders_plain_chat({}) else f" {REMEDY}"
         raise RequestError(f"The chat template failed: {reasons[0].rstrip('.')}.{remedy}", "messages")
 
     def _start(self, text: str) -> Start:
