@@ -183,6 +183,14 @@ def main() -> None:
     }
     rounds: dict[str, list[Round]] = {name: [] for name in set_ups}
     deaths: dict[str, Death] = {}
+
+    def save() -> None:
+        results.save(
+            report(rounds, deaths, blocked),
+            rounds={name: list(map(asdict, own)) for name, own in rounds.items()},
+            deaths={name: asdict(death) for name, death in deaths.items()},
+        )
+
     with replica_on(cores[0], model) as first:
         with replica_on(cores[1], model) as second, ExitStack() as running:
             urls = {name: running.enter_context(start([first, second])) for name, start in set_ups.items()}
@@ -192,15 +200,11 @@ def main() -> None:
                     # The replicas are shared, so each set-up needs texts of its own.
                     rounds[name].append(run_chats(url, [first, second], f"{name} {number}"))
                     print(name, rounds[name][-1], flush=True)
+                save()
         for name, start in routers.items():
             with replica_on(cores[1], model) as victim, start([first, victim]) as url:
                 deaths[name] = kill_under_load(url, victim)
-                print(name, deaths[name], flush=True)
-    results.save(
-        report(rounds, deaths, blocked),
-        rounds={name: list(map(asdict, own)) for name, own in rounds.items()},
-        deaths={name: asdict(death) for name, death in deaths.items()},
-    )
+            save()
     print(results.markdown)
 
 
