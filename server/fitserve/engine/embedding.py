@@ -15,6 +15,7 @@ from fitserve.core.runner import Encoder
 from fitserve.core.serving import EngineStats, Passage
 from fitserve.engine.admission import Backlog, check_tokens
 from fitserve.engine.execution import request_failure
+from fitserve.engine.packing import Unpacked
 from fitserve.engine.thread import EngineThread
 
 # Far above what an indexer sends at once, since indexers do not retry a 429.
@@ -29,8 +30,7 @@ class _Call:
     passages: Sequence[Passage]
     per_token: bool
     done: asyncio.Future[list[Vector]]
-    # Places in `passages`, shortest first.
-    waiting: deque[int]
+    waiting: Unpacked
     results: dict[int, Vector] = field(default_factory=dict)
 
 
@@ -76,20 +76,16 @@ class EmbeddingWorker:
             self.stats.step_seconds += time.perf_counter() - started
 
     def _pack(self) -> list[tuple[_Call, int]]:
-        """A call's longest passages go first, and its shortest fill what room they leave."""
         pack: list[tuple[_Call, int]] = []
-        room = self._pack_tokens
+        used = 0
         while self._calls and len(pack) < self._encoder.most_passages:
             call = self._calls[0]
             if call.waiting:
-                if not pack or len(call.passages[call.waiting[-1]].tokens) <= room:
-                    place = call.waiting.pop()
-                elif len(call.passages[call.waiting[0]].tokens) <= room:
-                    place = call.waiting.popleft()
-                else:
+                place = call.waiting.take(used, self._pack_tokens)
+                if place is None:
                     break
                 pack.append((call, place))
-                room -= len(call.passages[place].tokens)
+                used += len(call.passages[place].tokens)
             if call.waiting:
                 self._calls.rotate(-1)
             else:
@@ -156,8 +152,7 @@ class QueuedEmbedder:
             check_tokens(passage.tokens, self._vocabulary_size, "input")
         if not passages:
             return []
-        by_length = deque(sorted(range(len(passages)), key=lengths.__getitem__))
-        call = _Call(passages, per_token, asyncio.get_running_loop().create_future(), by_length)
+        call = _Call(passages, per_token, asyncio.get_running_loop().create_future(), Unpacked(lengths))
         self.backlog.enter(len(passages), sum(lengths))
         self._engine.post(partial(self._worker.add, call))
         try:

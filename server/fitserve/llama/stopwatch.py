@@ -6,13 +6,12 @@ import time
 from dataclasses import replace
 from typing import Self
 
+from fitserve.core.calibration import POOL_CELLS
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.context import Context
 from fitserve.llama.library import native
 from fitserve.llama.model import Model
 
-# A small pool is quick to make and to fill, and attention's time grows in line with its size.
-POOL_CELLS = 4096
 DEEP_CELLS = 1024
 _SEED_ROWS = 4
 # What an encoder's passages are taken to be like: a sentence or two.
