@@ -1,14 +1,15 @@
 """Where the server's parts are built and joined."""
 
+from __future__ import annotations
+
 import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-from fastapi import FastAPI
-
-from fitserve.api import build_application
 from fitserve.core.errors import AllocationError
 from fitserve.core.plan import Plan, fit_together
 from fitserve.engine.hosting import host
@@ -17,6 +18,9 @@ from fitserve.llama.loading import load
 from fitserve.prepare import plan_models, replan_models
 from fitserve.registry import ModelRegistry, Resident
 from fitserve.settings import Settings, with_keys_from_file
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +37,16 @@ class Service:
         self._engine: EngineThread | None = None
         self.registry = ModelRegistry(self._load_or_shrink, fit_together, self._is_stuck)
 
+    def application(self, *, loads_models: bool = False) -> FastAPI:
+        """With `loads_models`, its lifespan loads and unloads them."""
+        # Half of the server's start-up, so it is imported while the models load.
+        from fitserve.api import build_application
+
+        lifespan = self._lifespan if loads_models else None
+        return build_application(self.registry, self._settings.server, lifespan=lifespan)
+
     @asynccontextmanager
-    async def lifespan(self, _app: FastAPI) -> AsyncIterator[None]:
+    async def _lifespan(self, _app: FastAPI) -> AsyncIterator[None]:
         try:
             await self.registry.preload()
             yield
@@ -72,8 +84,7 @@ class Service:
 
 def embedded_application(settings: Settings) -> FastAPI:
     """For another program's ASGI server. Without its lifespan, as in a mount, models load on demand."""
-    options = with_keys_from_file(settings.server)
-    service = Service(settings)
+    service = Service(replace(settings, server=with_keys_from_file(settings.server)))
     service.registry.assign(plan_models(settings.models, settings.machine, build=True))
     service.registry.accept_requests()
-    return build_application(service.registry, options, lifespan=service.lifespan)
+    return service.application(loads_models=True)

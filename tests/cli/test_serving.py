@@ -8,7 +8,8 @@ import pytest
 
 import fitserve
 from fitserve.cli import serve
-from fitserve.cli.terminal import progress_bars, start_log
+from fitserve.cli.log import start_log
+from fitserve.cli.terminal import progress_bars
 from fitserve.settings import load_settings
 
 

@@ -10,9 +10,10 @@ import typer
 
 from fitserve.cli import models
 from fitserve.cli.flags import given_flags, takes_settings
+from fitserve.cli.log import start_log
 from fitserve.cli.plan_view import plans_view, precisions_view
 from fitserve.cli.serve import serve
-from fitserve.cli.terminal import progress_bars, show, start_log
+from fitserve.cli.terminal import progress_bars, show
 from fitserve.cli.usage import Command, Commands
 from fitserve.core.errors import DoesNotFit, FitserveError, SettingsError
 from fitserve.core.options import DEFAULT_WORKER_PORT, ServerOptions

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import NoReturn
 
+from fitserve.cli.log import start_log
 from fitserve.cli.plan_view import plans_view
-from fitserve.cli.terminal import progress_bars, show, start_log
+from fitserve.cli.terminal import progress_bars, show
 from fitserve.core.errors import SettingsError
 from fitserve.core.options import ServerOptions
 from fitserve.launch.listener import is_loopback, listen, url_of

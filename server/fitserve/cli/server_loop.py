@@ -15,9 +15,8 @@ from typing import IO, NoReturn
 
 import uvicorn
 
-from fitserve.api import build_application
 from fitserve.app import Service
-from fitserve.cli.terminal import start_log
+from fitserve.cli.log import start_log
 from fitserve.core.errors import FitserveError
 from fitserve.core.plan import Plan
 from fitserve.launch.listener import BACKLOG
@@ -46,21 +45,21 @@ def run(orders: IO[bytes], reports: IO[bytes]) -> NoReturn:
         # A probe that we start must not keep the port.
         listener.set_inheritable(False)
     server = _Server(first.settings, reports)
-    # Collections then skip all that the imports made, and no longer pause the streams.
-    gc.freeze()
-    gc.enable()
     asyncio.Runner(loop_factory=server.config.get_loop_factory()).run(server.follow(messages, listener))
     os._exit(0)
 
 
 class _Server(uvicorn.Server):
     def __init__(self, settings: Settings, reports: IO[bytes]) -> None:
-        self._registry = Service(settings).registry
+        service = Service(settings)
+        self._registry = service.registry
         self._report = partial(send, reports)
+        self._is_built = asyncio.Event()
         # The loop holds its tasks only weakly.
         self._tasks: list[asyncio.Task[None]] = []
         config = uvicorn.Config(
-            build_application(self._registry, settings.server),
+            service.application,
+            factory=True,
             ws="none",
             log_config=None,
             access_log=False,
@@ -70,7 +69,6 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=settings.server.shutdown_grace,  # type: ignore[arg-type]
         )
-        config.load()
         super().__init__(config)
 
     async def follow(self, orders: Iterator[Message], listener: socket.socket) -> None:
@@ -79,6 +77,8 @@ class _Server(uvicorn.Server):
         # systemd signals every process of a service.
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(self._obey, Stop()))
         self._tasks += map(asyncio.create_task, (self._report_first_reply(), self._leave_when_stuck()))
+        await asyncio.to_thread(self._build)
+        self._is_built.set()
         await self.serve([listener])
         if cancelled := self.server_state.tasks:
             # They are sending their clients an error.
@@ -87,6 +87,17 @@ class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+    def _build(self) -> None:
+        """Import and build the application, while a model may already be loading."""
+        usual = sys.getswitchinterval()
+        # A load needs the GIL for each of its thousands of log lines.
+        sys.setswitchinterval(1e-5)
+        self.config.load()
+        sys.setswitchinterval(usual)
+        # Collections then skip all that the imports made, and no longer pause the streams.
+        gc.freeze()
+        gc.enable()
 
     def _relay(self, orders: Iterator[Message], loop: asyncio.AbstractEventLoop) -> None:
         for order in orders:
@@ -114,6 +125,7 @@ class _Server(uvicorn.Server):
             log.exception("Loading failed.")
             self._die(f"Loading failed with {error!r}.")
         self._registry.accept_requests()
+        await self._is_built.wait()
         self._report(Ready())
 
     async def _report_first_reply(self) -> None:
