@@ -127,7 +127,7 @@ class History:
         return (
             f"These tools are at your disposal, each with the JSON schema of its arguments:\n{listed}\n\n"
             f"To use one, write exactly this and wait for its result:\n{example}\n\n"
-            "When no tool is needed, answer in plain text."
+            "When no tool is needed, or you have its result, answer the user."
         )
 
     def _place_system(self, turns: list[Turn]) -> list[Turn]:
