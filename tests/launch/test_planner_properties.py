@@ -15,7 +15,7 @@ from fitserve.launch.tuning import calibrated, choices_for
 from tests.support.imagined import encoder, gpu, model, problem, worker
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=120, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 
 

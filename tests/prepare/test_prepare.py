@@ -11,6 +11,7 @@ import pytest
 from fitserve.core.errors import DoesNotFit, ModelError
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.sizes import GIB, MIB
+from fitserve.launch.memory import PROBE
 from fitserve.prepare import compare_precisions, plan_models, replan_models
 from tests.support.checkpoints import write_checkpoint
 from tests.support.generated_models import REAL, TINY, tiny_model, write_model
@@ -95,8 +96,15 @@ def test_calibration_runs_once_and_a_later_plan_shows_its_result(tiny_chat):
     assert set(labels) == {"Calibrating m"}
     again = plan(tiny_chat, {"calibrate": True}, build=True, progress=lambda *_: pytest.fail("timed again"))
     shown, guessed = plan(tiny_chat, {"calibrate": True}), plan(tiny_chat)
-    assert (served.cost, served.notes) == (again.cost, again.notes) == (shown.cost, shown.notes)
-    assert served.n_ctx == guessed.n_ctx and served.memory.host.total <= guessed.memory.host.total
+    assert served.cost == again.cost == shown.cost
+    assert served.n_ctx == guessed.n_ctx and again.memory.host.total <= guessed.memory.host.total
+
+
+def test_the_plan_of_a_first_start_counts_the_process_that_calibrates(tiny_encoder):
+    first, without = (plan(tiny_encoder, {"calibrate": each}).memory.host.total for each in (True, False))
+    assert first == without + PROBE
+    tight = plan(tiny_encoder, {"calibrate": True, "ram": first - MIB}, build=True)
+    assert tight.memory.host.total <= without and "not calibrated" in tight.notes[-1]
 
 
 def test_a_failed_allocation_gives_a_smaller_plan(tiny_chat):

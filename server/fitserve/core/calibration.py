@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from fitserve.core.cost import StepCost
 from fitserve.core.plan import KvType
 
+# A small pool is quick to make and to fill, and attention's time grows in line with its size.
+POOL_CELLS = 4096
+
 
 @dataclass(frozen=True)
 class Attention:
     flash_attn: bool
     type_k: KvType
     type_v: KvType
+
+
+# A small pool is quick to make and to fill, and attention's time grows in line with its size.
+POOL_CELLS = 4096
 
 
 @dataclass(frozen=True)

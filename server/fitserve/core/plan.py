@@ -108,8 +108,8 @@ class PrecisionOption:
     plan: Plan
 
 
-def fit_together(plans: Iterable[Plan]) -> bool:
-    """Whether one server can hold all these models at once."""
+def spare_memory(plans: Iterable[Plan]) -> dict[str, int]:
+    """What each pool's budget has left with all these models loaded; below 0 if they overrun it."""
     used: Counter[str] = Counter()
     budgets: dict[str, int] = {}
     processes = 0
@@ -120,4 +120,9 @@ def fit_together(plans: Iterable[Plan]) -> bool:
             used[pool.name] += pool.total
             budgets[pool.name] = max(budgets.get(pool.name, 0), pool.budget)
     used["host"] += processes
-    return all(used[name] <= budget for name, budget in budgets.items())
+    return {name: budget - used[name] for name, budget in budgets.items()}
+
+
+def fit_together(plans: Iterable[Plan]) -> bool:
+    """Whether one server can hold all these models at once."""
+    return all(spare >= 0 for spare in spare_memory(plans).values())

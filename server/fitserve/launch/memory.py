@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from fitserve.core.calibration import POOL_CELLS
 from fitserve.core.hardware import Device, DeviceKind
 from fitserve.core.model_info import HOST, Buffers
 from fitserve.core.plan import LlamaSettings, Memory, MemoryUse
@@ -11,7 +12,7 @@ from fitserve.launch.problem import Problem
 # The launcher and the server with their libraries, serving. benchmarks/ holds these against the outcome.
 PROCESSES = 132 * MIB
 # The probe, which runs beside them while it measures.
-PROBE = 70 * MIB
+PROBE = 52 * MIB
 # For each entry of the vocabulary and each merge rule.
 _PER_TOKEN, _PER_MERGE = 190, 80
 # The grammar engine, from the first request with tools or a schema.
@@ -42,14 +43,13 @@ class Sized:
     def spare_ram(self) -> int:
         """What may be spent by choice. A margin stays, for what the estimate misses."""
         host = self.memory.host
-        return host.budget - min(host.budget // 20, 512 * MIB) - host.total
+        return host.budget - min(max(host.budget // 20, 32 * MIB), 512 * MIB) - host.total
 
 
 def on_host(settings: LlamaSettings) -> LlamaSettings:
-    """What to dry-run. Paging changes where weights lie, not how large they are."""
-    return replace(
-        settings, rpc=(), devices=(), n_gpu_layers=0, n_cpu_moe=0, tensor_split=(), split_mode="layer"
-    )
+    """What to dry-run for an estimate. Placing and paging change where weights lie, not their size."""
+    unplaced = replace(settings, rpc=(), devices=(), n_gpu_layers=0, n_cpu_moe=0, tensor_split=())
+    return replace(unplaced, split_mode="layer", load_mode="none")
 
 
 def estimate(problem: Problem, settings: LlamaSettings) -> Sized:
@@ -83,6 +83,13 @@ def device_compute(problem: Problem, settings: LlamaSettings, device: Device) ->
 
 def runtime(device: Device) -> int:
     return _RUNTIME[device.kind]
+
+
+def calibrating_peak(problem: Problem, sized: Sized) -> int:
+    """The probe holds the model with a short context, while the launcher and the server wait."""
+    host = sized.memory.host
+    timed = 1 if problem.model.reads_whole else min(POOL_CELLS / sized.settings.n_ctx, 1)
+    return host.total + PROBE - host.prompt_cache - int(host.kv_cache * (1 - timed)) - _grammar(problem)
 
 
 def with_prompt_cache(problem: Problem, sized: Sized) -> Sized:
@@ -135,9 +142,12 @@ def _host_other(problem: Problem, settings: LlamaSettings) -> int:
     model = problem.model
     tensors = sum(layer.dense.count + layer.experts.count for layer in model.layers)
     vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges
-    if not model.reads_whole:
-        vocabulary += _GRAMMAR + _GRAMMAR_PER_TOKEN * model.vocabulary
+    vocabulary += _grammar(problem)
     return _output(problem, settings) + vocabulary + _PER_TENSOR * tensors + _PER_CELL * settings.n_ctx
+
+
+def _grammar(problem: Problem) -> int:
+    return 0 if problem.model.reads_whole else _GRAMMAR + _GRAMMAR_PER_TOKEN * problem.model.vocabulary
 
 
 def _output(problem: Problem, settings: LlamaSettings) -> int:

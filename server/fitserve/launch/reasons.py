@@ -137,7 +137,7 @@ def _tensor_split(problem: Problem, sized: Sized) -> str:
     if len(held) < 2:
         return f"{next(iter(held))} holds all offloaded layers." if held else "Nothing is offloaded."
     listed = ", ".join(f"{name} holds {count}" for name, count in held.items())
-    return f"Layers fill this machine's fastest device first: {listed}."
+    return f"Each device is filled in turn, local ones before workers: {listed}."
 
 
 def _context(problem: Problem, sized: Sized) -> str:

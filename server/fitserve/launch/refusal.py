@@ -7,8 +7,9 @@ from fitserve.core.options import ModelOptions, flag_spelling
 from fitserve.core.plan import MemoryUse
 from fitserve.core.sizes import size_text
 from fitserve.launch.memory import Sized
+from fitserve.launch.offload import fitting
 from fitserve.launch.problem import Problem
-from fitserve.launch.search import largest_context, search
+from fitserve.launch.search import largest_context, search, smallest_settings
 
 # Pins that cost memory, beside the context.
 _COSTLY = (
@@ -21,7 +22,7 @@ def refusal_for(problem: Problem, sized: Sized, precisions: Iterable[tuple[str, 
     """`precisions` are the names and sizes in which the model can also be had, largest first."""
     needs = " and ".join(_shortfall(pool) for pool in sized.pools if pool.total > pool.budget)
     ways = [*_other_flags(problem, sized), *_smaller_precisions(problem, sized, precisions)]
-    if not problem.options.page_from_disk and search(problem.with_options(page_from_disk=True)).fits:
+    if fitting(problem, smallest_settings(problem.with_options(page_from_disk=True))):
         ways.append("--page-from-disk, which is slow")
     way_out = f"What fits: {'; or '.join(ways)}." if ways else "It takes more memory or a smaller model."
     return (
@@ -61,7 +62,7 @@ def _smaller_precisions(
     if not any(pool.name != HOST for pool in over):
         # Smaller layers also let the devices take more of them.
         share = 1 - (over[0].total - over[0].budget) / sum(pool.weights for pool in sized.pools)
-    fitting = [(name, size) for name, size in precisions if size <= share * problem.model.size]
-    if fitting:
-        listed = ", ".join(f"{name.upper()} ({size_text(size)})" for name, size in fitting)
+    small = [(name, size) for name, size in precisions if size <= share * problem.model.size]
+    if small:
+        listed = ", ".join(f"{name.upper()} ({size_text(size)})" for name, size in small)
         yield f"--precision with one of {listed}"

@@ -1,7 +1,7 @@
 """The settings beside placement: context, batch, sequences and attention, built round the user's pins."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 from fitserve.core.errors import SettingsError
 from fitserve.core.model_info import HOST
@@ -33,6 +33,7 @@ class Shape:
     parallel: int
     ubatch: int
     kv_type: KvType = "f16"
+    load_mode: Literal["none", "mmap"] = "none"
 
     def quantized(self) -> Self:
         return replace(self, kv_type="q8_0")
@@ -101,6 +102,7 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
         pooling=options.pooling,
         n_cpu_moe=pinned_cpu_moe(problem) or 0,
         split_mode=options.split_mode or "layer",
+        load_mode=shape.load_mode,
         n_threads=threads,
         n_threads_batch=options.threads_batch or threads,
         n_ctx=n_ctx,

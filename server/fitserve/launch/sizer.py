@@ -42,7 +42,7 @@ class Sizer:
         return self._sizes[settings]
 
     def release(self) -> None:
-        """Give back the vocabulary's memory, and the connections to workers."""
+        """Give back the open model's memory, and its connections to workers."""
         if self._runs:
             self._runs.close()
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from fitserve.core.calibration import Calibration
 from fitserve.core.errors import AllocationError
-from fitserve.core.plan import LlamaSettings, Plan
-from fitserve.launch import shapes
-from fitserve.launch.memory import PROBE, estimate
+from fitserve.core.plan import Plan
+from fitserve.core.sizes import size_text
+from fitserve.launch.memory import calibrating_peak
 from fitserve.launch.planner import noted, sized_of
 from fitserve.launch.problem import Problem
 from fitserve.launch.sizer import Sizer
@@ -26,62 +26,58 @@ _TIMED_PINS = {
 }
 
 
-def recalled(store: Store, sizer: Sizer, problem: Problem, plan: Plan) -> Plan | None:
-    known = store.get(Calibration, _key(sizer, problem, plan))
-    return calibrated(problem, plan, known) if known else None
-
-
-def timed(
-    store: Store, sizer: Sizer, problem: Problem, plan: Plan, progress: Callable[[float], None]
+def settled(
+    store: Store,
+    sizer: Sizer,
+    problem: Problem,
+    plan: Plan,
+    progress: Callable[[float], None] | None,
+    *,
+    counts_probe: bool,
 ) -> Plan:
-    from fitserve.llama.calibrate import calibrate
-
+    """Without `progress` nothing is timed. With `counts_probe` the total covers the start that does time."""
+    key = _key(sizer, problem, plan)
+    if (known := store.get(Calibration, key)) and (tuned := calibrated(problem, plan, known)):
+        return tuned
+    peak = calibrating_peak(problem, sized_of(plan))
     if plan.load_mode == "mmap":
         return noted(plan, "It is not calibrated, since the disk would be timed instead of the settings.")
-    settings = _beside_the_probe(problem, plan)
-    if settings is None:
+    if peak > plan.memory.host.budget:
         return noted(plan, "It is not calibrated, since the budget has no room for the process that would.")
+    if progress and (calibration := _calibrate(sizer, problem, plan, progress)):
+        store.put(key, calibration, DOUBTFUL_LIFETIME if calibration.disturbed else None)
+        plan = calibrated(problem, plan, calibration) or plan
+    return _peaking_at(plan, peak) if counts_probe else plan
+
+
+def _calibrate(
+    sizer: Sizer, problem: Problem, plan: Plan, progress: Callable[[float], None]
+) -> Calibration | None:
+    from fitserve.llama.calibrate import calibrate
+
     choices = choices_for(problem, plan)
     sizer.release()
     try:
-        calibration = calibrate(settings, choices, progress)
+        return calibrate(sized_of(plan).settings, choices, progress)
     except AllocationError:
         # The server meets the same when it loads, and asks for a smaller plan.
+        return None
+
+
+def _peaking_at(plan: Plan, peak: int) -> Plan:
+    host = plan.memory.host
+    if (extra := peak - host.total) <= 0:
         return plan
-    store.put(_key(sizer, problem, plan), calibration, DOUBTFUL_LIFETIME if calibration.disturbed else None)
-    return calibrated(problem, plan, calibration) or plan
-
-
-def _beside_the_probe(problem: Problem, plan: Plan) -> LlamaSettings | None:
-    """The probe is one process more than the plan counts, so at the edge it times a shorter context."""
-    planned = sized_of(plan)
-    host = planned.memory.host
-    if host.total + PROBE <= host.budget:
-        return planned.settings
-    full = estimate(problem, planned.settings).memory.host.total
-    for n_ctx in shapes.ladder(plan.n_ctx, plan.n_batch)[1::2]:
-        shorter = replace(planned.settings, n_ctx=n_ctx)
-        if host.total + PROBE - (full - estimate(problem, shorter).memory.host.total) <= host.budget:
-            return shorter
-    return None
+    memory = replace(plan.memory, host=replace(host, other=host.other + extra, total=peak))
+    note = f"The total includes {size_text(extra)} that only a start with calibration needs."
+    return noted(replace(plan, memory=memory), note)
 
 
 def _key(sizer: Sizer, problem: Problem, plan: Plan) -> object:
     """The store adds the machine and the build."""
+    cores = problem.hardware.cores
     devices = [problem.device(name).description for name in plan.devices]
-    placement = (
-        (devices, plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode) if devices else ()
-    )
+    placement = (plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode) if devices else ()
     pins = problem.options.model_dump(include=_TIMED_PINS)
-    passage = plan.n_ubatch if problem.model.reads_whole else None
-    return (
-        sizer.identity,
-        problem.hardware.cores.threads,
-        problem.hardware.cores.others,
-        placement,
-        pins,
-        plan.task,
-        plan.type_k,
-        plan.load_mode,
-        passage,
-    )
+    work = (plan.task, plan.type_k, plan.load_mode, plan.n_ubatch)
+    return sizer.identity, cores.threads, cores.others, devices, placement, pins, work

@@ -1,11 +1,10 @@
 """Several models under one set of budgets."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from fitserve.core.model_info import HOST
-from fitserve.core.plan import Plan, fit_together
+from fitserve.core.plan import Plan, fit_together, spare_memory
 from fitserve.launch.memory import PROCESSES
 from fitserve.launch.planner import make_plan, noted, sized_of
 from fitserve.launch.problem import Problem
@@ -52,20 +51,14 @@ def plan_together(problems: Mapping[str, Problem]) -> dict[str, Plan]:
     return plans
 
 
-def _beside(problem: Problem, others: Iterable[Plan], alone: Plan) -> Plan | None:
+def _beside(problem: Problem, others: Collection[Plan], alone: Plan) -> Plan | None:
     return _plan_within(problem, _left(problem, others), alone)
 
 
-def _left(problem: Problem, others: Iterable[Plan]) -> dict[str, int]:
-    used: Counter[str] = Counter()
-    processes = 0
-    for plan in others:
-        used.update({pool.name: pool.total for pool in sized_of(plan).pools})
-        used[HOST] -= plan.memory.processes
-        processes = max(processes, plan.memory.processes)
-    # Every plan counts our processes, but only one that uses a GPU counts its driver.
-    used[HOST] += max(processes - PROCESSES, 0)
-    return {name: budget - used[name] for name, budget in problem.budgets.items()}
+def _left(problem: Problem, others: Collection[Plan]) -> dict[str, int]:
+    left = problem.budgets | spare_memory(others)
+    # The next plan counts our processes too.
+    return left | {HOST: left[HOST] + PROCESSES * bool(others)}
 
 
 def _plan_within(problem: Problem, part: Mapping[str, int], alone: Plan) -> Plan | None:

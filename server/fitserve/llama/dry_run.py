@@ -51,17 +51,18 @@ class _Map(ctypes.Structure):
 
 
 class DryRuns:
-    """Keeps the last model open: reading its vocabulary takes far longer than sizing a context."""
+    """Keeps the last model open: most dry runs differ only in their context."""
 
     def __init__(self) -> None:
         self._open: tuple[LlamaSettings, Model] | None = None
 
     def describe(self, path: Path) -> ModelInfo:
         table = read_header(path)
-        return summarize(table, self._model(LlamaSettings(path=str(path))))
+        tokens = len(table.metadata.get("tokenizer.ggml.tokens", ()))
+        return summarize(table, self._model(LlamaSettings(path=str(path)), str(table.architecture), tokens))
 
     def allocation(self, info: ModelInfo, settings: LlamaSettings) -> Allocation:
-        model = self._model(settings)
+        model = self._model(settings, info.architecture, info.vocabulary)
         with transcript() as logged, Context(model, settings) as context:
             reported = _reported(context, settings)
         kv_by_layer = _kv_by_layer(logged.lines, len(info.layers))
@@ -74,7 +75,7 @@ class DryRuns:
             self._open[1].close()
             self._open = None
 
-    def _model(self, settings: LlamaSettings) -> Model:
+    def _model(self, settings: LlamaSettings, architecture: str, tokens: int) -> Model:
         placed = LlamaSettings(path=settings.path, load_mode=settings.load_mode)
         if settings.devices:
             placed = replace(
@@ -88,8 +89,21 @@ class DryRuns:
             )
         if self._open is None or self._open[0] != placed:
             self.close()
-            self._open = placed, Model(placed, dry_run=True)
+            overrides = _blank_vocabulary(architecture, tokens) if tokens else None
+            self._open = placed, Model(placed, dry_run=True, overrides=overrides)
         return self._open[1]
+
+
+def _blank_vocabulary(architecture: str, tokens: int) -> object:
+    """Only its size matters to the buffers, and building the real one is most of a dry run's time."""
+    # The last entry stays empty, and ends the list.
+    overrides = (native.llama_model_kv_override * 3)()
+    kind, size = overrides[:2]
+    kind.key, kind.tag = b"tokenizer.ggml.model", native.LLAMA_KV_OVERRIDE_TYPE_STR
+    kind.value.val_str = b"none"
+    size.key, size.tag = f"{architecture}.vocab_size".encode()[:127], native.LLAMA_KV_OVERRIDE_TYPE_INT
+    size.value.val_i64 = tokens
+    return overrides
 
 
 def _reported(context: Context, settings: LlamaSettings) -> dict[str, Buffers] | None:

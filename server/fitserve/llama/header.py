@@ -1,6 +1,7 @@
 """What a GGUF's header says about its model. ggml reads it in milliseconds, where Python takes seconds."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ _NOT_MODELS = {
 
 def read_header(path: Path) -> TensorTable:
     """`path` is the file or its first shard. Raises `ModelError` for what is cut short or is no model."""
-    table = read_table(_shards(path))
+    state = path.stat()
+    table = _table(path, (state.st_mtime_ns, state.st_size))
     kind = "mmproj" if table.architecture == "clip" else str(table.metadata.get("general.type"))
     if kind in _NOT_MODELS:
         raise ModelError(f"{path.name} is {_NOT_MODELS[kind]}.")
@@ -77,6 +79,12 @@ def summarize(table: TensorTable, model: Model) -> ModelInfo:
         keeps_every_token=model.keeps_every_token,
         has_encoder=model.has_encoder,
     )
+
+
+@lru_cache(maxsize=1)
+def _table(path: Path, _version: object) -> TensorTable:
+    """The source of a model and then its planner ask for the same header."""
+    return read_table(_shards(path))
 
 
 def _shards(first: Path) -> list[Path]:

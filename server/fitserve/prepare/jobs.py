@@ -14,7 +14,7 @@ from fitserve.launch.planner import noted
 from fitserve.launch.replanning import changes, smaller_than
 from fitserve.launch.search import largest_context
 from fitserve.launch.survey import Survey
-from fitserve.launch.timing import recalled, timed
+from fitserve.launch.timing import settled
 from fitserve.launch.together import plan_together
 from fitserve.models import Candidate, open_source
 from fitserve.models.conversion import scratch_folder
@@ -79,7 +79,7 @@ def _fitting(plans: dict[str, Plan]) -> dict[str, Plan]:
 class _Job:
     def __init__(self, machine: MachineOptions, report: Reporter, *, may_imagine: bool) -> None:
         report.doing("measuring the machine")
-        self._machine, self._report = machine, report
+        self._machine, self._report, self._on_paper = machine, report, may_imagine
         self._survey = Survey(machine, may_imagine=may_imagine)
         self._scratch = ExitStack()
         self.subjects = Subjects(self._survey, lambda: self._scratch.enter_context(scratch_folder()))
@@ -120,19 +120,20 @@ class _Job:
             "sizing " + ", ".join(subject.problem.options.model for subject in subjects.values())
         )
         plans = plan_together({name: subject.problem for name, subject in subjects.items()})
+        # Of several models, each is timed in the memory of the others, which are not loaded yet.
+        counts_probe = len(subjects) == 1 and (may_calibrate or self._on_paper)
         for name, subject in subjects.items():
             if plans[name].fits and self._machine.calibrate:
-                plans[name] = self._calibrated(name, subject, plans[name], may_calibrate)
+                progress = partial(self._calibrating, name) if may_calibrate else None
+                known = (self._survey.store, subject.sizer, subject.problem, plans[name])
+                plans[name] = settled(*known, progress, counts_probe=counts_probe)
             plans[name] = subject.finished(plans[name])
             subject.sizer.release()
         return plans
 
-    def _calibrated(self, name: str, subject: Subject, plan: Plan, may_calibrate: bool) -> Plan:
-        known = (self._survey.store, subject.sizer, subject.problem, plan)
-        if (tuned := recalled(*known)) or not may_calibrate:
-            return tuned or plan
-        self._report.doing(f"calibrating {plan.model}; --no-calibrate skips that")
-        return timed(*known, partial(self._report.progress, f"Calibrating {name}"))
+    def _calibrating(self, name: str, done: float) -> None:
+        self._report.doing(f"calibrating {name}; --no-calibrate skips that")
+        self._report.progress(f"Calibrating {name}", done)
 
 
 def _from_first_built(candidates: Iterator[Candidate]) -> Iterator[Candidate]:
