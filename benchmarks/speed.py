@@ -2,9 +2,11 @@
 
 import argparse
 import shlex
+import sys
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
+from shutil import which
 
 from benchmarks import machine, models, peer
 from benchmarks import speed_report as report
@@ -19,8 +21,10 @@ CONTENDERS = ("fitserve", "default", "tuned")
 def main() -> None:
     results = Results(_parser(), "speed")
     options = results.options
-    if options.peer is None and options.contenders != ["fitserve"]:
-        options.peer = peer.built_peer()
+    if options.contenders != ["fitserve"]:
+        options.peer = options.peer or peer.built_peer()
+        if not which(options.peer):
+            sys.exit(f"--peer {options.peer} is not a program.")
     races: list[Race] = []
     plans, limit = {}, {}
     # One fitserve and one default peer run all the workloads of a model, as they would in service.

@@ -21,6 +21,14 @@ _NAMES = ("Anna", "Peter", "Maria", "David", "Laura", "Simon", "Helen", "Martin"
 _SURNAMES = ("Miller", "Novak", "Garcia", "Larsen", "Rossi", "Tanaka", "Weber", "Silva", "Murphy", "Khan")
 _CITIES = ("Paris", "Lisbon", "Oslo", "Vienna", "Dublin", "Madrid", "Prague", "Boston", "Tokyo", "Cairo")
 # fmt: on
+_FUNCTIONS = (
+    "def count_{thing}({place}):\n    total = len({place}.{thing}) + {number}\n"
+    '    print("{quality} {thing}", total)\n    return total',
+    "def is_{quality}({person}, {place}):\n    if {person}.{thing} > {number}:\n"
+    "        return {place}.{quality}\n    return False",
+    "def pay_{person}({place}, price):\n    {place}.{thing} -= price * {number}\n"
+    "    return {place}.{quality}",
+)
 
 
 def sentence(rng: Random) -> str:
@@ -61,4 +69,20 @@ def person(rng: Random) -> str:
     return (
         f"{pick(_NAMES)} {pick(_SURNAMES)} is a {rng.randint(20, 70)}-year-old {pick(_PEOPLE)} who lives in "
         f"{pick(_CITIES)} and is {pick(('married', 'not married'))}."
+    )
+
+
+def program(rng: Random, functions: int) -> str:
+    """Python functions of about 32 tokens each. The first has a variable `total`."""
+    kinds = {
+        "thing": _THINGS,
+        "place": _PLACES,
+        "person": _PEOPLE,
+        "quality": _QUALITIES,
+        "number": range(2, 99),
+    }
+    names = {kind: rng.sample(choices, functions) for kind, choices in kinds.items()}
+    return "\n\n".join(
+        _FUNCTIONS[at % len(_FUNCTIONS)].format(**{kind: drawn[at] for kind, drawn in names.items()})
+        for at in range(functions)
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from itertools import pairwise
 from random import Random
 from time import perf_counter
@@ -14,6 +15,8 @@ from benchmarks.client import Endpoint, Reply, ServerError, at_once, text_of
 
 Measurement = dict[str, float]
 
+# Characters in a row that count as repeated from the prompt.
+_SHORTEST_COPY = 16
 _PERSON_FIELDS = {
     "first_name": {"type": "string", "maxLength": 24},
     "last_name": {"type": "string", "maxLength": 24},
@@ -84,17 +87,14 @@ def stall(server: Endpoint, rng: Random) -> Measurement:
 
 
 def edit(server: Endpoint, rng: Random) -> Measurement:
-    text = texts.prose(rng, 150)
-    reply = server.chat(
-        f"Copy this text exactly, correcting any spelling mistakes:\n\n{text}",
-        max_tokens=128,
-        temperature=0,
-        ignore_eos=True,
-    )
+    code = texts.program(rng, 5)
+    change = "Rewrite this code with the variable total renamed to result. Keep everything else the same."
+    request = f"```python\n{code}\n```\n\n{change}"
+    reply = server.chat(request, max_tokens=128, temperature=0, ignore_eos=True)
     rate = reply.tokens / (perf_counter() - reply.sent)
-    said = reply.text.split()
-    runs = [" ".join(said[start : start + 6]) for start in range(max(len(said) - 5, 1))]
-    return {"figure": rate, "repeated_share": sum(run in text for run in runs) / len(runs)}
+    runs = SequenceMatcher(None, code, reply.text, autojunk=False).get_matching_blocks()
+    copied = sum(run.size for run in runs if run.size >= _SHORTEST_COPY)
+    return {"figure": rate, "repeated_share": copied / max(len(reply.text), 1)}
 
 
 def schema(server: Endpoint, rng: Random) -> Measurement:
