@@ -7,7 +7,7 @@ from fitserve.models.source import Target
 
 PRECISIONS: tuple[str, ...] = tuple(name for name in get_args(Precision) if name != "auto")
 UNQUANTIZED = ("f32", "f16", "bf16")
-# Only the weights shrink. MXFP4 is no smaller than these and less exact, so it has to be asked for.
+# Only the weights shrink. MXFP4 loses much more than Q4_0 and saves little, so it has to be asked for.
 STEPS_DOWN = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
 
 
@@ -31,7 +31,7 @@ def unquantized_choices(stored: str, architecture: str | None, target: Target) -
         }
     if stored == "bf16" and not runs_bf16:
         return {
-            "f16": "The weights are stored in bf16, for which this CPU has no instructions; f16 runs faster."
+            "f16": "The weights are stored in bf16, for which this CPU has no instructions, so f16 is used."
         }
     return {stored: f"The weights are stored in {stored}, which {device} runs well."}
 
