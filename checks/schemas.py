@@ -40,7 +40,8 @@ def outcome(client, max_tokens, sample):
         return "failed", str(error)
     if choice.finish_reason == "length":
         return "cut", ""
-    validator = jsonschema.validators.validator_for(schema)(schema, format_checker=jsonschema.FormatChecker())
+    draft = jsonschema.validators.validator_for(schema)
+    validator = draft(schema, format_checker=draft.FORMAT_CHECKER)
     try:
         validator.validate(json.loads(choice.message.content))
     except (ValueError, jsonschema.ValidationError) as error:
