@@ -8,7 +8,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/llama_wheel.py --name)
 
 .PHONY: help install run test lint format pins page-check router-check install-check \
-	fuzz-check frameworks-check leak-check soak bench bench-scaling bench-plan bench-replicas sizing gpu-check
+	fuzz-check frameworks-check leak-check soak bench bench-scaling bench-plan bench-replicas \
+	bench-precision bench-import sizing gpu-check
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -68,6 +69,12 @@ bench-scaling: $(VENV)/.extra-dev ## Measure throughput as clients are added
 
 bench-plan: $(VENV)/.extra-dev ## Compare plans with measured memory and speed
 	$(BIN)/python -m benchmarks.plan_accuracy $(ARGS)
+
+bench-precision: $(VENV)/.extra-dev ## Compare the precisions of one model
+	$(BIN)/python -m benchmarks.precision $(ARGS)
+
+bench-import: $(VENV)/.extra-dev ## Measure the memory that importing a checkpoint takes
+	$(BIN)/python -m benchmarks.import_memory $(ARGS)
 
 bench-replicas: $(VENV)/.extra-dev ## Measure two replicas behind the router (needs HAProxy)
 	$(BIN)/python -m benchmarks.replicas $(ARGS)
