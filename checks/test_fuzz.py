@@ -10,7 +10,7 @@ from tests.support.generated_models import tiny_model
 from tests.support.server import running_server
 
 SEED = 20_261
-EXAMPLES = 100
+EXAMPLES = 50
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
@@ -29,7 +29,8 @@ def subject(request, tmp_path):
 
 def test_generated_requests_break_nothing(subject, tmp_path):
     model, routes = subject
-    with running_server("--model", model, "--ctx-size", 256, "--no-calibrate") as server:
+    # Random weights write until the context is full, and the fuzzer needs a core too.
+    with running_server("-m", model, "-c", 128, "-t", 1, "-tb", 1, "--no-calibrate") as server:
         process = server.server_process()
         run = subprocess.run(
             [

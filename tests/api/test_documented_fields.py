@@ -1,4 +1,4 @@
-"""docs/api.md accounts for every field of the official clients' requests, and for every field that we refuse."""
+"""docs/api.md accounts for each field of the official clients' requests, and each that we refuse."""
 
 import re
 from pathlib import Path

@@ -88,6 +88,7 @@ def test_codexs_tools_come_back_as_they_were_offered(ask, script, caplog):
     )
     assert len({function.call_id, namespaced.call_id, custom.call_id}) == 3
     assert "*** Begin Patch" in script.prompt
+    assert "Maps." in script.prompt
     assert "web_search" not in script.prompt
     assert "web_search" in caplog.text
 

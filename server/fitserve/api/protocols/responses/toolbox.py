@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag
@@ -96,10 +96,11 @@ class Toolbox:
             if isinstance(tool, HostedTool):
                 hosted.append(tool.type)
             elif isinstance(tool, Namespace):
-                for member in tool.tools:
-                    self._add(member, tool.name)
+                # Said once, with the first member: it can be a whole MCP server's instructions.
+                for place, member in enumerate(tool.tools):
+                    self._add(member, tool.name, "" if place else tool.description)
             else:
-                self._add(tool, None)
+                self._add(tool, None, "")
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools should have at most {MAX_TOOLS} items, namespaces included.", "tools")
         warn_of_hosted(hosted)
@@ -107,10 +108,11 @@ class Toolbox:
     def origin(self, name: str) -> Origin:
         return self._origins.get(name) or Origin(name)
 
-    def _add(self, offered: FunctionTool | CustomTool, namespace: str | None) -> None:
+    def _add(self, offered: FunctionTool | CustomTool, namespace: str | None, preface: str) -> None:
         tool = offered.tool()
         name = flat_name(tool.name, namespace)
-        self.tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
+        description = "\n\n".join(filter(None, (preface, tool.description)))
+        self.tools.append(replace(tool, name=name, description=description))
         self._origins[name] = Origin(tool.name, namespace, isinstance(offered, CustomTool))
 
 
