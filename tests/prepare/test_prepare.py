@@ -118,7 +118,7 @@ def test_a_checkpoint_steps_down_only_as_far_as_the_budget_demands(tmp_path):
     folder = write_checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=4096, dtype="F16")
     # These leave the precision as the only thing to give up.
     pins = {"ctx_size": 512, "cache_ram": 0, "parallel": 1, "batch_size": 16, "cache_type_k": "f16"}
-    listed = compare_precisions(ModelOptions(model=str(folder), **pins), MachineOptions())
+    listed = compare_precisions(ModelOptions(model=str(folder), **pins), MachineOptions(calibrate=False))
     rows = {row.precision: row for row in listed}
     assert rows["f32"].size > 3 * rows["q8_0"].size and rows["f32"].largest_context == 512
     between = (rows["f16"].plan.memory.host.total + rows["q8_0"].plan.memory.host.total) // 2

@@ -20,7 +20,12 @@ _GRAMMAR, _GRAMMAR_PER_TOKEN = 6 * MIB, 400
 # The nodes of a layer's graphs, and the bookkeeping for a cell of the KV pool.
 _PER_TENSOR, _PER_CELL = 10_000, 160
 # A driver's context and working pools on the card, and its libraries in RAM. No dry run shows these.
-_RUNTIME: dict[DeviceKind, int] = {"gpu": 512 * MIB, "imagined": 512 * MIB, "shared": 64 * MIB, "worker": 0}
+_RUNTIME: dict[DeviceKind, int] = {
+    "gpu": 512 * MIB,
+    "imagined": 512 * MIB,
+    "shared": 64 * MIB,
+    "worker": 4 * MIB,
+}
 _DRIVER_RAM = 512 * MIB
 # Weights that are paged from disk need at least this much to pass through.
 _PAGING_WINDOW = 256 * MIB
@@ -81,8 +86,10 @@ def device_compute(problem: Problem, settings: LlamaSettings, device: Device) ->
     return problem.dry_run(on_host(settings)).pools[HOST].compute + staging
 
 
-def runtime(device: Device) -> int:
-    return _RUNTIME[device.kind]
+def runtime(problem: Problem, device: Device) -> int:
+    # A worker receives each tensor whole, and its allocator keeps a freed block of up to this size.
+    received = min(problem.model.largest_tensor, 32 * MIB) if device.kind == "worker" else 0
+    return _RUNTIME[device.kind] + received
 
 
 def calibrating_peak(problem: Problem, sized: Sized) -> int:
@@ -121,7 +128,7 @@ def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers])
     for device in problem.hardware.devices:
         used = device.name in settings.devices
         buffers = pools.get(device.name, Buffers())
-        devices.append(_use(device.name, buffers, runtime(device) if used else 0, device.budget))
+        devices.append(_use(device.name, buffers, runtime(problem, device) if used else 0, device.budget))
         if device.kind == "shared":
             in_ram, other = in_ram + buffers, other + devices[-1].other
     has_driver = any(problem.device(name).kind in ("gpu", "imagined") for name in settings.devices)

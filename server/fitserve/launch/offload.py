@@ -112,7 +112,7 @@ def _spread(
     offloaded = replace(base, n_gpu_layers=count, n_cpu_moe=cpu_moe)
     held = [0] * len(group)
     for at, device in reversed(list(enumerate(group))):
-        room = device.budget - runtime(device) - device_compute(problem, offloaded, device)
+        room = device.budget - runtime(problem, device) - device_compute(problem, offloaded, device)
         while sizes and sizes[-1] <= room:
             room -= sizes.pop()
             held[at] += 1

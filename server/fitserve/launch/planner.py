@@ -9,7 +9,7 @@ from fitserve.launch.memory import Sized, with_prompt_cache
 from fitserve.launch.problem import Problem
 from fitserve.launch.reasons import has_unasked_kv_type, notes_for, reasons_for
 from fitserve.launch.search import search
-from fitserve.launch.shapes import FLOOR_CONTEXT, check_pins, contexts, longest_request
+from fitserve.launch.shapes import check_pins, contexts, floor_context, longest_request
 from fitserve.launch.speed import predict, step_cost
 
 
@@ -41,7 +41,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
 
 def is_comfortable(problem: Problem, plan: Plan) -> bool:
     """Whether it fits at the floor context or more, without paging or a quantized cache."""
-    enough = min(FLOOR_CONTEXT, problem.model.trained_context, contexts(problem)[0])
+    enough = min(floor_context(problem), contexts(problem)[0])
     is_last_resort = plan.load_mode == "mmap" or has_unasked_kv_type(problem, sized_of(plan))
     return plan.fits and plan.n_ctx >= enough and not is_last_resort
 

@@ -13,7 +13,7 @@ from fitserve.launch import shapes
 from fitserve.launch.memory import Sized, measure
 from fitserve.launch.offload import fastest, fitting, nearest, pinned_layers
 from fitserve.launch.problem import Problem
-from fitserve.launch.shapes import FLOOR_CONTEXT, Shape, settings_for
+from fitserve.launch.shapes import Shape, settings_for
 
 _CORRECTIONS = 6
 
@@ -55,7 +55,9 @@ def _best(problem: Problem) -> Sized | None:
     lean = shapes.lean_shape(problem)
     roomy = lean if problem.frugal else shapes.roomy_shape(problem)
     rungs = shapes.contexts(problem)
-    floor = next((at for at, rung in enumerate(rungs) if rung <= FLOOR_CONTEXT), len(rungs) - 1)
+    floor = next(
+        (at for at, rung in enumerate(rungs) if rung <= shapes.floor_context(problem)), len(rungs) - 1
+    )
     n_ctx = rungs[0] if len(rungs) == 1 else None
     if not (n_ctx or problem.frugal):
         n_ctx = _ample_context(problem, roomy, rungs[: floor + 1])
@@ -110,7 +112,7 @@ def _leaves_room_to_page(sized: Sized) -> bool:
 def _is_modest(problem: Problem, sized: Sized) -> bool:
     """A small model does not take all the RAM, and length that no single request can use must come cheap."""
     host, n_ctx = sized.memory.host, sized.settings.n_ctx
-    if n_ctx <= FLOOR_CONTEXT:
+    if n_ctx <= shapes.floor_context(problem):
         return True
     if n_ctx > problem.model.trained_context:
         return all(pool.kv_cache <= pool.budget // 16 for pool in sized.pools)

@@ -79,6 +79,10 @@ def contexts(problem: Problem) -> list[int]:
     return ladder(min(AIM_PASSAGE, max(model.trained_context, LEAST_PASSAGE)), LEAST_PASSAGE)
 
 
+def floor_context(problem: Problem) -> int:
+    return min(FLOOR_CONTEXT, round_up(problem.model.trained_context))
+
+
 def ladder(most: int, least: int) -> list[int]:
     """Four rungs to each doubling. Round numbers keep a plan the same while free memory wavers."""
     rungs = {quarters << power for power in range(8, 30) for quarters in (4, 5, 6, 7)} | {256, 512, 768}

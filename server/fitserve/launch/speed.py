@@ -68,10 +68,13 @@ def step_cost(problem: Problem, sized: Sized) -> StepCost:
         (model.attention_width * each.attending_layers, kernels[name].rates) for name, each in work.items()
     ]
     steps = sorted({*(2**power for power in range(settings.n_ubatch.bit_length())), settings.n_ubatch})
-    output = model.layers[-1].dense
+    # A step reads the output layer once, and each row of logits adds only its arithmetic.
+    output = model.layers[-1].dense if model.task == "generate" else Tensors()
+    one_row, two_rows = (_seconds(output, kernels[homes[-1][0]], 1, rows) for rows in (1, 2))
+    per_row = min(two_rows - one_row, one_row)
     return StepCost(
-        by_rows=tuple((rows, seconds(rows)) for rows in steps),
-        output_seconds=_seconds(output, kernels[homes[-1][0]], 1, 1) if model.task == "generate" else 0.0,
+        by_rows=tuple((rows, seconds(rows) + one_row - per_row) for rows in steps),
+        output_seconds=per_row,
         decode_pair_seconds=sum(2 * products / rates["f16"].bytes_per_s for products, rates in attended),
         prefill_pair_seconds=sum(products / rates["f32"].products_per_s for products, rates in attended),
     )

@@ -1,10 +1,16 @@
 """From model references to plans. Native and heavy work runs in the probe process."""
 
-from collections.abc import Mapping
+from __future__ import annotations
 
-from fitserve.core.options import MachineOptions, ModelOptions
-from fitserve.core.plan import Plan, PrecisionOption
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
 from fitserve.prepare.probe import Progress, in_probe
+
+# The entry point starts the probe before anything slow is imported.
+if TYPE_CHECKING:
+    from fitserve.core.options import MachineOptions, ModelOptions
+    from fitserve.core.plan import Plan, PrecisionOption
 
 __all__ = ["Progress", "compare_precisions", "plan_models", "replan_models"]
 

@@ -1,5 +1,6 @@
 """The probe: a short-lived process for native and heavy work, which a bad file can abort without harm."""
 
+import importlib
 import os
 import pickle
 import signal
@@ -10,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import IO, Any, NoReturn
 
 from fitserve.core.environment import computing_environment
@@ -22,6 +24,8 @@ Progress = Callable[[str, float], None]
 _UNWIND_SECONDS = 2.0
 # -P keeps a file in the working directory from standing in for a library.
 _COMMAND = (sys.executable, "-P", "-c", "from fitserve.prepare.probe import main; main()")
+
+_waiting: list[subprocess.Popen[bytes]] = []
 
 
 class Reporter:
@@ -44,15 +48,26 @@ class Reporter:
             self._stream.flush()
 
 
+def start_ahead() -> None:
+    """Start the next job's probe now. If no job comes, it ends with this process."""
+    _waiting.append(_start())
+
+
+def _start() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        _COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=computing_environment()
+    )
+
+
 def in_probe(job: str, arguments: tuple[object, ...], progress: Progress | None) -> Any:
     """Run a function of `prepare.jobs`. Returns once the probe has ended, and so freed all that it held."""
-    environment = computing_environment()
-    probe = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    probe = _waiting.pop() if _waiting else _start()
     assert probe.stdin is not None and probe.stdout is not None
     activity = "starting"
     try:
         with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
-            probe.stdin.write(pickle.dumps((job, arguments)))
+            # Pickled twice, so that reading it imports nothing on the probe's second thread.
+            pickle.dump(pickle.dumps((job, arguments)), probe.stdin)
             probe.stdin.flush()
             while True:
                 match pickle.load(probe.stdout):
@@ -92,10 +107,14 @@ def main() -> NoReturn:
     reporter = Reporter(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)
     try:
-        job, arguments = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+        orders: SimpleQueue[bytes] = SimpleQueue()
+        threading.Thread(target=_follow_the_launcher, args=(orders,), daemon=True).start()
         from fitserve.prepare import jobs
 
+        if orders.empty():
+            # Most jobs need llama.cpp, and there is time.
+            importlib.import_module("fitserve.llama.header")
+        job, arguments = pickle.loads(orders.get())
         reporter.send("result", getattr(jobs, job)(*arguments, reporter))
     except FitserveError as error:
         reporter.send("error", error)
@@ -107,9 +126,12 @@ def main() -> NoReturn:
         os._exit(0)
 
 
-def _end_with_the_launcher() -> None:
-    os.read(0, 1)
-    signal.raise_signal(signal.SIGTERM)
-    # Python sees the signal only between native calls.
-    time.sleep(_UNWIND_SECONDS)
+def _follow_the_launcher(orders: SimpleQueue[bytes]) -> None:
+    """Takes one order, and ends the probe when the launcher hangs up or dies."""
+    with suppress(EOFError):
+        orders.put(pickle.load(sys.stdin.buffer))
+        sys.stdin.buffer.read()
+        signal.raise_signal(signal.SIGTERM)
+        # Python sees the signal only between native calls.
+        time.sleep(_UNWIND_SECONDS)
     os._exit(1)
