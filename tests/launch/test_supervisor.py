@@ -68,6 +68,11 @@ def test_an_answered_request_forgives_earlier_deaths():
     assert supervise(useful, useful, STAY) == [None, useful, useful]
 
 
+def test_one_failure_to_plan_again_does_not_end_the_service(caplog):
+    supervise(["ready", "die"], OSError("Too many open files"), STAY, pauses=(0, 0))
+    assert "Planning failed with OSError. Restarting." in caplog.messages
+
+
 def test_a_worker_that_has_gone_is_waited_for_and_mentioned_once(caplog):
     gone = [Unavailable("No worker.")] * 20
     assert len(supervise(["ready", "die"], *gone, STAY)) == 22

@@ -65,10 +65,13 @@ class Supervisor:
         time.sleep(pause)
         try:
             self._plans = self._plan(child)
-        except FitserveError as error:
+        except Exception as error:
             if not self._has_been_ready:
                 raise
-            return str(error)
+            if isinstance(error, FitserveError):
+                return str(error)
+            log.exception("Planning failed.")
+            return f"Planning failed with {type(error).__name__}."
         child.send(Load(self._plans))
         ready_at = None
         for report in child.reports():
