@@ -19,11 +19,14 @@ from tests.support.server import free_port
 
 # The best flags known for each workload alone. Where there are several, all race and the best counts.
 TUNED = {
-    "single": ["-np 1"],
+    "single": ["-np 1", "-np 1 -lm none"],
     "crowd": ["-np 16 -c 16384"],
     "prefix": ["-np 1"],
     "stall": ["-np 16 -kvu -b 128"],
-    "edit": ["--spec-default"],
+    "edit": [
+        "--spec-default",
+        "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16",
+    ],
     "schema": ["--spec-default"],
     "embed": ["-np 32 -kvu"],
 }

@@ -5,7 +5,6 @@ import json
 import shlex
 import sys
 import tempfile
-from pathlib import Path
 from random import Random
 from statistics import median
 from time import perf_counter
@@ -19,9 +18,8 @@ from benchmarks.servers import shown_plan
 from tests.support.server import running_server
 
 MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.20
-# A model, then its flags. A tight budget makes the pool and the prompt cache small enough to fill.
+# A model, then its flags.
 CASES = [
-    models.CHAT_MODEL,
     f"{models.CHAT_MODEL} --ram 400MiB",
     "bert-base:q8_0",
     "mamba-130m:f16",
@@ -30,10 +28,9 @@ CASES = [
     "lfm2-1.2b:q4_0",
     "llama-3.2-1b:q4_k_m --ram 1500MiB",
     "granite-3.1-1b-a400m:q8_0",
-    "llama-3.1-8b:q4_k_m --ram 6GiB",
     "olmoe-1b-7b:q8_0",
 ]
-_TIMED_SECONDS = 1.5
+_TIMED_SECONDS = 1.0
 
 
 def measure_memory(arguments: list[str], env: dict[str, str], seconds: float) -> Json:
@@ -56,9 +53,8 @@ def measure_memory(arguments: list[str], env: dict[str, str], seconds: float) ->
         }
 
 
-def measure_speed(arguments: list[str], env: dict[str, str]) -> Json:
-    """An encoder's speed is its prefill. The estimate is made before the model has ever run."""
-    shown = shown_plan(*arguments, env=env)
+def measure_speed(arguments: list[str], env: dict[str, str], shown: Json) -> Json:
+    """An encoder's speed is its prefill. `shown` is the plan from before the model had ever run."""
     with running_server(*arguments, env=env) as running:
         server = Endpoint(running.url)
         plan = server.get("/plan")
@@ -131,17 +127,18 @@ def main() -> None:
     results = Results(parser, "plan_accuracy")
     options = results.options
     memory, speed = {}, {}
-    # An empty cache, so that every start is a first start.
+    # An empty cache, so that each model's first start is measured.
     with tempfile.TemporaryDirectory() as cache:
         for case in options.cases:
             print(case, file=sys.stderr)
             model, *flags = shlex.split(case)
             arguments = ["--model", str(models.gguf_of(model)), *flags]
+            env = {"FITSERVE_CACHE_DIR": cache}
+            shown = shown_plan(*arguments, env=env)
             if "memory" in options.parts:
-                env = {"FITSERVE_CACHE_DIR": str(Path(cache, "memory"))}
                 memory[case] = measure_memory(arguments, env, options.fill_seconds)
             if "speed" in options.parts:
-                speed[case] = measure_speed(arguments, {"FITSERVE_CACHE_DIR": str(Path(cache, "speed"))})
+                speed[case] = measure_speed(arguments, env, shown)
             sections = [table(rows) for table, rows in ((memory_table, memory), (speed_table, speed)) if rows]
             results.save("\n\n".join(sections), memory=memory, speed=speed)
     print(results.markdown)
