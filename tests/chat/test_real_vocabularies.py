@@ -49,3 +49,11 @@ def test_a_vocabulary_that_adds_spaces_adds_none_to_replies():
     assert read(plain.new_reader(()), [tokenizer.encode("Good day")]).text == "Good day"
     chosen = chat.prepare(output=Choices(["positive review"]))
     assert chat.random_reply(chosen, np.random.default_rng(0)).text == "positive review"
+
+
+def test_markers_that_start_alike_are_left_whole_for_the_model_to_choose(tokenizer):
+    constraint = (
+        ScriptedChat(MAY_THINK, tokenizer).prepare(tools=TOOLS, tool_choice="required").new_constraint()
+    )
+    assert not constraint.forced()
+    assert constraint.allowed()[[tokenizer.markers["<think>"], tokenizer.markers["<tool_call>"]]].all()
