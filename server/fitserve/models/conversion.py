@@ -69,8 +69,8 @@ class Conversion:
         return not self.needs_network() or self.origin.files.reachable()
 
     def header(self, folder: Path) -> Path:
-        entry = self.entry
-        path = folder / entry.folder.name / entry.gguf(self.precision).name
+        # llama.cpp's complaints about the model will name this file.
+        path = folder / self.entry.folder.name / f"{Path(self.entry.model).name}-{self.precision}.gguf"
         return write_hollow(path, self._layout.header, self._layout.size)
 
     def build(self, threads: int, progress: Progress) -> Path:
