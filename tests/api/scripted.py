@@ -156,9 +156,7 @@ class Stage:
         roberta = ByteTokenizer(leading=(BOS,), trailing=(EOS,))
         judge = ModelCard(64, rerank_template="<|im_start|>Q: {query} D: {document}<|im_end|>")
         self._models = {
-            name: ServedModel(
-                name, task, card, ModelOptions(model=name, truncate=name == "cutting"), vocabulary, self, self
-            )
+            name: self._served(name, task, card, vocabulary)
             for name, task, card, vocabulary in [
                 ("chat", "generate", ModelCard(4096, chat_template=TEMPLATE), plain),
                 ("org/coder", "generate", ModelCard(512), coder),
@@ -171,6 +169,12 @@ class Stage:
             ]
         }
         self._lent = None
+
+    def _served(self, name, task, card, vocabulary):
+        options = ModelOptions(model=name, truncate=name == "cutting")
+        generator = self if task == "generate" else None
+        embedder = self if task != "generate" or name == "t5" else None
+        return ServedModel(name, task, card, options, vocabulary, generator, embedder)
 
     @asynccontextmanager
     async def lease(self, name, task):
@@ -226,7 +230,7 @@ def _plan(model):
         task=model.task,
         fits=True,
         context_length=model.card.context_length,
-        memory=Memory(MemoryUse()),
+        memory=Memory(MemoryUse(budget=2**34)),
         predicted=Prediction(10.0, 100.0),
         cost=StepCost(((1, 0.1),)),
         reasons={"n_ctx": f"Chosen for {model.name}."},
