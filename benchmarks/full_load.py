@@ -11,7 +11,7 @@ _LEFT_IN_A_FULL_CACHE = 0.1
 
 
 def run_full_load(server: Endpoint, plan: Json, seconds: float) -> None:
-    """A grammar, every sequence at once and a full batch; then up to `seconds` of filling the caches."""
+    """A grammar, every sequence at once, drafts and a full batch; then up to `seconds` of filling caches."""
     if plan["task"] == "embed":
         _embed(server, plan)
         return
@@ -26,6 +26,8 @@ def run_full_load(server: Endpoint, plan: Json, seconds: float) -> None:
 
     server.chat("Hello.", max_tokens=2, response_format={"type": "json_object"})
     complete(plan["n_parallel"], 2)
+    # Two streams that can only repeat themselves get long drafts, which use the remaining rows of logits.
+    server.post("/v1/completions", prompt=[[97] * 12] * 2, max_tokens=64, logit_bias={"97": 100})
     complete(1, plan["n_ubatch"])
     deadline = monotonic() + seconds
     while (
