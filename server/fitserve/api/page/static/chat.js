@@ -3,6 +3,9 @@
 import { byId, element, number } from "./dom.js";
 import { Refusal, chatChunks } from "./server.js";
 
+// The browser often shares its cores with the model, and drawing each token would slow both.
+const DRAW_MS = 150;
+
 let messages = [];
 // Aborts the reply in progress, if there is one.
 let running = null;
@@ -30,20 +33,32 @@ function usageText(usage, waitedMs, wroteMs) {
   );
 }
 
-async function stream(request, { thinking, answer, footer }) {
+async function stream(request, view) {
+  const texts = { thinking: "", answer: "", footer: "" };
+  const draw = () =>
+    following(() => {
+      for (const [name, text] of Object.entries(texts)) {
+        if (text) view[name].append(text);
+        texts[name] = "";
+      }
+    });
+  const drawing = setInterval(draw, DRAW_MS);
   const sent = performance.now();
   let first, last;
-  for await (const chunk of chatChunks(request, running.signal)) {
-    const { content, reasoning_content: reasoning } = chunk.choices[0]?.delta ?? {};
-    if (content || reasoning) {
-      last = performance.now();
-      first ??= last;
+  try {
+    for await (const chunk of chatChunks(request, running.signal)) {
+      const { content, reasoning_content: reasoning } = chunk.choices[0]?.delta ?? {};
+      if (content || reasoning) {
+        last = performance.now();
+        first ??= last;
+      }
+      texts.thinking += reasoning ?? "";
+      texts.answer += content ?? "";
+      if (chunk.usage && first) texts.footer = usageText(chunk.usage, first - sent, last - first);
     }
-    following(() => {
-      if (reasoning) thinking.append(reasoning);
-      if (content) answer.append(content);
-      if (chunk.usage && first) footer.append(usageText(chunk.usage, first - sent, last - first));
-    });
+  } finally {
+    clearInterval(drawing);
+    draw();
   }
 }
 
