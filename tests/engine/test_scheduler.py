@@ -29,6 +29,13 @@ def test_a_shared_prompt_is_computed_once_and_stored_once():
     assert [rig.replies[each].cached_tokens for each in burst] == [0] + [1000] * 5
 
 
+def test_a_burst_that_parts_ways_within_a_few_tokens_halts_once():
+    rig = Rig()
+    for rest in ([1, 1, 1, 1], [1, 1, 2, 2], [3, 3, 3, 3]):
+        rig.add([*text(0, 100), *rest], 1)
+    assert len(rig.finish()) == 2
+
+
 def test_followers_go_on_when_their_leader_hangs_up():
     rig = Rig(rows=64)
     leader, follower = rig.add(text(0, 500), 5), rig.add(text(0, 500), 5)
@@ -156,8 +163,8 @@ def test_sampled_output_is_the_same_with_and_without_drafts():
 class Form:
     """A grammar of fixed tokens, and blanks (None) that take 1 or 2."""
 
-    def __init__(self, *fields):
-        self.left = list(fields)
+    def __init__(self, *fields, guess=()):
+        self.left, self.guess = list(fields), guess
 
     def allowed(self):
         return np.isin(np.arange(VOCABULARY), (1, 2) if self.left[0] is None else self.left[0])
@@ -167,6 +174,9 @@ class Form:
 
     def forced(self):
         return self.left[: [*self.left, None].index(None)]
+
+    def likely(self):
+        return self.guess
 
     def finished(self):
         return not self.left
@@ -187,3 +197,11 @@ def test_a_reply_that_is_all_forced_needs_no_step(max_tokens, finish):
     rig = Rig()
     reply = rig.replies[rig.add([0], max_tokens, constraint=Form(5, 6, 4))]
     assert (reply.tokens, reply.finish) == ([5, 6, 4][:max_tokens], finish)
+
+
+@pytest.mark.parametrize(("guess", "steps"), [([2], 2), ([1], 4)])
+def test_what_the_grammar_expects_is_drafted_and_checked(guess, steps):
+    rig = Rig(script=lambda _: 2)
+    sequence = rig.add([0], 50, constraint=Form(5, None, None, 4, None, None, guess=guess))
+    assert len(rig.finish()) == steps
+    assert rig.replies[sequence].tokens == [5, 2, 2, 4, 2, 2]

@@ -18,12 +18,13 @@ _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher, vocabulary_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
         self._matcher = matcher
-        self._size = vocabulary_size
+        self._tokenizer = tokenizer
+        self._size = tokenizer.vocab_size
 
     def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy(), self._size)
+        return GrammarConstraint(self._matcher.deep_copy(), self._tokenizer)
 
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -39,6 +40,10 @@ class GrammarConstraint:
         self._check()
         return tokens
 
+    def likely(self) -> Sequence[int]:
+        text = self._matcher.compute_ff_bytes()
+        return self._tokenizer.tokenize_bytes(text) if text else ()
+
     def finished(self) -> bool:
         return self._matcher.is_stopped()
 
@@ -53,7 +58,6 @@ class Compiler:
     """Grammars for one vocabulary. Building it reads every token."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int]) -> None:
-        self._size = tokenizer.vocabulary_size
         vocabulary = _Vocabulary(tokenizer, hidden)
         ends = sorted(tokenizer.special.end_of_generation)
         # Both calls hold the GIL, so other streams get a step in between.
@@ -68,7 +72,7 @@ class Compiler:
         matcher = LLMatcher(
             self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
         )
-        constraint = GrammarConstraint(matcher, self._size)
+        constraint = GrammarConstraint(matcher, self._tokenizer)
         try:
             constraint.allowed()
         except EngineError as error:

@@ -43,6 +43,9 @@ class Constraint(Protocol):
     def forced(self) -> Sequence[int]:
         """Tokens that must come next. The engine accepts each of them in turn."""
 
+    def likely(self) -> Sequence[int]:
+        """The usual tokens for text that must come next, but that a longer token might also start with."""
+
     def finished(self) -> bool:
         """Whether nothing but the end of generation can follow."""
 

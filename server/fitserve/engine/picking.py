@@ -56,6 +56,7 @@ class Picker:
             for token in constraint.forced()[: room - len(picked.tokens)]:
                 if not picked.stopped:
                     self._accept(token, picked)
+            picked.likely = [] if picked.stopped else list(constraint.likely())
 
     def _accept(self, token: int, picked: Picked) -> None:
         picked.tokens.append(token)

@@ -53,7 +53,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence, opening: Picked) -> None:
         sequence.arrival = next(self._arrivals)
-        sequence.tokens += opening.tokens
+        self._extend(sequence, opening)
         self._waiting[sequence] = None
         self._queue_is_blocked = False
         if opening.error or opening.stopped or (opening.tokens and len(sequence.tokens) == sequence.limit):
@@ -150,7 +150,14 @@ class Scheduler:
     def _start_followers(self) -> None:
         for sequence in self._running:
             leader = sequence.leader
-            if leader is not None and (leader.slot is None or leader.computed >= sequence.shared):
+            if leader is None:
+                continue
+            left = sequence.shared - leader.computed
+            # The last few tokens are not worth a second halt.
+            is_near = left < _WORTH_SHARING and leader.computed in leader.halts
+            if is_near and left > 0:
+                leader.halts.discard(sequence.shared)
+            if is_near or left <= 0 or leader.slot is None:
                 self._start(sequence, self._find_start(sequence))
 
     def _start(self, sequence: Sequence, reuse: Reuse) -> None:
@@ -182,12 +189,17 @@ class Scheduler:
         self.stats.drafted_tokens += chunk.drafted
         self.stats.accepted_draft_tokens += picked.accepted
         sequence.computed += kept
-        sequence.tokens += picked.tokens
+        self._extend(sequence, picked)
         sequence.prompt_logprobs += picked.prompt_logprobs
         if sequence.computed in sequence.halts and not picked.error:
             self.pool.checkpoint(chunk.slot)
         if picked.tokens or picked.error or not sequence.pending:
             self._report(sequence, picked)
+
+    def _extend(self, sequence: Sequence, picked: Picked) -> None:
+        sequence.tokens += picked.tokens
+        if self._odds is not None and (picked.tokens or picked.likely):
+            sequence.likely = picked.likely
 
     def _report(self, sequence: Sequence, picked: Picked) -> None:
         tokens = sequence.tokens[sequence.prompt_length + sequence.reported :]

@@ -33,7 +33,9 @@ class Sequence:
     leader: "Sequence | None" = None
     shared: int = 0
     overtaken: int = 0
+    # Two sources of drafts: repeats in the text, and what the grammar expects next.
     drafter: Drafter | None = None
+    likely: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
     # Generated tokens that the client has been sent.
     reported: int = 0

@@ -37,8 +37,12 @@ class Shaper:
         ]
         prompts = [each for each in sequences if not each.reported or each.pending > longest]
         if with_drafts and streams:
+            self._add_likely(streams)
             self._add_drafts(streams)
-        return streams + self._prefill(prompts, streams) if prompts else streams
+        prefill = self._prefill(prompts, streams) if prompts else []
+        if with_drafts:
+            self._add_likely(prefill)
+        return streams + prefill
 
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
         """Runs of equal length go together. Batches are then joined wherever one is cheaper than two."""
@@ -92,6 +96,17 @@ class Shaper:
                 return False
         return True
 
+    def _add_likely(self, chunks: list[Chunk]) -> None:
+        """Nearly always right, and it follows forced tokens, whose batch one more row hardly slows."""
+        for chunk in chunks:
+            if chunk.sequence.likely and len(chunk.tokens) == chunk.sequence.pending:
+                _append_draft(chunk, chunk.sequence.likely[: self._draft_room(chunk)])
+
+    def _draft_room(self, chunk: Chunk) -> int:
+        left = chunk.sequence.limit - len(chunk.sequence.tokens) - 1
+        capacity = self._capacity
+        return max(min(_LONGEST_DRAFT, left, capacity.rows - len(chunk.tokens), capacity.outputs - 1), 0)
+
     def _add_drafts(self, streams: list[Chunk]) -> None:
         """Each stream in turn takes the draft that gives the step the most tokens a second, or none."""
         seconds = self._costs.seconds
@@ -99,12 +114,10 @@ class Shaper:
         expected = float(len(streams))
         for chunk in streams:
             sequence, known = chunk.sequence, len(chunk.tokens)
-            if sequence.drafter is None:
+            if sequence.drafter is None or chunk.drafted:
                 continue
-            room = min(self._capacity.rows - known, self._capacity.outputs - 1)
-            most = min(_LONGEST_DRAFT, room, sequence.limit - len(sequence.tokens) - 1)
             best, gain, to_beat, length = None, 0.0, 0.0, 0
-            for drafted, chance in enumerate(sequence.drafter.chances(most), 1):
+            for drafted, chance in enumerate(sequence.drafter.chances(self._draft_room(chunk)), 1):
                 # A row costs at least its share of a full batch, so an unlikely token cannot repay it.
                 if chance < self._hopeless(total):
                     break
@@ -121,9 +134,7 @@ class Shaper:
                     to_beat, length, best = speed, drafted, (grown, expected + gain)
             if best is not None:
                 total, expected = best
-                chunk.tokens += sequence.drafter.draft(length)
-                chunk.drafted = length
-                chunk.outputs += length
+                _append_draft(chunk, sequence.drafter.draft(length))
 
     def _hopeless(self, step: Shape) -> float:
         return min(0.1 + step.rows / 40, 0.5)
@@ -182,6 +193,12 @@ def _chunk(sequence: Sequence, rows: int) -> Chunk:
     return Chunk(
         sequence, sequence.slot, start, sequence.tokens[start : start + rows], outputs, sequence.prompt_length
     )
+
+
+def _append_draft(chunk: Chunk, draft: list[int]) -> None:
+    chunk.tokens += draft
+    chunk.drafted = len(draft)
+    chunk.outputs += len(draft)
 
 
 def _rows(chunk: Chunk) -> int:

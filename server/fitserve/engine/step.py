@@ -73,6 +73,8 @@ class Picked:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     # Drafted tokens that were right, and whose cells stay.
     accepted: int = 0
+    # What the grammar expects after these tokens.
+    likely: list[int] = field(default_factory=list)
     stopped: bool = False
     error: FitserveError | None = None
 
