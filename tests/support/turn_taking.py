@@ -14,7 +14,7 @@ def models_that_take_turns(folder: Path) -> Path:
         "chat": str(tiny_model(folder, layers=4, feed_forward=4096, vocabulary=16_000)),
         "embed": str(tiny_model(folder, "encoder", layers=9, feed_forward=4096)),
     }
-    memories = [fitserve.plan(path, **pins).memory for path in models.values()]
+    memories = [fitserve.plan(path, calibrate=False, **pins).memory for path in models.values()]
     own = [memory.host.total - memory.processes for memory in memories]
     ram = max(memory.host.total for memory in memories) + min(own) // 4
     config = folder / "models.yaml"
