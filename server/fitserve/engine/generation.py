@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from fitserve.core.errors import Unavailable
+from fitserve.core.errors import EngineError, Unavailable
 from fitserve.core.generation import Output
 from fitserve.core.runner import Runner
 from fitserve.engine.execution import execute, request_failure
@@ -62,9 +62,12 @@ class GenerationWorker:
             step = self._scheduler.schedule()
             if self._unsent and started + step.expected_seconds > self._sent_at + _SEND_SECONDS:
                 self._send()
+            elif self.stats.waiting:
+                self._scheduler.refresh_stats()
             self._scheduler.update(execute(step, self._runner))
         except Exception as error:
-            self._scheduler.fail(request_failure(error), waiting_too=False)
+            # A fault of our own may lie with a waiting request, and would then recur for ever.
+            self._scheduler.fail(request_failure(error), waiting_too=not isinstance(error, EngineError))
             self._runner.clear()
         self._collect()
         self.stats.step_seconds += time.perf_counter() - started
