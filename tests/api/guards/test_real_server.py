@@ -18,7 +18,9 @@ HEALTH_CHECK = Path(__file__).parents[3] / "deploy" / "healthcheck.py"
 
 @pytest.fixture(scope="module")
 def keyed(tiny_chat):
-    with running_server("--model", tiny_chat, "--no-calibrate", "--api-key", KEY) as running:
+    with running_server(
+        "--model", tiny_chat, "--no-calibrate", "--api-key", KEY, "--ram", "350MiB"
+    ) as running:
         yield running
 
 
@@ -28,6 +30,12 @@ def test_a_client_that_sends_all_before_it_reads_still_gets_the_reason(keyed, ke
         urlopen(Request(f"{keyed.url}/v1/completions", b" " * 40 * 2**20, {"x-api-key": key}))
     assert refusal.value.code == status
     assert json.load(refusal.value)["error"]["message"]
+
+
+def test_a_body_that_the_memory_budget_has_no_room_for_is_refused(keyed):
+    reply = httpx.post(f"{keyed.url}/v1/completions", content=b" " * 31 * 2**20, headers={"x-api-key": KEY})
+    assert reply.status_code == 413
+    assert "spare memory" in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("path", ["/page/../metrics", "/page/..%2Fmetrics", "/page/..%2F__init__.py"])
