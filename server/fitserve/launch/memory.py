@@ -12,7 +12,7 @@ from fitserve.launch.problem import Problem
 # The launcher and the server with their libraries, serving. benchmarks/ holds these against the outcome.
 PROCESSES = 132 * MIB
 # The probe, which runs beside them while it measures.
-PROBE = 52 * MIB
+PROBE = 70 * MIB
 # For each entry of the vocabulary and each merge rule.
 _PER_TOKEN, _PER_MERGE = 190, 80
 # The grammar engine, from the first request with tools or a schema.
