@@ -19,15 +19,15 @@ from tests.support.server import free_port
 
 # The best flags known for each workload alone. Where there are several, all race and the best counts.
 TUNED = {
-    "single": ["-np 1", "-np 1 -lm none"],
-    "crowd": ["-np 16 -c 16384"],
+    "single": ["-np 1 -lm none"],
+    "crowd": ["-np 16 -c 16384 -lm none"],
     "prefix": ["-np 1"],
     "stall": ["-np 16 -kvu -b 128"],
     "edit": [
         "--spec-default",
-        "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16",
+        "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16 -lm none",
     ],
-    "schema": ["--spec-default"],
+    "schema": ["--spec-default -lm none"],
     "embed": ["-np 32 -kvu"],
 }
 _CMAKE_OPTIONS = ("-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF")

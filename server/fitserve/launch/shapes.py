@@ -16,7 +16,7 @@ LEAST_CONTEXT = 2_048
 AIM_PASSAGE = 8_192
 LEAST_PASSAGE = 512
 # Requests share the pool, so it may be this many times as long as any one of them.
-POOL_PER_TRAINED = 4
+POOL_PER_TRAINED = 2
 MOST_PARALLEL = 64
 
 # llama.cpp rounds a context up to a multiple of this, and has no more sequence ids.

@@ -19,6 +19,9 @@ DISK_BYTES_PER_S, BUS_BYTES_PER_S = 1e9, 10e9
 _SERVER_SECONDS, _SAMPLING_SECONDS = 4e-4, 2e-9
 # A graph has about this many operations for each tensor of weights.
 _OPERATIONS_PER_TENSOR = 2.5
+# Between its products a graph normalises, rotates and waits for threads. benchmarks/ holds this
+# allowance against the outcome.
+_GRAPH_OVERHEAD = 1.2
 # From this many rows, llama.cpp has a GPU compute the host's layers too.
 _STAGED_ROWS = 32
 
@@ -106,7 +109,7 @@ def _seconds(tensors: Tensors, kernels: Kernels, read: float, rows: float) -> fl
     streaming = sum(size / kernels.rates[kind].bytes_per_s for kind, size in tensors.bytes.items())
     arithmetic = sum(count / kernels.rates[kind].products_per_s for kind, count in tensors.weights.items())
     launching = tensors.count * _OPERATIONS_PER_TENSOR * kernels.operation_seconds
-    return read * streaming + max(rows - read, 0) * arithmetic + launching
+    return _GRAPH_OVERHEAD * (read * streaming + max(rows - read, 0) * arithmetic) + launching
 
 
 def _touched(model: ModelInfo, rows: int) -> float:

@@ -126,7 +126,8 @@ class _Calibrator:
     def _measure_steps(self, watch: Stopwatch) -> StepCost:
         few = min(8, watch.most_rows, watch.most_outputs)
         tile = min(TILED_ROWS, watch.most_rows)
-        first = self._time({1: partial(watch.fresh, 1, 1)}, self._used() + 0.04)[1]
+        one_token = {1: partial(watch.fresh, 1, 1)}
+        early = self._time(one_token, self._used() + 0.06)[1]
         depth, deep = 0, {}
         if not self._model.has_encoder:
             depth = watch.fill(DEEP_CELLS)
@@ -136,12 +137,15 @@ class _Calibrator:
         small = [(rows, min(rows, watch.most_outputs)) for rows in _DECODE_ROWS if rows <= watch.most_rows]
         shapes = [(1, 1), (few, few), (few, 0), (tile, 0), *small]
         trials = {shape: partial(watch.fresh, *shape) for shape in shapes}
-        seconds = self._time(trials, 0.85 if len(self._choices.n_ubatch) > 1 else 1, rows_of=lambda s: s[0])
+        seconds = self._time(
+            trials, 0.75 if len(self._choices.n_ubatch) > 1 else 0.88, rows_of=lambda s: s[0]
+        )
         large = {
             (rows, 0): partial(watch.fresh, rows, 0) for rows in sorted(self._choices.n_ubatch) if rows > tile
         }
-        seconds |= self._time(large, 1, 1, rows_of=lambda shape: shape[0], at_least=0)
-        seconds[1, 1] = (seconds[1, 1] + first) / 2
+        seconds |= self._time(large, 0.88, 1, rows_of=lambda shape: shape[0], at_least=0)
+        # The predicted speed rests on this one, and a disturbance only ever adds time.
+        seconds[1, 1] = min(early, self._time(one_token, 1, rounds=15)[1])
 
         return _fit(seconds, deep, depth)
 
@@ -217,6 +221,8 @@ def _fit(shallow: Mapping[tuple[int, int], float], deep: Mapping[int, float], de
     bare = {
         rows: max(seconds - outputs * output, seconds / 4) for (rows, outputs), seconds in shallow.items()
     }
+    # More rows are seldom quicker, so a timing above a larger batch's was most likely disturbed.
+    bare = {rows: min(bare[more] for more in bare if more >= rows) if rows > 1 else bare[1] for rows in bare}
     cost = StepCost(tuple(sorted(bare.items())), output)
     for rows, seconds in sorted(deep.items()):
         per_cell = max(seconds - cost.rows_seconds(rows), 0) / depth

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -82,6 +83,12 @@ def bind(name: str, result: Any, *arguments: Any) -> Any:
         if hasattr(library, name):
             return ctypes.CFUNCTYPE(result, *arguments)((name, library))
     raise AttributeError(f"this build of llama.cpp has no {name}")
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a model has freed, which the next model's plan does not count on."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _libraries() -> Iterator[ctypes.CDLL]:

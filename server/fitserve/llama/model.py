@@ -9,7 +9,7 @@ from typing import Any, Self
 from fitserve.core.errors import AllocationError, FitserveError, ModelError
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.runner import Rewind
-from fitserve.llama.library import Transcript, native, transcript
+from fitserve.llama.library import Transcript, native, return_freed_memory, transcript
 from fitserve.llama.placement import place
 
 _SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
@@ -48,6 +48,7 @@ class Model:
         if self.handle:
             native.llama_model_free(self.handle)
             self.handle = None
+            return_freed_memory()
 
     def __enter__(self) -> Self:
         return self
