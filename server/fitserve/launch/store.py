@@ -67,6 +67,4 @@ class Store:
         return self._folder / kind.__name__.lower() / f"{digest[:32]}.json"
 
 
-@cache
-def _adapter(kind: type[Any]) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[type[Any]], TypeAdapter[Any]] = cache(TypeAdapter)

@@ -117,7 +117,7 @@ class Context:
 
 def float_view(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:
     memory = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(pointer.contents))
-    return np.frombuffer(memory, np.float32).reshape(rows, width)
+    return np.frombuffer(memoryview(memory), np.float32).reshape(rows, width)
 
 
 class Batch:

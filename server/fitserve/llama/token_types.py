@@ -45,7 +45,7 @@ def _read_rows(tensor: StoredTensor, rows: Sequence[int]) -> NDArray[np.float32]
         with tensor.path.open("rb", buffering=0) as file:
             for row, target in zip(rows, data, strict=True):
                 file.seek(tensor.offset + row * target.size)
-                file.readinto(target)
+                file.readinto(target.data)
     except OSError as error:
         raise EngineError(f"{tensor.path.name} cannot be read any more: {error.strerror}.") from None
     return dequantize(data, tensor.type, tensor.row_length)
