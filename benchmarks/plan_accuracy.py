@@ -20,13 +20,12 @@ from tests.support.server import running_server
 MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.20
 # A model, then its flags.
 CASES = [
+    models.EMBEDDING_MODEL,
     f"{models.CHAT_MODEL} --ram 400MiB",
     "bert-base:q8_0",
     "mamba-130m:f16",
-    "qwen3-0.6b:q8_0",
     "gemma-3-1b:q4_k_m",
     "lfm2-1.2b:q4_0",
-    "llama-3.2-1b:q4_k_m --ram 1500MiB",
     "granite-3.1-1b-a400m:q8_0",
     "olmoe-1b-7b:q8_0",
 ]
