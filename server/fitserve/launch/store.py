@@ -67,4 +67,4 @@ class Store:
         return self._folder / kind.__name__.lower() / f"{digest[:32]}.json"
 
 
-_adapter: Callable[[type[Any]], TypeAdapter[Any]] = cache(TypeAdapter)
+_adapter: Callable[..., TypeAdapter[Any]] = cache(TypeAdapter)
