@@ -38,7 +38,7 @@ def test_a_small_model_does_not_take_all_the_ram():
 
 def test_the_pool_is_longer_than_a_short_model_but_no_request_is():
     plan = make_plan(problem(model(trained_context=2048), 64 * GIB))
-    assert (plan.n_ctx, plan.context_length) == (8192, 2048)
+    assert (plan.n_ctx, plan.context_length) == (4096, 2048)
 
 
 def test_attention_goes_on_the_card_and_then_as_many_expert_layers_as_fit():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fitserve.core.model_info import HOST
-from fitserve.core.plan import Plan
+from fitserve.core.plan import MemoryUse, Plan
 from fitserve.core.sizes import size_text
 from fitserve.launch.planner import sized_of
 from fitserve.launch.problem import Problem
@@ -16,13 +16,14 @@ def smaller_than(problem: Problem, failed: Plan) -> Problem:
     """The failure does not name its pool, and a device is the likelier: RAM is given out on trust."""
     pools = [pool for pool in sized_of(failed).pools if pool.name in (failed.devices or (HOST,))]
     now = problem.budgets
-    # The prompt cache is not taken at load time, so giving it up would change nothing.
+
+    def shrunk(pool: MemoryUse) -> int:
+        # Our processes cannot shrink, and the prompt cache is not taken at load time.
+        fixed = failed.memory.processes if pool.name == HOST else 0
+        return fixed + int((pool.total - pool.prompt_cache - fixed) * _SHRINK)
+
     return problem.with_budgets(
-        {
-            pool.name: min(now[pool.name], int((pool.total - pool.prompt_cache) * _SHRINK))
-            for pool in pools
-            if pool.name in now
-        }
+        {pool.name: min(now[pool.name], shrunk(pool)) for pool in pools if pool.name in now}
     )
 
 
