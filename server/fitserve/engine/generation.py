@@ -13,7 +13,7 @@ from fitserve.engine.step import Picked
 
 # Waking the event loop takes a core from the kernels, and all their threads then wait for that one.
 # So tokens that come faster than this are sent together. A first or last one is never held back.
-_SEND_SECONDS = 0.03
+_SEND_SECONDS = 0.075
 
 
 class GenerationWorker:

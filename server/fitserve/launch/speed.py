@@ -16,7 +16,7 @@ SHORT_CONTEXT, PROMPT_TOKENS = 128, 512
 # Assumed, not measured.
 DISK_BYTES_PER_S, BUS_BYTES_PER_S = 1e9, 10e9
 # For each streamed token: scheduling and HTTP, and sampling for each entry of the vocabulary.
-_SERVER_SECONDS, _SAMPLING_SECONDS = 4e-4, 2e-9
+_SERVER_SECONDS, _SAMPLING_SECONDS = 8e-4, 6e-9
 # A graph has about this many operations for each tensor of weights.
 _OPERATIONS_PER_TENSOR = 2.5
 # Between its products a graph normalises, rotates and waits for threads. benchmarks/ holds this
