@@ -1,5 +1,6 @@
 """The plan's cost model, refined by the steps that really run."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from fitserve.core.cost import StepCost
 _MASKED_SHARE = 0.2
 # A slowdown of the whole machine is believed at once, one of a single batch size only slowly.
 _PACE_RATE, _SIZE_RATE = 0.1, 0.05
+# Except for its first few batches.
+_NEW_FOR, _NEW_SIZE_RATE = 4, 0.5
 # No single batch counts for more than this factor: it may have met a page fault or another program.
 _MOST_SURPRISE = 1.5
 # A size that looks slow is not tried again, so its record fades back to the plan's.
@@ -56,6 +59,7 @@ class Costs:
         # Corrections by size class: to the time of the rows, and to that of their attention.
         self._row_factors: dict[int, float] = {}
         self._pair_factors: dict[int, float] = {}
+        self._seen: Counter[int] = Counter()
         self._observed = 0
 
     def seconds(self, shape: Shape) -> float:
@@ -64,17 +68,28 @@ class Costs:
     def observe(self, shape: Shape, seconds: float) -> None:
         rows, attention = self._parts(shape)
         error = min(max(seconds / (rows + attention), 1 / _MOST_SURPRISE), _MOST_SURPRISE) - 1
-        self._pace *= 1 + _PACE_RATE * error
+        size, run = _size_class(shape.rows), _size_class(shape.run or shape.rows)
+        self._seen[size] += 1
+        # An error at a new size is the plan's. Charged to the pace, it would spoil the sizes that are right.
+        is_new = self._seen[size] <= _NEW_FOR
+        rate = _NEW_SIZE_RATE if is_new else _SIZE_RATE
+        if not is_new:
+            self._pace *= 1 + _PACE_RATE * error
         share = rows / (rows + attention)
-        for factors, size, blame in (
-            (self._row_factors, _size_class(shape.rows), share),
-            (self._pair_factors, _size_class(shape.run or shape.rows), 1 - share),
-        ):
-            factors[size] = factors.get(size, 1.0) * (1 + _SIZE_RATE * blame * error)
+        self._row_factors[size] = self._row_factor(size) * (1 + rate * share * error)
+        self._pair_factors[run] = self._pair_factors.get(run, 1.0) * (1 + rate * (1 - share) * error)
         self._observed += 1
         if self._observed % _FADE_EVERY == 0:
             for factors in (self._row_factors, self._pair_factors):
                 factors.update({size: factor**_FADE_TO for size, factor in factors.items()})
+
+    def _row_factor(self, size: int) -> float:
+        """A size not yet seen is like the nearest that was. One row runs on kernels of its own."""
+        factors = self._row_factors
+        if size in factors or size == 1:
+            return factors.get(size, 1.0)
+        nearest = min((each for each in factors if each > 1), key=lambda each: abs(each - size), default=0)
+        return factors.get(nearest, 1.0)
 
     def _parts(self, shape: Shape) -> tuple[float, float]:
         planned = self._planned
@@ -85,7 +100,7 @@ class Costs:
             masked = max(shape.rows * shape.cells - shape.pairs, 0)
             attention += masked * _MASKED_SHARE * planned.prefill_pair_seconds
         return (
-            self._pace * rows * self._row_factors.get(_size_class(shape.rows), 1.0),
+            self._pace * rows * self._row_factor(_size_class(shape.rows)),
             self._pace * attention * self._pair_factors.get(_size_class(together), 1.0),
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from fitserve.core.cost import TILED_ROWS
 from fitserve.core.runner import Capacity
 from fitserve.engine.costs import Costs, Shape, joined
 from fitserve.engine.sequence import Sequence
@@ -14,6 +15,8 @@ _UNWATCHED_SECONDS = 2.0
 # Where the time allowed would slow prefill to less than this share of its best speed, it gets more.
 _LEAST_SPEED_BESIDE_STREAMS, _LEAST_SPEED_ALONE = 0.25, 0.9
 _PREFILL_ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+# Matrix kernels take this many rows at once, and those left over cost nearly a step each.
+_ROW_BLOCK = 4
 # A stream with more tokens to catch up on than this, as after a pause, takes its turn with the prompts.
 _LONGEST_DECODE = 32
 _LONGEST_DRAFT = 31
@@ -163,6 +166,8 @@ class Shaper:
         best = max([quickest, *(option for option in options if option[1] <= allowed)])
         # What is left over would cost a step of its own, so all of it goes now if that is allowed.
         rows = most if options[-1][1] <= max(allowed, best[1]) and most < 2 * best[2] else best[2]
+        if _ROW_BLOCK <= rows < min(most, TILED_ROWS):
+            rows -= (rows + sum(map(_rows, streams))) % _ROW_BLOCK
         return [_chunk(sequence, length) for sequence, length in _fill(wanted, rows)]
 
     def _prefill_seconds(self, runs: list[tuple[Sequence, int]]) -> float:
