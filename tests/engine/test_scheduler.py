@@ -126,6 +126,13 @@ def test_two_streams_are_stepped_apart_only_where_that_is_cheaper(two_rows_secon
     assert len(rig.finish()[-1].batches) == batches
 
 
+def test_a_crowd_stays_in_one_batch_whatever_the_estimate_says():
+    rig = Rig(StepCost(((1, 0.07), (8, 0.9))), policy=NO_DRAFTS)
+    for first in range(6):
+        rig.add([first], 30)
+    assert [len(batch) for batch in rig.finish()[15].batches] == [6]
+
+
 def cyclic(context):
     return (context[-1] + 1) % 5
 

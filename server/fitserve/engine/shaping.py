@@ -22,6 +22,8 @@ _LONGEST_DECODE = 32
 _LONGEST_DRAFT = 31
 # A draft must promise this much more speed, as both its odds and its cost are estimates.
 _DRAFT_MARGIN = 1.05
+# And so must reading the weights twice.
+_SPLIT_MARGIN = 1.05
 
 
 class Shaper:
@@ -56,13 +58,18 @@ class Shaper:
         shapes: list[Shape] = []
         for group, shape in self._equal_runs(chunks):
             both = shapes[-1].join(shape) if shapes else None
-            if both and self._fits(both) and seconds(both) < seconds(shapes[-1]) + seconds(shape):
+            if (
+                both
+                and self._fits(both)
+                and seconds(both) < _SPLIT_MARGIN * (seconds(shapes[-1]) + seconds(shape))
+            ):
                 batches[-1] += group
                 shapes[-1] = both
             else:
                 batches.append(group)
                 shapes.append(shape)
-        # On some kernels a batch of two rows takes longer than two batches of one.
+        # On some kernels two or three rows take longer together than apart. More are never split: a
+        # wrong estimate of a batch that is then never run could not be corrected.
         return [
             part
             for batch, shape in zip(batches, shapes, strict=True)
@@ -92,12 +99,10 @@ class Shaper:
         return shape.rows <= self._capacity.rows and shape.outputs <= self._capacity.outputs
 
     def _cheaper_apart(self, batch: list[Chunk], shape: Shape) -> bool:
-        together = self._costs.seconds(shape)
-        for chunk in batch:
-            together -= self._costs.seconds(_shape(chunk))
-            if together <= 0:
-                return False
-        return True
+        if not 1 < len(batch) < _ROW_BLOCK:
+            return False
+        apart = sum(self._costs.seconds(_shape(chunk)) for chunk in batch)
+        return _SPLIT_MARGIN * apart < self._costs.seconds(shape)
 
     def _add_likely(self, chunks: list[Chunk]) -> None:
         """Nearly always right, and it follows forced tokens, whose batch one more row hardly slows."""

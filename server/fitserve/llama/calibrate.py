@@ -101,7 +101,7 @@ class _Calibrator:
     def _choose_attention(self) -> Attention:
         candidates, seconds = self._choices.attention, {}
         for attention in candidates if len(candidates) > 1 else ():
-            if self._used() > 0.4:
+            if self._used() > 0.3:
                 break
             with self._stopwatch(attention) as watch:
                 seconds[attention] = self._attention_seconds(watch, attention)
@@ -126,6 +126,8 @@ class _Calibrator:
     def _measure_steps(self, watch: Stopwatch) -> StepCost:
         few = min(8, watch.most_rows, watch.most_outputs)
         tile = min(TILED_ROWS, watch.most_rows)
+        # The first use of the buffer of logits pays for its pages.
+        watch.fresh(few, few)
         one_token = {1: partial(watch.fresh, 1, 1)}
         early = self._time(one_token, self._used() + 0.06)[1]
         depth, deep = 0, {}
