@@ -22,7 +22,7 @@ _LONGEST_DECODE = 32
 _LONGEST_DRAFT = 31
 # A draft must promise this much more speed, as both its odds and its cost are estimates.
 _DRAFT_MARGIN = 1.05
-# And so must reading the weights twice.
+# So must a split, which reads the weights twice.
 _SPLIT_MARGIN = 1.05
 
 
