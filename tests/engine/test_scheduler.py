@@ -86,6 +86,19 @@ def test_a_long_prompt_keeps_a_stream_within_the_gap(gap_seconds):
         assert step.expected_seconds <= (gap_seconds or 0.25)
 
 
+@pytest.mark.parametrize(("steps_between", "within_gap"), [(0, False), (1, True)])
+def test_only_a_burst_of_short_prompts_may_stretch_the_gap_of_its_own_first_streams(
+    steps_between, within_gap
+):
+    rig = Rig(SLOW, policy=NO_DRAFTS)
+    rig.add([1], 100)
+    for _ in range(steps_between):
+        rig.step()
+    for seed in range(7):
+        rig.add(text(seed, 200), 1)
+    assert all(step.expected_seconds <= 0.25 for step in rig.finish()[1:]) == within_gap
+
+
 def test_a_short_prompt_passes_a_long_one_which_is_not_starved():
     rig = Rig(SLOW, rows=64)
     long = rig.add(text(0, 640), 1)

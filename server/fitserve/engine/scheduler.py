@@ -205,6 +205,7 @@ class Scheduler:
         tokens = sequence.tokens[sequence.prompt_length + sequence.reported :]
         output = Output(sequence.index, tokens, picked.logprobs, error=picked.error)
         if not sequence.reported:
+            sequence.began = next(self._arrivals)
             output.prompt_logprobs, output.cached_tokens = (
                 sequence.prompt_logprobs,
                 sequence.cached_tokens or 0,

@@ -24,7 +24,9 @@ class Sequence:
     prompt_length: int
     # The length at which it ends.
     limit: int
+    # Its arrival and its first token, on one count.
     arrival: int = 0
+    began: int = 0
     slot: int | None = None
     computed: int = 0
     # Lengths at which prefill halts, because another request will start from there.

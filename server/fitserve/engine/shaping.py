@@ -19,6 +19,7 @@ _PREFILL_ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1
 _ROW_BLOCK = 4
 # A stream with more tokens to catch up on than this, as after a pause, takes its turn with the prompts.
 _LONGEST_DECODE = 32
+_SHORT_PROMPT = 256
 _LONGEST_DRAFT = 31
 # A draft must promise this much more speed, as both its odds and its cost are estimates.
 _DRAFT_MARGIN = 1.05
@@ -32,6 +33,7 @@ class Shaper:
         self._costs = costs
         self._gap_seconds = gap_seconds or DEFAULT_GAP_SECONDS
         # A target that the user set holds even where it makes prefill crawl.
+        self._gap_is_pinned = gap_seconds is not None
         self._least_speed = 0.0 if gap_seconds else _LEAST_SPEED_BESIDE_STREAMS
         self._oldest_goes_first = False
 
@@ -157,7 +159,7 @@ class Shaper:
             prompts.insert(0, oldest)
         wanted = [(sequence, self._longest_run(sequence)) for sequence in prompts]
         most = min(sum(rows for _, rows in wanted), self._capacity.rows)
-        if streams:
+        if streams and not self._is_one_burst(prompts, streams):
             decoding = self.seconds(streams)
             allowed, least_speed = max(self._gap_seconds - decoding, decoding), self._least_speed
         else:
@@ -174,6 +176,12 @@ class Shaper:
         if _ROW_BLOCK <= rows < min(most, TILED_ROWS):
             rows -= (rows + sum(map(_rows, streams))) % _ROW_BLOCK
         return [_chunk(sequence, length) for sequence, length in _fill(wanted, rows)]
+
+    def _is_one_burst(self, prompts: list[Sequence], streams: list[Chunk]) -> bool:
+        """Short prompts that came before any stream began are read at full speed, to start together."""
+        began = min(chunk.sequence.began for chunk in streams)
+        together = all(each.arrival < began and each.pending <= _SHORT_PROMPT for each in prompts)
+        return together and not self._gap_is_pinned
 
     def _prefill_seconds(self, runs: list[tuple[Sequence, int]]) -> float:
         shapes = [Shape.of_run(rows, sequence.computed, 0) for sequence, rows in runs]
