@@ -60,7 +60,6 @@ class Costs:
         self._row_factors: dict[int, float] = {}
         self._pair_factors: dict[int, float] = {}
         self._seen: Counter[int] = Counter()
-        self._observed = 0
 
     def seconds(self, shape: Shape) -> float:
         return sum(self._parts(shape)) if shape.rows else 0.0
@@ -78,8 +77,7 @@ class Costs:
         share = rows / (rows + attention)
         self._row_factors[size] = self._row_factor(size) * (1 + rate * share * error)
         self._pair_factors[run] = self._pair_factors.get(run, 1.0) * (1 + rate * (1 - share) * error)
-        self._observed += 1
-        if self._observed % _FADE_EVERY == 0:
+        if self._seen.total() % _FADE_EVERY == 0:
             for factors in (self._row_factors, self._pair_factors):
                 factors.update({size: factor**_FADE_TO for size, factor in factors.items()})
 

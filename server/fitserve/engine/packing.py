@@ -31,10 +31,10 @@ class Unpacked:
         fitting = [length for length in self._places if used + length <= size or not used]
         if not fitting:
             return None
-        length = next((each for each in fitting if self._reaches_an_edge(used, each, size)), fitting[0])
         # What is left of a tile is filled before another is begun.
-        if -used % TILED_ROWS in fitting:
-            length = -used % TILED_ROWS
+        length = -used % TILED_ROWS
+        if length not in fitting:
+            length = next((each for each in fitting if self._reaches_an_edge(used, each, size)), fitting[0])
         places = self._places[length]
         if len(places) == 1:
             del self._places[length]

@@ -34,7 +34,6 @@ class Shaper:
         self._gap_seconds = gap_seconds or DEFAULT_GAP_SECONDS
         # A target that the user set holds even where it makes prefill crawl.
         self._gap_is_pinned = gap_seconds is not None
-        self._least_speed = 0.0 if gap_seconds else _LEAST_SPEED_BESIDE_STREAMS
         self._oldest_goes_first = False
 
     def chunks(self, sequences: list[Sequence], with_drafts: bool) -> list[Chunk]:
@@ -161,7 +160,8 @@ class Shaper:
         most = min(sum(rows for _, rows in wanted), self._capacity.rows)
         if streams and not self._is_one_burst(prompts, streams):
             decoding = self.seconds(streams)
-            allowed, least_speed = max(self._gap_seconds - decoding, decoding), self._least_speed
+            allowed = max(self._gap_seconds - decoding, decoding)
+            least_speed = 0.0 if self._gap_is_pinned else _LEAST_SPEED_BESIDE_STREAMS
         else:
             decoding, allowed, least_speed = 0.0, _UNWATCHED_SECONDS, _LEAST_SPEED_ALONE
         options = []

@@ -160,10 +160,6 @@ class Batch:
         self._wants_output[end - outputs : end] = 1
         self.struct.n_tokens = end
 
-    @property
-    def tokens(self) -> NDArray[np.int32]:
-        return self._tokens[: self.struct.n_tokens]
-
     def replace_tokens(self, vectors: NDArray[np.float32]) -> None:
         """Feed one input vector per row in place of its token's own."""
         self._vectors = vectors
