@@ -99,6 +99,12 @@ def test_only_a_burst_of_short_prompts_may_stretch_the_gap_of_its_own_first_stre
     assert all(step.expected_seconds <= 0.25 for step in rig.finish()[1:]) == within_gap
 
 
+def test_a_prompt_is_read_in_large_chunks_even_if_small_ones_look_as_quick():
+    rig = Rig(StepCost(((1, 0.07), (4, 0.12), (512, 15.5)), 0, 1e-5, 7e-6))
+    prompt = rig.add(text(0, 200), 1)
+    assert rows_of(rig.step(), prompt) >= 48
+
+
 def test_a_short_prompt_passes_a_long_one_which_is_not_starved():
     rig = Rig(SLOW, rows=64)
     long = rig.add(text(0, 640), 1)

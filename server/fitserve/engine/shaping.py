@@ -166,13 +166,13 @@ class Shaper:
             decoding, allowed, least_speed = 0.0, _UNWATCHED_SECONDS, _LEAST_SPEED_ALONE
         options = []
         for rows in (*(rows for rows in _PREFILL_ROWS if rows < most), most):
-            seconds = self._prefill_seconds(_fill(wanted, rows))
-            options.append((rows / (seconds + decoding), seconds, rows))
+            runs = _fill(wanted, rows)
+            seconds = self._prefill_seconds([(length, each.computed) for each, length in runs])
+            options.append((rows / (self._typical_seconds(runs) + decoding), seconds, rows))
         needed = least_speed * max(options)[0]
         quickest = min((option for option in options if option[0] >= needed), key=lambda option: option[1])
-        best = max([quickest, *(option for option in options if option[1] <= allowed)])
-        # What is left over would cost a step of its own, so all of it goes now if that is allowed.
-        rows = most if options[-1][1] <= max(allowed, best[1]) and most < 2 * best[2] else best[2]
+        # The largest, even if it looks slower: a wrong estimate of a size that never runs stays wrong.
+        rows = max(rows for _, seconds, rows in options if seconds <= max(allowed, quickest[1]))
         if _ROW_BLOCK <= rows < min(most, TILED_ROWS):
             rows -= (rows + sum(map(_rows, streams))) % _ROW_BLOCK
         return [_chunk(sequence, length) for sequence, length in _fill(wanted, rows)]
@@ -183,8 +183,18 @@ class Shaper:
         together = all(each.arrival < began and each.pending <= _SHORT_PROMPT for each in prompts)
         return together and not self._gap_is_pinned
 
-    def _prefill_seconds(self, runs: list[tuple[Sequence, int]]) -> float:
-        shapes = [Shape.of_run(rows, sequence.computed, 0) for sequence, rows in runs]
+    def _typical_seconds(self, runs: list[tuple[Sequence, int]]) -> float:
+        """Halfway through what one batch could hold: a small chunk only puts off attention's work."""
+        return self._prefill_seconds(
+            [
+                (rows, each.computed + (min(each.pending, self._capacity.rows) - rows) // 2)
+                for each, rows in runs
+            ]
+        )
+
+    def _prefill_seconds(self, runs: list[tuple[int, int]]) -> float:
+        """Each run is its rows and its depth."""
+        shapes = [Shape.of_run(rows, depth, 0) for rows, depth in runs]
         return min(self._costs.seconds(joined(shapes)), sum(map(self._costs.seconds, shapes)))
 
     def _longest_run(self, sequence: Sequence) -> int:
