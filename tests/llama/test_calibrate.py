@@ -1,13 +1,16 @@
 import pytest
 
 from fitserve.core.calibration import Attention, Choices
+from fitserve.core.cost import StepCost
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama import calibrate as calibration
+from fitserve.llama.fitting import fit_cost
 from fitserve.llama.model import Model
 from fitserve.llama.stopwatch import Stopwatch
 from tests.support.generated_models import tiny_model
 
 FLASH, PLAIN = Attention(True, "f16", "f16"), Attention(False, "f32", "f32")
+ESTIMATE = StepCost(((1, 0.012), (512, 1.034)), 0.0005, 4e-6, 1e-6)
 
 
 @pytest.mark.parametrize("kind", ["dense", "sliding", "recurrent", "hybrid", "t5", "encoder"])
@@ -15,7 +18,7 @@ def test_every_kind_of_model_yields_a_cost_and_one_of_the_choices(kind, tmp_path
     monkeypatch.setattr(calibration, "BUDGET_SECONDS", 0.5)
     task = "embed" if kind == "encoder" else "generate"
     settings = LlamaSettings(path=str(tiny_model(tmp_path, kind)), task=task, n_outputs_max=16)
-    choices = Choices((1,), (1,), (128, 64), (PLAIN,) if kind == "t5" else (FLASH, PLAIN))
+    choices = Choices((1,), (1,), (128, 64), (PLAIN,) if kind == "t5" else (FLASH, PLAIN), ESTIMATE)
     result = calibration.calibrate(settings, choices)
     assert result.n_ubatch in choices.n_ubatch
     assert result.attention in choices.attention
@@ -41,6 +44,9 @@ class MadeUpMachine:
     def set_threads(self, for_one, for_batches):
         self.slowness = (1 if for_one == 2 else 1.5, 1 if for_batches == 4 else 1.5)
 
+    def set_rowwise_batch(self, rows):
+        self.rowwise_batch = rows
+
     def fresh(self, rows, outputs):
         return (0.010 + 0.002 * rows + 0.0005 * outputs) * self.slowness[rows > 1]
 
@@ -65,12 +71,55 @@ def test_the_fastest_wins_as_a_full_pool_meets_it_unless_the_machine_is_busy(
     monkeypatch.setattr(calibration, "Stopwatch", MadeUpMachine)
     monkeypatch.setattr(calibration.Contention, "is_high", lambda _: busy)
     settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=n_ctx)
-    result = calibration.calibrate(settings, Choices((8, 4, 2), (8, 4, 2), (256,), (FLASH, PLAIN)))
+    result = calibration.calibrate(settings, Choices((8, 4, 2), (8, 4, 2), (256,), (FLASH, PLAIN), ESTIMATE))
     assert (result.n_threads, result.n_threads_batch, result.attention) == chosen
     assert result.disturbed == busy
     if chosen == (2, 4, FLASH):
         assert result.cost.decode_seconds(1, 1000) == pytest.approx(0.0125 + 0.004, rel=0.02)
         assert "2 threads" in result.reasons["n_threads"]
+
+
+def calibrated_on(machine, attention, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "Stopwatch", machine)
+    monkeypatch.setattr(calibration.Contention, "is_high", lambda _: False)
+    settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=1024)
+    return calibration.calibrate(settings, Choices((2,), (4,), (256,), attention, ESTIMATE))
+
+
+@pytest.mark.parametrize(("stall", "chosen"), [(0.0, 1), (0.012, 5), (0.1, 9)])
+def test_small_batches_run_row_by_row_as_far_as_that_is_quicker(stall, chosen, tmp_path, monkeypatch):
+    class Stalling(MadeUpMachine):
+        rowwise_batch = 1
+
+        def fresh(self, rows, outputs):
+            return super().fresh(rows, outputs) + (0.003 * rows if rows <= self.rowwise_batch else stall)
+
+    result = calibrated_on(Stalling, (FLASH,), tmp_path, monkeypatch)
+    assert result.rowwise_batch == chosen
+    assert ("rowwise_batch" in result.reasons) == (chosen > 1)
+    assert result.cost.decode_seconds(2, 0) == pytest.approx(0.015 + min(stall, 0.006), rel=0.02)
+
+
+def test_a_slow_moment_does_not_decide_the_attention(tmp_path, monkeypatch):
+    class SlowOnce(MadeUpMachine):
+        contexts = 0
+
+        def __enter__(self):
+            SlowOnce.contexts += 1
+            return self
+
+        def deep(self, rows, outputs):
+            return self.fresh(rows, outputs) * (3 if SlowOnce.contexts == 2 else 1 if self.flash else 1.5)
+
+    assert calibrated_on(SlowOnce, (FLASH, PLAIN), tmp_path, monkeypatch).attention == FLASH
+
+
+def test_the_estimate_stands_in_for_batches_that_were_not_timed():
+    cost = fit_cost({(1, 1): 0.025, (4, 4): 0.040}, {4: 0.030}, 1024, ESTIMATE)
+    assert cost.output_seconds == pytest.approx(0.001)
+    assert cost.rows_seconds(512) == pytest.approx(0.036 + 508 * 0.002, rel=0.01)
+    # The deep run was timed as quicker than the fresh one.
+    assert cost.decode_pair_seconds > 0 and cost.prefill_pair_seconds > 0
 
 
 def test_a_deep_sequence_is_made_without_computing_it(tmp_path):

@@ -17,7 +17,7 @@ from tests.support.generated_models import tiny_model
 KINDS = ["dense", "moe", "latent", "sliding", "recurrent", "hybrid"]
 # In logprobs, by whether flash attention is on: it sums in float16.
 TOLERANCE = {False: 1e-3, True: 5e-2}
-EXACT = {"type_k": "f32", "type_v": "f32", "n_batch": 64, "n_ubatch": 64}
+EXACT = {"type_k": "f32", "type_v": "f32", "n_batch": 64, "n_ubatch": 64, "rowwise_batch": 5}
 RAM = 2**26
 
 

@@ -16,10 +16,6 @@ class Attention:
     type_v: KvType
 
 
-# A small pool is quick to make and to fill, and attention's time grows in line with its size.
-POOL_CELLS = 4096
-
-
 @dataclass(frozen=True)
 class Choices:
     """Values that the pins and the planned memory allow. The first of each is the planner's guess."""
@@ -28,12 +24,15 @@ class Choices:
     n_threads_batch: tuple[int, ...]
     n_ubatch: tuple[int, ...]
     attention: tuple[Attention, ...]
+    # The planner's cost model, for the batches that take too long to time.
+    estimate: StepCost
 
 
 @dataclass(frozen=True)
 class Calibration:
     n_threads: int
     n_threads_batch: int
+    rowwise_batch: int
     n_ubatch: int
     attention: Attention
     cost: StepCost

@@ -32,6 +32,8 @@ class LlamaSettings:
     load_mode: Literal["none", "mmap"] = "none"
     n_threads: int = 1
     n_threads_batch: int = 1
+    # On the CPU, batches of up to this many rows run on the kernels of a single row.
+    rowwise_batch: int = 1
     # An encoder reads a passage whole, so its n_ctx, n_batch and n_ubatch are equal.
     n_ctx: int = 512
     n_batch: int = 512

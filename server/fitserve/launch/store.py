@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 _Fact = TypeVar("_Fact")
 
 # Raise it when a fact's fields change, or the way in which it is measured.
-FORMAT = 1
+FORMAT = 2
 
 
 class Store:

@@ -55,6 +55,7 @@ def choices_for(problem: Problem, plan: Plan) -> Choices:
         (plan.n_threads_batch, *more),
         (plan.n_ubatch, *ubatches),
         tuple(attention),
+        plan.cost,
     )
 
 
@@ -66,7 +67,10 @@ def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan |
     if sized is None:
         return None
     settings = replace(
-        sized.settings, n_threads=calibration.n_threads, n_threads_batch=calibration.n_threads_batch
+        sized.settings,
+        n_threads=calibration.n_threads,
+        n_threads_batch=calibration.n_threads_batch,
+        rowwise_batch=calibration.rowwise_batch,
     )
     tuned = plan_of(problem, Sized(settings, sized.memory))
     return replace(
@@ -91,8 +95,8 @@ def _attentions(problem: Problem, plan: Plan) -> list[Attention]:
         for kind in types
         for on in flash
     )
-    # Flash attention would convert an f32 cache on every step.
-    return [each for each in dict.fromkeys(found) if not (each.flash_attn and each.type_k == "f32")]
+    # Flash attention would convert an f32 cache on every step, and reads a prompt in tiles only from f16.
+    return [each for each in dict.fromkeys(found) if not each.flash_attn or each.type_k == "f16"]
 
 
 def _within(problem: Problem, plan: Plan, n_ubatch: int, attention: Attention) -> Sized | None:

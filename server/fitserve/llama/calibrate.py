@@ -8,9 +8,10 @@ from statistics import median
 from typing import TypeVar
 
 from fitserve.core.calibration import Attention, Calibration, Choices
-from fitserve.core.cost import TILED_ROWS, StepCost, tiled_rows
+from fitserve.core.cost import TILED_ROWS, StepCost
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.contention import Contention
+from fitserve.llama.fitting import fit_cost
 from fitserve.llama.model import Model
 from fitserve.llama.stopwatch import DEEP_CELLS, Stopwatch
 
@@ -23,6 +24,7 @@ _MARGIN = 1.07
 _MOST_ROUNDS = 7
 # In the order of their use, as a big model leaves time for the first few only.
 _DECODE_ROWS = (1, 4, 16, 2, 8, 3, 6, 12, 32, 5, 7)
+_MOST_ROWWISE = 9
 _PACK_ROWS = (64, 128, 256, 512, 96, 192, 384, 1024, 2048, 4096, 8192)
 # A chat reads about this many prompt tokens for each that it writes.
 _PROMPT_TOKENS_PER_TOKEN = 4
@@ -63,10 +65,14 @@ class _Calibrator:
         attention = self._choose_attention()
         with self._stopwatch(attention) as watch:
             self._batch(watch, 1)
-            cost = self._measure_steps(watch) if self._generates else self._measure_packs(watch)
+            rowwise = self._choose_rowwise_batch(watch) if self._generates else 1
+            watch.set_rowwise_batch(rowwise)
+            cost, timed = self._measure_steps(watch) if self._generates else self._measure_packs(watch)
         self._progress(1.0)
-        n_ubatch, disturbed = self._choose_ubatch(cost), self._contention.is_high()
-        return Calibration(n_threads, n_threads_batch, n_ubatch, attention, cost, self._reasons, disturbed)
+        n_ubatch, disturbed = self._choose_ubatch(timed), self._contention.is_high()
+        return Calibration(
+            n_threads, n_threads_batch, rowwise, n_ubatch, attention, cost, self._reasons, disturbed
+        )
 
     def _stopwatch(self, attention: Attention) -> Stopwatch:
         return Stopwatch(self._model, replace(self._settings, **vars(attention)))
@@ -99,12 +105,18 @@ class _Calibrator:
         return chosen[0], chosen[1]
 
     def _choose_attention(self) -> Attention:
+        def timed(attention: Attention) -> float:
+            with self._stopwatch(attention) as watch:
+                return self._attention_seconds(watch, attention)
+
         candidates, seconds = self._choices.attention, {}
         for attention in candidates if len(candidates) > 1 else ():
-            if self._used() > 0.3:
+            if self._used() > 0.25:
                 break
-            with self._stopwatch(attention) as watch:
-                seconds[attention] = self._attention_seconds(watch, attention)
+            seconds[attention] = timed(attention)
+        # They cannot take turns, as each needs a context. So a guess that loses is heard again.
+        if seconds and min(seconds.values()) * _MARGIN < seconds[guess := candidates[0]]:
+            seconds[guess] = min(seconds[guess], timed(guess))
         work = "a chat's token with the pool full" if self._generates else "a batch of passages"
         best = self._fastest("flash_attn", candidates, seconds, work, _attention_name)
         if "flash_attn" in self._reasons and len({(each.type_k, each.type_v) for each in seconds}) > 1:
@@ -123,11 +135,33 @@ class _Calibrator:
         prompt_token = watch.deep(rows, 0) / rows
         return (beside + watch.deep(1, 1)) / 2 + _PROMPT_TOKENS_PER_TOKEN * prompt_token + max(unseen, 0)
 
-    def _measure_steps(self, watch: Stopwatch) -> StepCost:
-        few = min(8, watch.most_rows, watch.most_outputs)
+    def _choose_rowwise_batch(self, watch: Stopwatch) -> int:
+        """Block kernels are at their best on an even count, so a tie there gives away the next one too."""
+
+        def timed(rows: int, rowwise: bool) -> float:
+            watch.set_rowwise_batch(rows if rowwise else 1)
+            return watch.fresh(rows, min(rows, watch.most_outputs))
+
+        chosen, until = 1, self._used() + 0.15
+        for rows in range(2, min(_MOST_ROWWISE, watch.most_rows), 2):
+            trials = {rowwise: partial(timed, rows, rowwise) for rowwise in (True, False)}
+            seconds = self._time(trials, until, rounds=3, at_least=2)
+            if seconds[True] > seconds[False] * (1 / _MARGIN**2 if rows == 2 else _MARGIN):
+                break
+            chosen = rows + 1
+            self._reasons.setdefault(
+                "rowwise_batch",
+                f"Timed on this model: a step of {rows} tokens took {seconds[True] * 1000:.3g} ms row by row "
+                f"and {seconds[False] * 1000:.3g} ms with llama.cpp's kernels for batches.",
+            )
+            if self._used() > until:
+                break
+        return chosen
+
+    def _measure_steps(self, watch: Stopwatch) -> tuple[StepCost, dict[int, float]]:
+        """The cost model, and the seconds of the sizes that were really timed."""
+        few = min(4, watch.most_rows)
         tile = min(TILED_ROWS, watch.most_rows)
-        # The first use of the buffer of logits pays for its pages.
-        watch.fresh(few, few)
         one_token = {1: partial(watch.fresh, 1, 1)}
         early = self._time(one_token, self._used() + 0.06)[1]
         depth, deep = 0, {}
@@ -137,8 +171,7 @@ class _Calibrator:
             deep = self._time(runs, self._used() + 0.15, 3, rows_of=lambda rows: rows)
         # Shapes are (rows, outputs).
         small = [(rows, min(rows, watch.most_outputs)) for rows in _DECODE_ROWS if rows <= watch.most_rows]
-        shapes = [(1, 1), (few, few), (few, 0), (tile, 0), *small]
-        trials = {shape: partial(watch.fresh, *shape) for shape in shapes}
+        trials = {shape: partial(watch.fresh, *shape) for shape in (*small[:3], (tile, 0), *small[3:])}
         seconds = self._time(
             trials, 0.75 if len(self._choices.n_ubatch) > 1 else 0.88, rows_of=lambda s: s[0]
         )
@@ -148,19 +181,19 @@ class _Calibrator:
         seconds |= self._time(large, 0.88, 1, rows_of=lambda shape: shape[0], at_least=0)
         # The predicted speed rests on this one, and a disturbance only ever adds time.
         seconds[1, 1] = min(early, self._time(one_token, 1, rounds=15)[1])
+        cost = fit_cost(seconds, deep, depth, self._choices.estimate)
+        return cost, {rows: cost.rows_seconds(rows) for rows, _ in seconds}
 
-        return _fit(seconds, deep, depth)
-
-    def _measure_packs(self, watch: Stopwatch) -> StepCost:
+    def _measure_packs(self, watch: Stopwatch) -> tuple[StepCost, dict[int, float]]:
         sizes = [min(rows, watch.most_rows) for rows in _PACK_ROWS]
         seconds = self._time(
             {rows: partial(watch.passages, rows) for rows in sizes}, 1, rows_of=lambda rows: rows
         )
-        return StepCost(tuple(sorted(seconds.items())))
+        return StepCost(tuple(sorted(seconds.items()))), seconds
 
-    def _choose_ubatch(self, cost: StepCost) -> int:
-        candidates, measured = self._choices.n_ubatch, dict(cost.by_rows)
-        seconds = {rows: measured[rows] / rows for rows in candidates if rows in measured}
+    def _choose_ubatch(self, timed: Mapping[int, float]) -> int:
+        candidates = self._choices.n_ubatch
+        seconds = {rows: timed[rows] / rows for rows in candidates if rows in timed}
         return self._fastest("n_ubatch", candidates, seconds, "a prompt token", "batches of {}".format)
 
     def _fastest(
@@ -212,30 +245,6 @@ class _Calibrator:
 
     def _used(self) -> float:
         return (time.perf_counter() - self._started) / BUDGET_SECONDS
-
-
-def _fit(shallow: Mapping[tuple[int, int], float], deep: Mapping[int, float], depth: int) -> StepCost:
-    """From the seconds of fresh runs by (rows, outputs), and of runs without outputs at a depth by rows."""
-    output = 0.0
-    for (rows, outputs), seconds in shallow.items():
-        if outputs and (rows, 0) in shallow:
-            output = min(max(seconds - shallow[rows, 0], 0) / outputs, shallow[1, 1] / 2)
-    bare = {
-        rows: max(seconds - outputs * output, seconds / 4) for (rows, outputs), seconds in shallow.items()
-    }
-    # More rows are seldom quicker, so a timing above a larger batch's was most likely disturbed.
-    bare = {rows: min(bare[more] for more in bare if more >= rows) if rows > 1 else bare[1] for rows in bare}
-    cost = StepCost(tuple(sorted(bare.items())), output)
-    for rows, seconds in sorted(deep.items()):
-        per_cell = max(seconds - cost.rows_seconds(rows), 0) / depth
-        if rows < TILED_ROWS:
-            cost = replace(cost, decode_pair_seconds=per_cell / rows)
-        # Where no tile was timed, the shortest is taken to be no quicker than single rows.
-        paid = tiled_rows(rows) if rows >= TILED_ROWS else rows * tiled_rows(TILED_ROWS) / TILED_ROWS
-        cost = replace(cost, prefill_pair_seconds=per_cell / paid)
-    # Each fresh run included a little attention of its own.
-    by_rows = ((rows, max(2 * each - cost.prefill_seconds(rows, 0), each / 2)) for rows, each in cost.by_rows)
-    return replace(cost, by_rows=tuple(by_rows))
 
 
 def _threads_name(threads: int) -> str:

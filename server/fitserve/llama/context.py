@@ -12,6 +12,7 @@ from fitserve.core.errors import EngineError
 from fitserve.core.plan import LlamaSettings, Pooling
 from fitserve.llama.library import native, transcript
 from fitserve.llama.model import Model, load_failure
+from fitserve.llama.rowwise import rowwise_switch
 
 _KV_TYPES = {
     "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30,
@@ -64,6 +65,8 @@ class Context:
         self.n_ubatch: int = native.llama_n_ubatch(self.handle)
         self.n_seq_max = settings.n_seq_max
         self.n_outputs_max: int = params.n_outputs_max or self.n_batch
+        self.rowwise_batch = settings.rowwise_batch
+        self._set_rowwise = rowwise_switch(self.handle)
         self.native_seconds = 0.0
         self.encodings = 0
         self._vocabulary_size = model.vocabulary_size
@@ -93,6 +96,8 @@ class Context:
         self._compute(native.llama_encode)
 
     def _compute(self, call: Any) -> None:
+        if self._set_rowwise:
+            self._set_rowwise(1 < self.batch.struct.n_tokens <= self.rowwise_batch)
         started = time.perf_counter()
         status = call(self.handle, self.batch.struct)
         native.llama_synchronize(self.handle)
