@@ -69,7 +69,9 @@ class ScriptedRunner:
             self.state_at[run.slot] = len(cells)
             self.computed += len(run.tokens)
             tokens = [cell.token for cell in cells]
-            logits += [self._row(tokens[: len(cells) - back]) for back in reversed(range(run.outputs))]
+            places = [at for at in range(len(run.tokens)) if at not in run.silent]
+            assert run.outputs <= len(places)
+            logits += [self._row(tokens[: run.start + at + 1]) for at in places[len(places) - run.outputs :]]
         self.latest_starts = {run.slot: run.start for run in runs}
         assert self.cells <= self.capacity.cells
         return np.array(logits, np.float32)
@@ -130,10 +132,11 @@ class Rig:
         self.scheduler = Scheduler(self.capacity, self.policy, self._shaper)
         self.replies = {}
 
-    def add(self, prompt, max_tokens, sampling=GREEDY, **more):
+    def add(self, prompt, max_tokens, sampling=GREEDY, guesser=None, **more):
         request = Request(prompt, max_tokens, sampling, **more)
         limit = min(len(prompt) + max_tokens, self.capacity.cells)
-        sequence = Sequence(request, 0, print, Picker(request, SPECIAL), list(prompt), len(prompt), limit)
+        picker = Picker(request, SPECIAL, guesser)
+        sequence = Sequence(request, 0, print, picker, list(prompt), len(prompt), limit)
         self.replies[sequence] = Reply()
         self.scheduler.add(sequence, sequence.picker.opening(limit - len(prompt)))
         self._collect()

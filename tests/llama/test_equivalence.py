@@ -3,16 +3,21 @@
 import asyncio
 import random
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
+from fitserve.chat.conversation import JsonSchema
+from fitserve.chat.facade import Chat
 from fitserve.core.generation import Request, Sampling
 from fitserve.llama.context import Context
+from fitserve.llama.loading import load
 from fitserve.llama.model import Model
 from tests.support.engine import generate, hosted, plan_for
 from tests.support.generated_models import tiny_model
+from tests.support.real_models import smollm2
 
 KINDS = ["dense", "moe", "latent", "sliding", "recurrent", "hybrid"]
 # In logprobs, by whether flash attention is on: it sums in float16.
@@ -146,3 +151,48 @@ def test_drafts_change_no_token(kind, temperature, tmp_path):
     assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
     assert plain_stats.drafted_tokens == 0
     assert [reply.tokens for reply in drafted] == [reply.tokens for reply in plain]
+
+
+@pytest.mark.parametrize("kind", ["dense", "t5"])
+def test_silent_rows_are_left_out_of_the_logits_and_change_no_other(kind, tmp_path):
+    loaded = load(plan_for(tiny_model(tmp_path, kind), flash_attn=False, **EXACT))
+    runner, _ = loaded.start()
+
+    def logits(outputs, silent):
+        runner.clear()
+        run = {"slot": 0, "prompt_length": 5}
+        runner.forward([SimpleNamespace(start=0, tokens=text(0, 5), outputs=1, silent=range(0), **run)])
+        draft = SimpleNamespace(start=5, tokens=text(1, 8), outputs=outputs, silent=silent, **run)
+        return runner.forward([draft]).copy()
+
+    whole, sparse = logits(8, range(0)), logits(4, range(2, 5))
+    loaded.close()
+    assert sparse == pytest.approx(whole[[1, 5, 6, 7]], abs=1e-3)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_guessed_values_change_no_document_of_a_real_model(temperature):
+    fields = {
+        "town": {"type": "string"},
+        "age": {"type": "integer", "maximum": 99},
+        "pet": {"type": "string"},
+    }
+    schema = JsonSchema({"type": "object", "properties": fields, "required": list(fields)})
+    facts = [("Trondheim", 47, "hamster"), ("Ljubljana", 82, "tortoise"), ("Valparaiso", 19, "parakeet")]
+
+    async def documents(speculate):
+        settings = EXACT | {"flash_attn": False, "n_threads": 2, "n_threads_batch": 2}
+        async with hosted(smollm2("f32"), {"speculate": speculate}, **settings) as hosting:
+            new_constraint, written = await Chat(hosting.model).constrain(schema, "schema"), []
+            for fact in facts:
+                prompt = hosting.model.tokenizer.encode(
+                    "Town: {}. Age: {}. Pet: {}.\nAs JSON:\n".format(*fact)
+                )
+                request = Request(prompt, 40, Sampling(temperature, seed=1), constraint=new_constraint())
+                steps = hosting.stats().steps
+                written += [reply.tokens for reply in await generate(hosting, request)]
+            return written, hosting.stats().steps - steps
+
+    (guessed, last_steps), (plain, plain_steps) = (asyncio.run(documents(each)) for each in (True, False))
+    assert guessed == plain
+    assert last_steps <= plain_steps / 2

@@ -11,7 +11,7 @@ from fitserve.chat.grammar import reply_grammar
 from fitserve.chat.markers import MarkerGuard
 from fitserve.chat.reply import Reply
 from fitserve.core.errors import EngineError, RequestError
-from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
+from fitserve.core.tokenizer import Tokenizer, encode_continuation
 
 # Sets of tokens that a mask can allow at once: those that fit in a short JSON string, and in any.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
@@ -99,7 +99,6 @@ class _Vocabulary:
             f"({'|'.join(map(re.escape, sorted(shown, key=len, reverse=True))) or '(?!)'})"
         )
         self._bytes = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
-        self._anchor = len(tokenizer.encode("."))
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly this forced text, as the model would write it in mid-reply."""
@@ -108,8 +107,7 @@ class _Vocabulary:
             if place % 2:
                 tokens.append(self._tokenizer.markers[part])
             elif part:
-                # Without something before it, SentencePiece would add a space.
-                tokens += self._tokenizer.encode(f".{TOKEN_BREAK}{self._guard.text(part)}")[self._anchor :]
+                tokens += encode_continuation(self._tokenizer, self._guard.text(part))
         if b"".join(map(self._tokenizer.piece, tokens)) == text:
             return tokens
         # Some tokenizers normalise what they are given.

@@ -39,12 +39,14 @@ class Capacity:
 
 
 class Run(Protocol):
-    """Consecutive tokens of one sequence, the last `outputs` of which yield logits."""
+    """Consecutive tokens of one sequence, the last `outputs` of which yield logits, passing over `silent`."""
 
     slot: int
     start: int
     tokens: list[int]
     outputs: int
+    # Places in `tokens`. They all follow the prompt.
+    silent: range
     prompt_length: int
 
 

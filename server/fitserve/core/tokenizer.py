@@ -51,3 +51,8 @@ class Tokenizer(Protocol):
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of a whole sequence, with markers spelled out."""
+
+
+def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Tokens for text in mid-reply. Without something before it, SentencePiece would add a space."""
+    return tokenizer.encode(f".{TOKEN_BREAK}{text}")[len(tokenizer.encode(".")) :]

@@ -1,6 +1,7 @@
 """Guessing a sequence's next tokens from an earlier place where the same tokens stood."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 _SHORTEST_MATCH = 2
 # Matches are judged by length in powers of two: 2-3, 4-7, 8-15, 16-31 and longer.
@@ -10,6 +11,19 @@ _LONGEST_SEARCH = 16
 _MODEL_MEMORY, _SEQUENCE_MEMORY = 200, 24
 # A request's own record outweighs the model's after this many guesses.
 _TRUST_IN_MODEL = 4
+
+
+class Offer(NamedTuple):
+    """A draft of some length."""
+
+    rows: int
+    # That all of it is right, and the steps that it is expected to save.
+    chance: float
+    gain: float
+    # Rows that are expected to be computed in a later step if not in this one.
+    due: float = 0.0
+    # The places in it whose next token the grammar forces, so that they need no logits.
+    silent: range = range(0)
 
 
 def _grade(matched: int) -> int:
@@ -51,14 +65,15 @@ class Drafter:
             else:
                 self._search()
 
-    def chances(self, most: int) -> Iterable[float]:
-        """For each token of the draft in turn, the chance that it and all before it are right."""
-        chance = 1.0
-        for matched in range(self._matched, self._matched + most) if self._matched else ():
-            grade = _grade(matched)
+    def offers(self, most: int) -> Iterator[Offer]:
+        """From the shortest on."""
+        chance, gain = 1.0, 0.0
+        for rows in range(1, most + 1) if self._matched else ():
+            grade = _grade(self._matched + rows - 1)
             right = self._right[grade] + _TRUST_IN_MODEL * self._odds.by_grade[grade]
             chance *= right / (self._guesses[grade] + _TRUST_IN_MODEL)
-            yield chance
+            gain += chance
+            yield Offer(rows, chance, gain)
 
     def draft(self, length: int) -> list[int]:
         # A match that runs into the present is a loop, and goes on as one.

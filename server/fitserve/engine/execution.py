@@ -68,7 +68,11 @@ def _pick(chunk: Chunk, logits: NDArray[np.float32]) -> Picked:
             picked.prompt_logprobs = sequence.picker.score(logits, following)
         if chunk.start + known == len(sequence.tokens):
             room = sequence.limit - len(sequence.tokens)
-            sequence.picker.pick(logits[-1 - chunk.drafted :], chunk.tokens[known:], room, picked)
+            yielded = iter(logits[len(chunk.silent) - 1 - chunk.drafted :])
+            rows = [
+                None if at in chunk.silent else next(yielded) for at in range(known - 1, len(chunk.tokens))
+            ]
+            sequence.picker.pick(rows, chunk.tokens[known:], room, picked)
     except Exception as error:
         return Picked(error=request_failure(error))
     return picked

@@ -11,6 +11,7 @@ from fitserve.core.generation import Output, Request
 from fitserve.core.tokenizer import Tokenizer
 from fitserve.engine.admission import Backlog, check_tokens
 from fitserve.engine.generation import GenerationWorker
+from fitserve.engine.guessing import Fields, Guesser
 from fitserve.engine.picking import Picker
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.thread import EngineThread
@@ -27,6 +28,7 @@ class QueuedGenerator:
         self._worker = worker
         self._tokenizer = tokenizer
         self._context_length = context_length
+        self._fields = Fields()
         self.backlog = Backlog(MOST_QUEUED_REQUESTS, MOST_QUEUED_TOKENS)
 
     def submit(self, requests: Several[Request]) -> "QueuedJob":
@@ -58,7 +60,8 @@ class QueuedGenerator:
         limit = self._context_length
         if request.max_tokens is not None:
             limit = min(limit, length + request.max_tokens)
-        picker = Picker(request, self._tokenizer.special)
+        guesser = Guesser(self._fields, self._tokenizer, request.prompt) if request.constraint else None
+        picker = Picker(request, self._tokenizer.special, guesser)
         return Sequence(request, index, job.receive, picker, list(request.prompt), length, limit)
 
 

@@ -199,7 +199,7 @@ class Scheduler:
     def _extend(self, sequence: Sequence, picked: Picked) -> None:
         sequence.tokens += picked.tokens
         if self._odds is not None and (picked.tokens or picked.likely):
-            sequence.likely = picked.likely
+            sequence.likely, sequence.guess = picked.likely, picked.guess
 
     def _report(self, sequence: Sequence, picked: Picked) -> None:
         tokens = sequence.tokens[sequence.prompt_length + sequence.reported :]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from fitserve.core.generation import Output, Request, TokenLogprobs
 from fitserve.engine.drafting import Drafter
+from fitserve.engine.guessing import Guess
 
 if TYPE_CHECKING:
     from fitserve.engine.picking import Picker
@@ -35,9 +36,10 @@ class Sequence:
     leader: "Sequence | None" = None
     shared: int = 0
     overtaken: int = 0
-    # Two sources of drafts: repeats in the text, and what the grammar expects next.
+    # The sources of drafts: repeats in the text, what the grammar expects next, and how a value may end.
     drafter: Drafter | None = None
     likely: list[int] = field(default_factory=list)
+    guess: Guess | None = None
     cached_tokens: int | None = None
     # Generated tokens that the client has been sent.
     reported: int = 0

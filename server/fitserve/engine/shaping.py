@@ -6,6 +6,8 @@ from itertools import groupby
 from fitserve.core.cost import TILED_ROWS
 from fitserve.core.runner import Capacity
 from fitserve.engine.costs import Costs, Shape, joined
+from fitserve.engine.drafting import Drafter, Offer
+from fitserve.engine.guessing import Guess
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.step import Chunk
 
@@ -122,28 +124,35 @@ class Shaper:
         total = joined(map(_shape, streams))
         expected = float(len(streams))
         for chunk in streams:
-            sequence, known = chunk.sequence, len(chunk.tokens)
-            if sequence.drafter is None or chunk.drafted:
-                continue
-            best, gain, to_beat, length = None, 0.0, 0.0, 0
-            for drafted, chance in enumerate(sequence.drafter.chances(self._draft_room(chunk)), 1):
-                # A row costs at least its share of a full batch, so an unlikely token cannot repay it.
-                if chance < self._hopeless(total):
-                    break
-                to_beat = to_beat or _DRAFT_MARGIN ** (1 / len(streams)) * expected / seconds(total)
-                gain += chance
+            best, plain, to_beat = None, 0.0, 0.0
+            for source, offer in self._offers(chunk, self._hopeless(total)):
+                plain = plain or seconds(total)
+                to_beat = to_beat or _DRAFT_MARGIN ** (1 / len(streams)) * expected / plain
+                known, rows = len(chunk.tokens), offer.rows
                 grown = Shape(
-                    total.rows + drafted,
-                    total.outputs + drafted,
-                    total.pairs + drafted * (chunk.start + known + drafted / 2),
-                    total.cells + drafted,
-                    known + drafted if len(streams) == 1 else 0,
+                    total.rows + rows,
+                    total.outputs + rows - len(offer.silent),
+                    total.pairs + rows * (chunk.start + known + rows / 2),
+                    total.cells + rows,
+                    known + rows if len(streams) == 1 else 0,
                 )
-                if (speed := (expected + gain) / seconds(grown)) > to_beat:
-                    to_beat, length, best = speed, drafted, (grown, expected + gain)
+                price = (seconds(grown) - plain) * (1 - offer.due / rows)
+                if (speed := (expected + offer.gain) / (plain + price)) > to_beat:
+                    to_beat, best = speed, (source, offer, grown)
             if best is not None:
-                total, expected = best
-                _append_draft(chunk, sequence.drafter.draft(length))
+                source, offer, total = best
+                expected += offer.gain
+                _append_draft(chunk, source.draft(offer.rows), offer.silent)
+
+    def _offers(self, chunk: Chunk, hopeless: float) -> Iterator[tuple[Drafter | Guess, Offer]]:
+        for source in (chunk.sequence.guess, chunk.sequence.drafter):
+            if source is None or chunk.drafted:
+                continue
+            for offer in source.offers(self._draft_room(chunk)):
+                # A row costs at least its share of a full batch, so an unlikely token cannot repay it.
+                if offer.chance < hopeless:
+                    break
+                yield source, offer
 
     def _hopeless(self, step: Shape) -> float:
         return min(0.1 + step.rows / 40, 0.5)
@@ -223,10 +232,12 @@ def _chunk(sequence: Sequence, rows: int) -> Chunk:
     )
 
 
-def _append_draft(chunk: Chunk, draft: list[int]) -> None:
+def _append_draft(chunk: Chunk, draft: list[int], silent: range = range(0)) -> None:
+    known = len(chunk.tokens)
     chunk.tokens += draft
     chunk.drafted = len(draft)
-    chunk.outputs += len(draft)
+    chunk.outputs += len(draft) - len(silent)
+    chunk.silent = range(known + silent.start, known + silent.stop)
 
 
 def _rows(chunk: Chunk) -> int:

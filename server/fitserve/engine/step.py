@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fitserve.core.errors import FitserveError
 from fitserve.core.generation import TokenLogprobs
+from fitserve.engine.guessing import Guess
 from fitserve.engine.sequence import Sequence
 
 
@@ -54,6 +55,7 @@ class Chunk:
     outputs: int
     prompt_length: int
     drafted: int = 0
+    silent: range = range(0)
 
 
 @dataclass
@@ -73,8 +75,9 @@ class Picked:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     # Drafted tokens that were right, and whose cells stay.
     accepted: int = 0
-    # What the grammar expects after these tokens.
+    # What the grammar expects after these tokens, and how the value that they are part of may end.
     likely: list[int] = field(default_factory=list)
+    guess: Guess | None = None
     stopped: bool = False
     error: FitserveError | None = None
 

@@ -154,15 +154,19 @@ class Batch:
         if self._vectors is not None:
             self.struct.token, self.struct.embd, self._vectors = self._token_pointer, None, None
 
-    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> None:
-        """The last `outputs` of these tokens yield logits or vectors."""
+    def add(
+        self, sequence: int, position: int, tokens: Sequence[int], outputs: int, silent: range = range(0)
+    ) -> None:
+        """The last `outputs` of these tokens yield logits or vectors, passing over the `silent` places."""
         start = self.struct.n_tokens
         end = start + len(tokens)
         self._tokens[start:end] = tokens
         self._positions[start:end] = self._counting[: end - start] + position
         self._id_pointers[start:end] = self._id_addresses[sequence]
-        self._wants_output[start : end - outputs] = 0
-        self._wants_output[end - outputs : end] = 1
+        self._wants_output[start:end] = 0
+        self._wants_output[end - outputs - len(silent) : end] = 1
+        if silent:
+            self._wants_output[start + silent.start : start + silent.stop] = 0
         self.struct.n_tokens = end
 
     def replace_tokens(self, vectors: NDArray[np.float32]) -> None:

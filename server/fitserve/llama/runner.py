@@ -50,7 +50,7 @@ class LlamaRunner:
         batch.clear()
         outputs = 0
         for run in runs:
-            batch.add(run.slot, run.start, run.tokens, run.outputs)
+            batch.add(run.slot, run.start, run.tokens, run.outputs, run.silent)
             outputs += run.outputs
         self._context.decode()
         return self._context.logits(outputs) if outputs else NO_LOGITS

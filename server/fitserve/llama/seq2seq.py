@@ -44,7 +44,7 @@ class Seq2SeqRunner(LlamaRunner):
         if in_prompt:
             batch.add(0, 0, [self._start_token, *run.tokens[in_prompt:]], run.outputs)
         else:
-            batch.add(0, run.start - run.prompt_length + 1, run.tokens, run.outputs)
+            batch.add(0, run.start - run.prompt_length + 1, run.tokens, run.outputs, run.silent)
         context.decode()
         return context.logits(run.outputs) if run.outputs else NO_LOGITS
 

@@ -1,0 +1,156 @@
+"""Guessing how a value under a grammar ends: as the word does in the prompt, then as its field did before.
+
+A field is known by the forced tokens before it, so this needs no knowledge of JSON or any other format.
+"""
+
+import re
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fitserve.core.tokenizer import Tokenizer, encode_continuation
+from fitserve.engine.drafting import Offer
+
+_MOST_FIELDS = 1024
+_NAME_TOKENS = 8
+# How much of the prompt's end is searched, and how many places that turn out to be in mid-word.
+_SEARCHED_TOKENS, _MOST_MISSES = 4096, 32
+# In bytes. A longer value is prose, whose end cannot be guessed, or a quotation, which n-grams draft.
+_LONGEST_VALUE = 64
+_WORD_REST = re.compile(r"\w{0,16}")
+_BEFORE_WORD = re.compile(r"\W*")
+# A tally starts as if it had seen this many guesses, and remembers this many.
+_FIRST_GUESSES, _MEMORY = 3, 32
+
+
+@dataclass
+class _Tally:
+    chance: float
+    guesses: int = _FIRST_GUESSES
+
+    def record(self, right: bool) -> None:
+        self.guesses = min(self.guesses + 1, _MEMORY)
+        self.chance += (right - self.chance) / self.guesses
+
+
+@dataclass
+class _Field:
+    # The token that last ended a value: None if it was the value's own, as when no more digits fit.
+    closer: int | None = None
+    # The tokens that it forced, and the usual ones after those.
+    forced: Sequence[int] = ()
+    likely: Sequence[int] = ()
+    copies: _Tally = field(default_factory=lambda: _Tally(0.75))
+    ends_after_copy: _Tally = field(default_factory=lambda: _Tally(0.75))
+    ends_otherwise: _Tally = field(default_factory=lambda: _Tally(0.4))
+
+
+class Fields:
+    """What one model's replies have shown about their fields. It holds none of their values."""
+
+    def __init__(self) -> None:
+        self._by_name: OrderedDict[tuple[int, ...], _Field] = OrderedDict()
+
+    def after(self, forced: Sequence[int]) -> _Field:
+        name = tuple(forced[-_NAME_TOKENS:])
+        self._by_name[name] = found = self._by_name.pop(name, None) or _Field()
+        if len(self._by_name) > _MOST_FIELDS:
+            self._by_name.popitem(last=False)
+        return found
+
+
+@dataclass(frozen=True)
+class Guess:
+    """The rest of a word, and then a field's closing."""
+
+    rest: list[int]
+    copy_chance: float
+    closing: list[int]
+    forced: int
+    end_chance: float
+
+    def offers(self, most: int) -> Iterator[Offer]:
+        chance, gain = 1.0, 0.0
+        for rows in range(1, min(len(self.rest), most) + 1):
+            chance *= self.copy_chance
+            gain += chance
+            yield Offer(rows, chance, gain)
+        start, rows = len(self.rest), len(self.rest) + len(self.closing)
+        if self.closing and rows <= most:
+            chance *= self.end_chance
+            # A closing is one step's work, so it saves one step. Its other rows were due in any case.
+            due = chance * (len(self.closing) - 1)
+            yield Offer(rows, chance, gain + chance, due, range(start, start + self.forced))
+
+    def draft(self, length: int) -> list[int]:
+        return [*self.rest, *self.closing][:length]
+
+
+class Guesser:
+    """One reply's. It scores its guess at every token, drafted or not."""
+
+    def __init__(self, fields: Fields, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._fields = fields
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._field: _Field | None = None
+        self._value = b""
+        # Where the value stands in the prompt, and where an earlier one did. Most are copied in order.
+        self._place: int | None = None
+        self._cursor = 0
+        self._last: Guess | None = None
+
+    def follow(self, sampled: int | None, forced: Sequence[int], likely: Sequence[int]) -> Guess | None:
+        """Takes a token (None at the reply's start), what it forced, and what usually comes after that."""
+        if self._field is not None and sampled is not None:
+            self._learn(self._field, sampled, forced, likely)
+        if forced:
+            self._field, self._value = self._fields.after(forced), b""
+            self._cursor, self._place = self._place or self._cursor, None
+        elif len(self._value) > _LONGEST_VALUE:
+            self._field = None
+        self._last = self._guess(self._field) if self._field and not likely else None
+        return self._last
+
+    def _learn(self, known: _Field, sampled: int, forced: Sequence[int], likely: Sequence[int]) -> None:
+        guess, piece = self._last, self._tokenizer.piece(sampled)
+        if guess and guess.rest:
+            known.copies.record(sampled == guess.rest[0])
+        elif guess and guess.closing:
+            self._ends(known).record([sampled, *forced, *likely] == guess.closing)
+        if forced:
+            known.closer = None if piece.strip().isalnum() else sampled
+            known.forced, known.likely = forced, likely
+        self._value += piece
+
+    def _ends(self, known: _Field) -> _Tally:
+        return known.ends_otherwise if self._place is None else known.ends_after_copy
+
+    def _guess(self, known: _Field) -> Guess | None:
+        value = _BEFORE_WORD.sub("", self._value.decode(errors="ignore"), count=1)
+        if not value:
+            return None
+        self._place = self._find(value) or self._find(value[0].swapcase() + value[1:])
+        word = self._place and _WORD_REST.match(self._text, self._place)
+        rest = encode_continuation(self._tokenizer, word[0]) if word and word[0] else []
+        closer = rest.pop() if known.forced and known.closer is None and rest else known.closer
+        closing = [] if closer is None else [closer, *known.forced, *known.likely]
+        return Guess(rest, known.copies.chance, closing, len(known.forced), self._ends(known).chance)
+
+    def _find(self, value: str) -> int | None:
+        """Where it ends, if a word of the prompt starts so."""
+        text = self._text
+        for start in (self._cursor, 0):
+            for _ in range(_MOST_MISSES):
+                at = text.find(value, start)
+                if at < 0:
+                    break
+                if not text[at - 1 : at].isalnum():
+                    return at + len(value)
+                start = at + 1
+        return None
+
+    @cached_property
+    def _text(self) -> str:
+        return self._tokenizer.decode(self._prompt[-_SEARCHED_TOKENS:])
