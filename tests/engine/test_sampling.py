@@ -44,6 +44,16 @@ def test_draws_follow_the_distribution(size, changes):
     assert (np.abs(counts - draws * chances) <= 4 * np.sqrt(draws * chances) + 3).all()
 
 
+def test_a_tail_of_unlikely_tokens_keeps_its_share():
+    # Four bands of 1,000 tokens, which weigh from 0.03 to 0.3 together beside one token of weight 1.
+    bands = np.array([0.03, 0.1, 0.3, 1e-30])
+    logits = np.log(np.append(np.repeat(bands / 1000, 1000), 1)).astype(np.float32) * 0.5
+    sampler, draws = Sampler(Sampling(temperature=0.5, seed=1), [], ()), 10_000
+    counts = np.bincount([sampler.sample(logits.copy()) // 1000 for _ in range(draws)])
+    expected = draws * np.append(bands, 1) / (bands.sum() + 1)
+    assert (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()
+
+
 def greedy(logits, prompt=(), generated=(), banned=(), allowed=None, **changes):
     sampler = Sampler(Sampling(temperature=0, **changes), prompt, banned)
     for token in generated:

@@ -18,6 +18,8 @@ _BLOCK = 256
 _GREEDY_BELOW = 1e-5
 # Weights under e**-80 would be denormal numbers, which are slow.
 _LOWEST_EXPONENT = -80.0
+# What all unlikely tokens together are offered at, where the likeliest weighs 1.
+_TAIL_WEIGHT = 0.5
 _NOT_A_NUMBER = "The model's logits are not numbers. The file may be damaged, or its precision too low."
 
 
@@ -74,12 +76,33 @@ class Sampler:
     def _draw(self, logits: Row, highest: np.float32) -> int:
         settings = self._settings
         places = top_places(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
+        cuts_tail = settings.top_p < 1 or settings.min_p > 0
+        if places is None and not cuts_tail:
+            return self._draw_from_all(logits, highest)
         weights = _weights(logits if places is None else logits[places], highest, settings.temperature)
-        if settings.top_p < 1 or settings.min_p > 0:
+        if cuts_tail:
             kept = _nucleus(weights, settings.top_p, settings.min_p)
             places, weights = kept if places is None else places[kept], weights[kept]
         drawn = _place_at(weights, self._random.random())
         return drawn if places is None else int(places[drawn])
+
+    def _draw_from_all(self, logits: Row, highest: np.float32) -> int:
+        """By rejection, which is exact and weighs only the likely tokens.
+
+        The others are offered at a weight that none of them exceeds, and taken in proportion to their own.
+        """
+        temperature, uniform = self._settings.temperature, self._random.random
+        ceiling = _TAIL_WEIGHT / len(logits)
+        floor = np.float32(highest + temperature * math.log(ceiling))
+        likely = np.flatnonzero(logits >= floor)
+        weights = _weights(logits[likely], highest, temperature)
+        share = 1 / (1 + _TAIL_WEIGHT / float(weights.sum()))
+        while (fraction := uniform()) >= share:
+            token = int(uniform() * len(logits))
+            logit = logits[token]
+            if logit < floor and uniform() * ceiling < math.exp(float(logit - highest) / temperature):
+                return token
+        return int(likely[_place_at(weights, fraction / share)])
 
 
 def _weights(logits: Row, highest: np.float32, temperature: float) -> Row:
