@@ -22,7 +22,8 @@ TUNED = {
     "single": ["-np 1 -lm none"],
     "crowd": ["-np 16 -c 16384 -lm none"],
     "prefix": ["-np 1"],
-    "stall": ["-np 16 -kvu -b 128"],
+    # A smaller -b always shortens the gap. This is the smallest that reads the long prompt as soon as we do.
+    "stall": ["-np 2 -c 16384 -b 12 -fa off"],
     "edit": [
         "--spec-default",
         "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16 -lm none",

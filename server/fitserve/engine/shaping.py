@@ -11,12 +11,12 @@ from fitserve.engine.guessing import Guess
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.step import Chunk
 
-DEFAULT_GAP_SECONDS = 0.25
+DEFAULT_GAP_SECONDS = 0.2
 # With no stream to disturb, a step may take this long. Arrivals and hang-ups wait for its end.
 _UNWATCHED_SECONDS = 2.0
 # Where the time allowed would slow prefill to less than this share of its best speed, it gets more.
-_LEAST_SPEED_BESIDE_STREAMS, _LEAST_SPEED_ALONE = 0.25, 0.9
-_PREFILL_ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+_LEAST_SPEED_BESIDE_STREAMS, _LEAST_SPEED_ALONE = 0.15, 0.9
+_PREFILL_ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 # Matrix kernels take this many rows at once, and those left over cost nearly a step each.
 _ROW_BLOCK = 4
 # A stream with more tokens to catch up on than this, as after a pause, takes its turn with the prompts.
@@ -182,7 +182,7 @@ class Shaper:
         quickest = min((option for option in options if option[0] >= needed), key=lambda option: option[1])
         # The largest, even if it looks slower: a wrong estimate of a size that never runs stays wrong.
         rows = max(rows for _, seconds, rows in options if seconds <= max(allowed, quickest[1]))
-        if _ROW_BLOCK <= rows < min(most, TILED_ROWS):
+        if 2 * _ROW_BLOCK <= rows < min(most, TILED_ROWS):
             rows -= (rows + sum(map(_rows, streams))) % _ROW_BLOCK
         return [_chunk(sequence, length) for sequence, length in _fill(wanted, rows)]
 
