@@ -86,7 +86,7 @@ def test_a_long_prompt_keeps_a_stream_within_the_gap(gap_seconds):
         assert step.expected_seconds <= (gap_seconds or 0.2)
 
 
-@pytest.mark.parametrize(("steps_between", "within_gap"), [(0, False), (1, True)])
+@pytest.mark.parametrize(("steps_between", "within_gap"), [(0, False), (1, False), (2, False), (4, True)])
 def test_only_a_burst_of_short_prompts_may_stretch_the_gap_of_its_own_first_streams(
     steps_between, within_gap
 ):

@@ -21,6 +21,8 @@ _WORTH_SHARING = 8
 _HEADROOM = 32
 # A prompt that must wait for room lets this many smaller ones go first, and then no more.
 _MOST_OVERTAKES = 16
+# A burst's first request often runs before the rest are in, so a stream has begun only after these.
+_OPENING_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -204,8 +206,9 @@ class Scheduler:
     def _report(self, sequence: Sequence, picked: Picked) -> None:
         tokens = sequence.tokens[sequence.prompt_length + sequence.reported :]
         output = Output(sequence.index, tokens, picked.logprobs, error=picked.error)
-        if not sequence.reported:
+        if sequence.reported < _OPENING_TOKENS:
             sequence.began = next(self._arrivals)
+        if not sequence.reported:
             output.prompt_logprobs, output.cached_tokens = (
                 sequence.prompt_logprobs,
                 sequence.cached_tokens or 0,

@@ -25,7 +25,7 @@ class Sequence:
     prompt_length: int
     # The length at which it ends.
     limit: int
-    # Its arrival and its first token, on one count.
+    # Its arrival and its opening tokens, on one count.
     arrival: int = 0
     began: int = 0
     slot: int | None = None

@@ -189,7 +189,7 @@ class Shaper:
     def _is_one_burst(self, prompts: list[Sequence], streams: list[Chunk]) -> bool:
         """Short prompts that came before any stream began are read at full speed, to start together."""
         began = min(chunk.sequence.began for chunk in streams)
-        together = all(each.arrival < began and each.pending <= _SHORT_PROMPT for each in prompts)
+        together = all(each.arrival < began and _is_short(each) for each in prompts)
         return together and not self._gap_is_pinned
 
     def _typical_seconds(self, runs: list[tuple[Sequence, int]]) -> float:
@@ -210,6 +210,11 @@ class Shaper:
         end = min((at for at in sequence.halts if at > sequence.computed), default=len(sequence.tokens))
         rows = end - sequence.computed
         return min(rows, self._capacity.outputs) if sequence.unscored else rows
+
+
+def _is_short(sequence: Sequence) -> bool:
+    """By all that it has to compute, or the end of a long prompt would pass."""
+    return len(sequence.tokens) - (sequence.cached_tokens or 0) <= _SHORT_PROMPT
 
 
 def _fill(wanted: list[tuple[Sequence, int]], rows: int) -> list[tuple[Sequence, int]]:
