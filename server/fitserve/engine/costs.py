@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from fitserve.core.cost import StepCost
 
+# Matrix kernels take this many rows at once, and those left over cost nearly a step each.
+ROW_BLOCK = 4
 # Attention skips the cells of the other sequences in a mixed batch, but has to look at their mask.
 _MASKED_SHARE = 0.2
 # A slowdown of the whole machine is believed at once, one of a single batch size only slowly.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+LONGEST_DRAFT = 31
 _SHORTEST_MATCH = 2
 # Matches are judged by length in powers of two: 2-3, 4-7, 8-15, 16-31 and longer.
 _FIRST_ODDS = (0.3, 0.5, 0.7, 0.85, 0.9)

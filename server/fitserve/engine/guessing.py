@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fitserve.core.tokenizer import Tokenizer, encode_continuation
-from fitserve.engine.drafting import Offer
+from fitserve.engine.drafting import LONGEST_DRAFT, Offer
 
 _MOST_FIELDS = 1024
 _NAME_TOKENS = 8
@@ -119,7 +119,7 @@ class Guesser:
             known.copies.record(sampled == guess.rest[0])
         elif guess and guess.closing:
             self._ends(known).record([sampled, *forced, *likely] == guess.closing)
-        if forced:
+        if forced and len(forced) + len(likely) < LONGEST_DRAFT:
             known.closer = None if piece.strip().isalnum() else sampled
             known.forced, known.likely = forced, likely
         self._value += piece

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fitserve.core.errors import FitserveError
 from fitserve.core.generation import TokenLogprobs
+from fitserve.engine.costs import Shape, joined
 from fitserve.engine.guessing import Guess
 from fitserve.engine.sequence import Sequence
 
@@ -56,6 +57,35 @@ class Chunk:
     prompt_length: int
     drafted: int = 0
     silent: range = range(0)
+
+    @staticmethod
+    def of(sequence: Sequence, rows: int) -> "Chunk":
+        """Its next tokens."""
+        assert sequence.slot is not None
+        start = sequence.computed
+        # Each row gives the next token's logprob, so the rows before the first unscored one are of no use.
+        scored = min(max(len(sequence.prompt_logprobs) - start, 0), rows)
+        outputs = rows - scored if sequence.unscored else int(rows == sequence.pending)
+        tokens = sequence.tokens[start : start + rows]
+        return Chunk(sequence, sequence.slot, start, tokens, outputs, sequence.prompt_length)
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.of_run(len(self.tokens), self.start, self.outputs)
+
+    def add_draft(self, draft: list[int], silent: range = range(0)) -> None:
+        self.silent = range(self.rows + silent.start, self.rows + silent.stop)
+        self.tokens += draft
+        self.drafted = len(draft)
+        self.outputs += len(draft) - len(silent)
+
+
+def shape_of(chunks: list[Chunk]) -> Shape:
+    return joined(chunk.shape for chunk in chunks)
 
 
 @dataclass

@@ -1,0 +1,89 @@
+"""Whose prompt a step reads, and how much of it."""
+
+from fitserve.core.cost import TILED_ROWS
+from fitserve.core.runner import Capacity
+from fitserve.engine.costs import ROW_BLOCK, Costs, Shape, joined
+from fitserve.engine.sequence import Sequence
+from fitserve.engine.step import Chunk, shape_of
+
+_DEFAULT_GAP_SECONDS = 0.2
+# With no stream to disturb, a step may take this long. Arrivals and hang-ups wait for its end.
+_UNWATCHED_SECONDS = 2.0
+# Where the time allowed would slow prefill to less than this share of its best speed, it gets more.
+_LEAST_SPEED_BESIDE_STREAMS, _LEAST_SPEED_ALONE = 0.15, 0.9
+_SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+_SHORT_PROMPT = 256
+
+# Each is a sequence and a number of its next tokens.
+_Runs = list[tuple[Sequence, int]]
+
+
+class Prefiller:
+    def __init__(self, capacity: Capacity, costs: Costs, gap_seconds: float | None) -> None:
+        self._capacity = capacity
+        self._costs = costs
+        self._gap_seconds = gap_seconds or _DEFAULT_GAP_SECONDS
+        # A target that the user set holds even where it makes prefill crawl.
+        self._gap_is_pinned = gap_seconds is not None
+        self._oldest_goes_first = False
+
+    def chunks(self, prompts: list[Sequence], streams: list[Chunk]) -> list[Chunk]:
+        wanted = [(sequence, self._longest_run(sequence)) for sequence in self._in_turn(prompts)]
+        most = min(sum(rows for _, rows in wanted), self._capacity.rows)
+        beside = shape_of(streams)
+        if streams and not self._is_one_burst(prompts, streams):
+            decoding = self._costs.seconds(beside)
+            allowed = max(self._gap_seconds - decoding, decoding)
+            least_speed = 0.0 if self._gap_is_pinned else _LEAST_SPEED_BESIDE_STREAMS
+        else:
+            decoding, allowed, least_speed = 0.0, _UNWATCHED_SECONDS, _LEAST_SPEED_ALONE
+        seconds, speeds = {}, {}
+        for rows in (*(rows for rows in _SIZES if rows < most), most):
+            runs = _fill(wanted, rows)
+            seconds[rows] = self._seconds([Shape.of_run(length, each.computed, 0) for each, length in runs])
+            speeds[rows] = rows / (self._seconds([self._typical(*run) for run in runs]) + decoding)
+        needed = least_speed * max(speeds.values())
+        allowed = max(allowed, min(seconds[rows] for rows in seconds if speeds[rows] >= needed))
+        # The largest, even if it looks slower: a wrong estimate of a size that never runs stays wrong.
+        rows = max(rows for rows in seconds if seconds[rows] <= allowed)
+        if 2 * ROW_BLOCK <= rows < min(most, TILED_ROWS):
+            rows -= (rows + beside.rows) % ROW_BLOCK
+        return [Chunk.of(sequence, length) for sequence, length in _fill(wanted, rows)]
+
+    def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
+        """Short prompts go first, but on every other step the oldest does, so that none starves."""
+        self._oldest_goes_first = not self._oldest_goes_first
+        first = min(prompts, key=lambda each: each.arrival) if self._oldest_goes_first else None
+        return sorted(prompts, key=lambda each: (each is not first, each.pending))
+
+    def _is_one_burst(self, prompts: list[Sequence], streams: list[Chunk]) -> bool:
+        """Short prompts that came before any stream began are read at full speed, to start together."""
+        began = min(chunk.sequence.began for chunk in streams)
+        return not self._gap_is_pinned and all(each.arrival < began and _is_short(each) for each in prompts)
+
+    def _typical(self, sequence: Sequence, rows: int) -> Shape:
+        """Halfway through what one batch could hold, since a small chunk only puts off attention's work."""
+        ahead = min(sequence.pending, self._capacity.rows)
+        return Shape.of_run(rows, sequence.computed + (ahead - rows) // 2, 0)
+
+    def _seconds(self, shapes: list[Shape]) -> float:
+        return min(self._costs.seconds(joined(shapes)), sum(map(self._costs.seconds, shapes)))
+
+    def _longest_run(self, sequence: Sequence) -> int:
+        end = min((at for at in sequence.halts if at > sequence.computed), default=len(sequence.tokens))
+        rows = end - sequence.computed
+        return min(rows, self._capacity.outputs) if sequence.unscored else rows
+
+
+def _is_short(sequence: Sequence) -> bool:
+    """By all that it has to compute, or the end of a long prompt would pass."""
+    return len(sequence.tokens) - (sequence.cached_tokens or 0) <= _SHORT_PROMPT
+
+
+def _fill(wanted: _Runs, rows: int) -> _Runs:
+    runs = []
+    for sequence, length in wanted:
+        if rows > 0:
+            runs.append((sequence, min(length, rows)))
+            rows -= length
+    return runs
