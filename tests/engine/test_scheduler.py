@@ -83,7 +83,7 @@ def test_a_long_prompt_keeps_a_stream_within_the_gap(gap_seconds):
         step = rig.step()
         assert rows_of(step, stream) == 1
         assert rows_of(step, prompt) >= 1
-        assert step.expected_seconds <= (gap_seconds or 0.2)
+        assert step.expected_seconds <= (gap_seconds or 0.15)
 
 
 @pytest.mark.parametrize(("steps_between", "within_gap"), [(0, False), (1, False), (2, False), (4, True)])
@@ -96,7 +96,7 @@ def test_only_a_burst_of_short_prompts_may_stretch_the_gap_of_its_own_first_stre
         rig.step()
     for seed in range(7):
         rig.add(text(seed, 200), 1)
-    assert all(step.expected_seconds <= 0.2 for step in rig.finish()[1:]) == within_gap
+    assert all(step.expected_seconds <= 0.15 for step in rig.finish()[1:]) == within_gap
 
 
 def test_a_prompt_is_read_in_large_chunks_even_if_small_ones_look_as_quick():

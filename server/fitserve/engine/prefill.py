@@ -6,7 +6,7 @@ from fitserve.engine.costs import ROW_BLOCK, Costs, Shape, joined
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.step import Chunk, shape_of
 
-_DEFAULT_GAP_SECONDS = 0.2
+_DEFAULT_GAP_SECONDS = 0.15
 # With no stream to disturb, a step may take this long. Arrivals and hang-ups wait for its end.
 _UNWATCHED_SECONDS = 2.0
 # Where the time allowed would slow prefill to less than this share of its best speed, it gets more.
