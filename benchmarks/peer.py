@@ -22,7 +22,7 @@ TUNED = {
     "single": ["-np 1 -lm none"],
     "crowd": ["-np 16 -c 16384 -lm none"],
     "prefix": ["-np 1"],
-    # A smaller -b always shortens the gap. This is the smallest that reads the long prompt as soon as we do.
+    # A smaller -b always shortens the gap. With this one the long prompt takes about as long as with us.
     "stall": ["-np 2 -c 16384 -b 12 -fa off"],
     "edit": [
         "--spec-default",
