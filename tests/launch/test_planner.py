@@ -1,5 +1,6 @@
 import pytest
 
+from fitserve.core.calibration import Attention, Calibration
 from fitserve.core.errors import SettingsError
 from fitserve.core.sizes import GIB, MIB
 from fitserve.launch.planner import make_plan, sized_of
@@ -7,6 +8,7 @@ from fitserve.launch.reasons import PINS
 from fitserve.launch.refusal import refusal_for
 from fitserve.launch.replanning import changes, smaller_than
 from fitserve.launch.shapes import FLOOR_CONTEXT
+from fitserve.launch.tuning import calibrated
 from tests.support.imagined import encoder, gpu, model, problem, worker
 
 DENSE = model()
@@ -28,6 +30,17 @@ def test_with_plenty_of_ram_the_context_suits_agents_and_every_setting_has_a_rea
     assert (plan.n_ctx, plan.n_parallel, plan.n_seq_max, plan.type_k) == (65_536, 64, 128, "f16")
     assert plan.n_batch == plan.n_ubatch
     assert plan.reasons.keys() >= {*PINS, "load_mode"}
+
+
+def test_the_batch_threads_keep_a_true_reason_when_calibration_changes_the_other_count():
+    asked = problem(DENSE, 64 * GIB)
+    plan = make_plan(asked)
+    attention = Attention(plan.flash_attn, plan.type_k, plan.type_v)
+    timed = Calibration(4, 8, 1, plan.n_ubatch, attention, plan.cost, {"n_threads": "Timed."})
+    tuned = calibrated(asked, plan, timed)
+    assert (tuned.n_threads, tuned.reasons["n_threads"]) == (4, "Timed.")
+    assert (tuned.n_threads_batch, tuned.reasons["n_threads_batch"]) == (8, "Eight cores.")
+    assert make_plan(problem(DENSE, 64 * GIB, threads=3)).reasons["n_threads_batch"] == "Follows --threads."
 
 
 def test_a_small_model_does_not_take_all_the_ram():

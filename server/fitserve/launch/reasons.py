@@ -37,7 +37,8 @@ def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
         "tensor_split": _tensor_split(problem, sized),
         "split_mode": "Whole layers on each device send the least between devices.",
         "n_threads": problem.hardware.cores.reason,
-        "n_threads_batch": "As many as for one token.",
+        # Calibration may change either count alone, so neither reason may lean on the other.
+        "n_threads_batch": "Follows --threads." if problem.options.threads else problem.hardware.cores.reason,
         "n_ctx": _context(problem, sized),
         "n_batch": "One pass through the kernels a step, so that new requests and hang-ups are seen soon.",
         "n_ubatch": _ubatch(problem, sized),
