@@ -6,7 +6,10 @@ import pytest
 from fitserve.core.cost import StepCost
 from fitserve.core.errors import EngineError
 from fitserve.core.generation import Sampling
+from fitserve.core.sizes import GIB
+from fitserve.launch.planner import make_plan
 from tests.engine.scripted import END, VOCABULARY, Rig, continuation, mostly_cyclic
+from tests.support.imagined import model, problem
 
 # A slow CPU: 10 ms a step, 3 ms a row, and attention that soon outweighs both.
 SLOW = StepCost(((1, 0.013), (512, 1.546)), decode_pair_seconds=2e-6, prefill_pair_seconds=1e-6)
@@ -19,6 +22,18 @@ def text(seed, length):
 
 def rows_of(step, sequence):
     return sum(len(chunk.tokens) for batch in step.batches for chunk in batch if chunk.sequence is sequence)
+
+
+def test_the_planned_prompt_cache_keeps_ten_chats_on_a_pool_that_holds_two():
+    host = make_plan(problem(model(), 64 * GIB, ctx_size=2048)).memory.host
+    rig = Rig(policy={"cache_bytes": host.prompt_cache}, cells=2048, token_bytes=host.kv_cache // 2048)
+    chats = [[chat, *text(chat, 1000)] for chat in range(10)]
+    cached = []
+    for prompt in chats + [chat + text(0, 20) for chat in chats]:
+        sequence = rig.add(prompt, 1)
+        rig.finish()
+        cached.append(rig.replies[sequence].cached_tokens)
+    assert cached[10:] == [1001] * 10
 
 
 def test_a_shared_prompt_is_computed_once_and_stored_once():

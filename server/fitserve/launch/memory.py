@@ -27,6 +27,8 @@ _RUNTIME: dict[DeviceKind, int] = {
     "worker": 4 * MIB,
 }
 _DRIVER_RAM = 512 * MIB
+# Ten chats on a pool that holds two: eight lie in RAM, and a ninth while two change places.
+_CACHED_POOLS = 5
 # Weights that are paged from disk need at least this much to pass through.
 _PAGING_WINDOW = 256 * MIB
 
@@ -100,13 +102,13 @@ def calibrating_peak(problem: Problem, sized: Sized) -> int:
 
 
 def with_prompt_cache(problem: Problem, sized: Sized) -> Sized:
-    """Four pools' worth, but not much more than the model itself, and only from what is spare."""
+    """Several pools' worth, but not much more than the model itself, and only from what is spare."""
     if problem.options.cache_ram is not None or problem.model.reads_whole or problem.frugal:
         return sized
     if sized.settings.load_mode == "mmap":
         return sized
     kv_cache = sum(problem.dry_run(on_host(sized.settings)).kv_by_layer)
-    wanted = min(4 * kv_cache, max(GIB, 2 * problem.model.size), problem.hardware.ram_budget // 4)
+    wanted = min(_CACHED_POOLS * kv_cache, max(GIB, 2 * problem.model.size), problem.hardware.ram_budget // 4)
     return set_prompt_cache(sized, max(min(wanted, sized.spare_ram), 0) // MIB * MIB)
 
 
