@@ -1,9 +1,16 @@
 """Fixtures for tests that use the real `serve` command. `tests.support.server` starts private servers."""
 
+import signal
+
 import pytest
 
 from tests.support.generated_models import tiny_model
 from tests.support.server import running_server
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would the servers that tests stop with it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
