@@ -10,10 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from fitserve.core.calibration import ThreadSetting
 from fitserve.core.errors import AllocationError
 from fitserve.core.plan import Plan, fit_together
 from fitserve.engine.hosting import host
 from fitserve.engine.thread import EngineThread
+from fitserve.launch.overturning import overturn
 from fitserve.llama.loading import load
 from fitserve.prepare import plan_models, replan_models
 from fitserve.registry import ModelRegistry, Resident
@@ -78,7 +80,12 @@ class Service:
         options = self._settings.models[name]
         # A worker's socket takes one thread at a time. Any other load leaves the engine free for its models.
         run = engine.call if plan.rpc else asyncio.to_thread
-        hosted = await host(engine, name, await run(partial(load, plan)), plan, options)
+
+        def overturned(setting: ThreadSetting) -> None:
+            log.info("Real steps of %s overturned the calibrated %s.", name, setting)
+            engine.reply(partial(self.registry.revise, name, partial(overturn, setting=setting)))
+
+        hosted = await host(engine, name, await run(partial(load, plan, overturned)), plan, options)
         return Resident(hosted.model, plan, hosted.stats, hosted.unload)
 
 

@@ -72,6 +72,10 @@ class ModelRegistry:
         self.obstacle = None
         self._slots = {name: _Slot(name, plan) for name, plan in plans.items()}
 
+    def revise(self, name: str, change: Callable[[Plan], Plan]) -> None:
+        """For a change that leaves the plan's memory as it is."""
+        self._slots[name].plan = change(self._slots[name].plan)
+
     async def preload(self) -> None:
         """Load, in order, the models that fit beside those before them."""
         async with self._turn:

@@ -16,7 +16,7 @@ from fitserve.cli.serve import serve
 from fitserve.cli.terminal import progress_bars, show
 from fitserve.cli.usage import Command, Commands
 from fitserve.core.errors import DoesNotFit, FitserveError, SettingsError
-from fitserve.core.options import DEFAULT_WORKER_PORT, ServerOptions
+from fitserve.core.options import ALL_FLAGS, DEFAULT_WORKER_PORT, KernelsWanted, ServerOptions
 from fitserve.core.plan import fit_together
 from fitserve.prepare import compare_precisions, plan_models
 from fitserve.settings import Settings, load_settings
@@ -139,6 +139,10 @@ def _worker(
             "--threads", "-t", metavar="N", min=1, max=512, help="CPU threads. Default: the usable cores."
         ),
     ] = None,
+    kernels: Annotated[
+        KernelsWanted,
+        typer.Option("--kernels", metavar="WHOSE", case_sensitive=False, help=ALL_FLAGS["kernels"].help),
+    ] = "auto",
 ) -> None:
     """Lend this machine's devices to a server that names it with --rpc HOST:PORT."""
     from fitserve.cli.worker import run_worker
@@ -147,7 +151,7 @@ def _worker(
         raise SettingsError(
             "A worker's flags go after its name: serve worker --host HOST --port PORT --threads N"
         )
-    run_worker(host, port, threads)
+    run_worker(host, port, threads, kernels)
 
 
 def _print_json(by_model: dict[str, dict[str, Any]], **of_several: object) -> None:

@@ -24,6 +24,7 @@ _FLAGS = {
     "n_parallel": "--parallel",
     "n_threads": "--threads",
     "n_threads_batch": "--threads-batch",
+    "kernels": "--kernels",
     "n_batch": "--batch-size",
     "n_ubatch": "--ubatch-size",
     "flash_attn": "--flash-attn",

@@ -7,13 +7,16 @@ import threading
 from queue import Empty, SimpleQueue
 
 from fitserve.launch.cores import usable_cores
+from fitserve.launch.kernel_choice import kernels_for
 from fitserve.launch.listener import is_loopback
+from fitserve.launch.system import machine_store
+from fitserve.llama.extension import using_kernels
 from fitserve.llama.rpc import lendable_devices, serve_devices
 
 log = logging.getLogger(__name__)
 
 
-def run_worker(host: str, port: int, threads: int | None) -> None:
+def run_worker(host: str, port: int, threads: int | None, wanted_kernels: str) -> None:
     if not is_loopback(host):
         log.warning(
             "RPC has no authentication: whoever reaches %s:%d can run code on this machine. "
@@ -22,12 +25,16 @@ def run_worker(host: str, port: int, threads: int | None) -> None:
             port,
         )
     threads = threads or usable_cores().threads
+    kernels = kernels_for(wanted_kernels, machine_store())
+    if kernels.is_fault:
+        log.warning("The CPU kernels are %s", kernels.reason)
     devices = ", ".join(lendable_devices())
     failures: SimpleQueue[Exception] = SimpleQueue()
 
     def lend() -> None:
         try:
-            serve_devices(f"{host}:{port}", threads)
+            with using_kernels(kernels.name, kernels.left_to_stock):
+                serve_devices(f"{host}:{port}", threads)
         except Exception as error:
             failures.put(error)
 
@@ -36,7 +43,14 @@ def run_worker(host: str, port: int, threads: int | None) -> None:
     threading.Thread(target=lend, daemon=True).start()
     try:
         _raise_any(failures)
-        log.info("Lending %s at %s:%d, with --threads %d.", devices, host, port, threads)
+        log.info(
+            "Lending %s at %s:%d, with --threads %d and the %s kernels.",
+            devices,
+            host,
+            port,
+            threads,
+            kernels.name,
+        )
         while True:
             _raise_any(failures)
     except KeyboardInterrupt:

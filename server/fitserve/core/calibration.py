@@ -1,12 +1,16 @@
 """The question put to a short measurement on the real model, and its answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from secrets import token_hex
+from typing import Literal
 
 from fitserve.core.cost import StepCost
 from fitserve.core.plan import KvType
 
 # A small pool is quick to make and to fill, and attention's time grows in line with its size.
 POOL_CELLS = 4096
+
+ThreadSetting = Literal["n_threads", "n_threads_batch"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,6 @@ class Choices:
 class Calibration:
     n_threads: int
     n_threads_batch: int
-    rowwise_batch: int
     n_ubatch: int
     attention: Attention
     cost: StepCost
@@ -40,3 +43,5 @@ class Calibration:
     reasons: dict[str, str]
     # Other programs took the cores meanwhile, so the guesses stand and the cost is too high.
     disturbed: bool = False
+    # Names this very measurement, so that a server can record that its steps overturned it.
+    identity: str = field(default_factory=lambda: token_hex(8))

@@ -3,14 +3,6 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
-# From this many rows on, llama.cpp's attention on the CPU works in tiles, at another speed.
-TILED_ROWS = 64
-
-
-def tiled_rows(rows: int) -> int:
-    """The rows that attention pays for: whole tiles, and about one more for sharing them among threads."""
-    return (-(-rows // TILED_ROWS) + 1) * TILED_ROWS
-
 
 @dataclass(frozen=True)
 class StepCost:
@@ -20,9 +12,12 @@ class StepCost:
     by_rows: tuple[tuple[int, float], ...]
     # Per row that yields logits.
     output_seconds: float = 0.0
-    # Per (row, earlier token) pair: in a run of a few rows, and in a very long one.
+    # Per pair of a row and a cell that it attends to: for a run's first row, which waits for the cell to be
+    # read, and for each further one.
     decode_pair_seconds: float = 0.0
     prefill_pair_seconds: float = 0.0
+    # What a pair with another sequence's cell costs in a batch of unequal runs, as a share of a further one.
+    masked_share: float = 0.0
 
     def rows_seconds(self, rows: int) -> float:
         at = bisect_left(self.by_rows, (rows, 0.0))
@@ -33,11 +28,9 @@ class StepCost:
         below, below_seconds = self.by_rows[at - 1] if at else (0, 0.0)
         return below_seconds + (above_seconds - below_seconds) * (rows - below) / (above - below)
 
-    def pair_seconds(self, rows: int) -> float:
-        """For a run of this many rows."""
-        if rows < TILED_ROWS:
-            return self.decode_pair_seconds
-        return self.prefill_pair_seconds * tiled_rows(rows) / rows
+    def attention_seconds(self, cells: float, pairs: float) -> float:
+        """For runs that read this many cells together, and make this many pairs with them."""
+        return cells * self.decode_pair_seconds + max(pairs - cells, 0) * self.prefill_pair_seconds
 
     def best_pack(self) -> int:
         """How many tokens of short passages an encoder reads fastest in one batch."""
@@ -48,4 +41,4 @@ class StepCost:
         return self.rows_seconds(streams) + streams * (self.output_seconds + depth * self.decode_pair_seconds)
 
     def prefill_seconds(self, rows: int, depth: int) -> float:
-        return self.rows_seconds(rows) + rows * (depth + rows / 2) * self.pair_seconds(rows)
+        return self.rows_seconds(rows) + self.attention_seconds(depth + rows, rows * (depth + rows / 2))

@@ -21,6 +21,10 @@ class AllocationError(FitserveError):
     """Memory that the plan counted on was gone at load time; a smaller plan may work."""
 
 
+class KernelsUnavailable(FitserveError):
+    """Our own CPU kernels cannot be used. The message says why, as a clause about "them"."""
+
+
 class RequestError(FitserveError):
     """The client's mistake. `param` names the field."""
 

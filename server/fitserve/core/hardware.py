@@ -1,8 +1,10 @@
 """The machine as the planner sees it, measured or imagined. Sizes are bytes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from fitserve.core.kernels import KernelChoice
 
 # A shared GPU takes its memory from the host's RAM. A worker is another machine's device, reached by RPC.
 DeviceKind = Literal["gpu", "shared", "worker", "imagined"]
@@ -73,3 +75,4 @@ class Hardware:
     rpc: tuple[str, ...] = ()
     summary: str = ""
     notes: tuple[str, ...] = ()
+    cpu_kernels: KernelChoice = field(default_factory=KernelChoice)

@@ -26,6 +26,8 @@ from fitserve.core.plan import KvType, Pooling, SplitMode
 
 Precision = Literal["auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "mxfp4"]
 
+KernelsWanted = Literal["auto", "stock"]
+
 DEFAULT_WORKER_PORT = 50052
 
 
@@ -217,6 +219,11 @@ class MachineOptions(_Options):
             "Workers to use as devices, each with an optional budget.", "HOST:PORT=SIZE,...", repeatable=True
         ),
     ] = ()
+    kernels: Annotated[
+        KernelsWanted,
+        AnyCase,
+        Flag("CPU kernels: auto takes fitserve's own, and stock llama.cpp's.", "WHOSE"),
+    ] = "auto"
     calibrate: Annotated[bool, Flag("Time a few settings on the real model when it is first served.")] = True
 
     @model_validator(mode="after")

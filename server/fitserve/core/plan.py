@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fitserve.core.cost import StepCost
+from fitserve.core.kernels import STOCK
 
 Task = Literal["generate", "embed", "rerank"]
 Pooling = Literal["mean", "cls", "last"]
@@ -32,8 +33,9 @@ class LlamaSettings:
     load_mode: Literal["none", "mmap"] = "none"
     n_threads: int = 1
     n_threads_batch: int = 1
-    # On the CPU, batches of up to this many rows run on the kernels of a single row.
-    rowwise_batch: int = 1
+    # The instruction set of our own CPU kernels, or "stock", and what they leave to llama.cpp's.
+    kernels: str = STOCK
+    left_to_stock: tuple[str, ...] = ()
     # An encoder reads a passage whole, so its n_ctx, n_batch and n_ubatch are equal.
     n_ctx: int = 512
     n_batch: int = 512
@@ -96,6 +98,11 @@ class Plan(LlamaSettings):
     precision: str = ""
     # When it does not fit: what it needs, what there is, and the ways out.
     refusal: str | None = None
+    # The planner's own two thread counts, where the calibration of this identity chose others.
+    guessed_threads: tuple[int, int] | None = None
+    calibration: str | None = None
+    # Always 1. It stays for programs that read this key.
+    rowwise_batch: int = 1
 
 
 @dataclass(frozen=True)

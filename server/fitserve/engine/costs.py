@@ -6,10 +6,6 @@ from typing import NamedTuple
 
 from fitserve.core.cost import StepCost
 
-# Matrix kernels take this many rows at once, and those left over cost nearly a step each.
-ROW_BLOCK = 4
-# Attention skips the cells of the other sequences in a mixed batch, but has to look at their mask.
-_MASKED_SHARE = 0.2
 # A slowdown of the whole machine is believed at once, one of a single batch size only slowly.
 _PACE_RATE, _SIZE_RATE = 0.1, 0.05
 # Except for its first few batches.
@@ -95,10 +91,10 @@ class Costs:
         planned = self._planned
         rows = planned.rows_seconds(shape.rows) + shape.outputs * planned.output_seconds
         together = shape.run or shape.rows
-        attention = shape.pairs * planned.pair_seconds(together)
+        attention = planned.attention_seconds(shape.cells, shape.pairs)
         if not shape.run:
             masked = max(shape.rows * shape.cells - shape.pairs, 0)
-            attention += masked * _MASKED_SHARE * planned.prefill_pair_seconds
+            attention += masked * planned.masked_share * planned.prefill_pair_seconds
         return (
             self._pace * rows * self._row_factor(_size_class(shape.rows)),
             self._pace * attention * self._pair_factors.get(_size_class(together), 1.0),

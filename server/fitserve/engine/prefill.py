@@ -1,8 +1,7 @@
 """Whose prompt a step reads, and how much of it."""
 
-from fitserve.core.cost import TILED_ROWS
 from fitserve.core.runner import Capacity
-from fitserve.engine.costs import ROW_BLOCK, Costs, Shape, joined
+from fitserve.engine.costs import Costs, Shape, joined
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.step import Chunk, shape_of
 
@@ -46,8 +45,6 @@ class Prefiller:
         allowed = max(allowed, min(seconds[rows] for rows in seconds if speeds[rows] >= needed))
         # The largest, even if it looks slower: a wrong estimate of a size that never runs stays wrong.
         rows = max(rows for rows in seconds if seconds[rows] <= allowed)
-        if 2 * ROW_BLOCK <= rows < min(most, TILED_ROWS):
-            rows -= (rows + beside.rows) % ROW_BLOCK
         return [Chunk.of(sequence, length) for sequence, length in _fill(wanted, rows)]
 
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:

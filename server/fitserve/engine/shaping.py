@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from fitserve.core.runner import Capacity
-from fitserve.engine.costs import ROW_BLOCK, Costs, Shape
+from fitserve.engine.costs import Costs, Shape
 from fitserve.engine.prefill import Prefiller
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.speculation import Speculator
@@ -59,13 +59,7 @@ class Shaper:
             else:
                 batches.append(group)
                 shapes.append(shape)
-        # On some kernels two or three rows take longer together than apart. More are never split: a
-        # wrong estimate of a batch that is then never run could not be corrected.
-        return [
-            part
-            for batch, shape in zip(batches, shapes, strict=True)
-            for part in ([[chunk] for chunk in batch] if self._cheaper_apart(batch, shape) else [batch])
-        ]
+        return batches
 
     def seconds(self, batch: list[Chunk]) -> float:
         return self._costs.seconds(shape_of(batch))
@@ -88,9 +82,3 @@ class Shaper:
 
     def _fits(self, shape: Shape) -> bool:
         return shape.rows <= self._capacity.rows and shape.outputs <= self._capacity.outputs
-
-    def _cheaper_apart(self, batch: list[Chunk], shape: Shape) -> bool:
-        if not 1 < len(batch) < ROW_BLOCK:
-            return False
-        apart = sum(self._costs.seconds(chunk.shape) for chunk in batch)
-        return _SPLIT_MARGIN * apart < self._costs.seconds(shape)

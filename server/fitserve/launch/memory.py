@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from fitserve.core.calibration import POOL_CELLS
 from fitserve.core.hardware import Device, DeviceKind
+from fitserve.core.kernels import STOCK
 from fitserve.core.model_info import HOST, Buffers
 from fitserve.core.plan import LlamaSettings, Memory, MemoryUse
 from fitserve.core.sizes import GIB, MIB
@@ -19,6 +20,9 @@ _PER_TOKEN, _PER_MERGE = 190, 80
 _GRAMMAR, _GRAMMAR_PER_TOKEN = 6 * MIB, 400
 # The nodes of a layer's graphs, and the bookkeeping for a cell of the KV pool.
 _PER_TENSOR, _PER_CELL = 10_000, 160
+# For our kernels, by the model's width: a token's rounded activations in the widest layer, up to the limit
+# in native/matmul/product.cpp, and a thread's panel of weights.
+_ROUNDED_PER_WIDTH, _MOST_ROUNDED, _THREAD_SCRATCH_PER_WIDTH = 9, 8 * MIB, 256
 # A driver's context and working pools on the card, and its libraries in RAM. No dry run shows these.
 _RUNTIME: dict[DeviceKind, int] = {
     "gpu": 512 * MIB,
@@ -152,7 +156,25 @@ def _host_other(problem: Problem, settings: LlamaSettings) -> int:
     tensors = sum(layer.dense.count + layer.experts.count for layer in model.layers)
     vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges
     vocabulary += _grammar(problem)
-    return _output(problem, settings) + vocabulary + _PER_TENSOR * tensors + _PER_CELL * settings.n_ctx
+    return (
+        _kernel_scratch(problem, settings)
+        + _output(problem, settings)
+        + vocabulary
+        + _PER_TENSOR * tensors
+        + _PER_CELL * settings.n_ctx
+    )
+
+
+def _kernel_scratch(problem: Problem, settings: LlamaSettings) -> int:
+    """Ours only. A pass's rounded activations and attention's partial results take turns in one buffer."""
+    if settings.kernels == STOCK:
+        return 0
+    model = problem.model
+    rounded = min(settings.n_ubatch * model.width * _ROUNDED_PER_WIDTH, _MOST_ROUNDED)
+    # A query that shares a prefix has two, as floats.
+    partial = 2 * 4 * settings.n_outputs_max * model.width * (not model.reads_whole)
+    threads = max(settings.n_threads, settings.n_threads_batch)
+    return max(rounded, partial) + threads * _THREAD_SCRATCH_PER_WIDTH * model.width
 
 
 def _grammar(problem: Problem) -> int:

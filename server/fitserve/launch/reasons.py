@@ -39,6 +39,7 @@ def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
         "n_threads": problem.hardware.cores.reason,
         # Calibration may change either count alone, so neither reason may lean on the other.
         "n_threads_batch": "Follows --threads." if problem.options.threads else problem.hardware.cores.reason,
+        "kernels": problem.hardware.cpu_kernels.reason,
         "n_ctx": _context(problem, sized),
         "n_batch": "One pass through the kernels a step, so that new requests and hang-ups are seen soon.",
         "n_ubatch": _ubatch(problem, sized),

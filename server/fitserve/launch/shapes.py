@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from fitserve.core.errors import SettingsError
+from fitserve.core.kernels import ATTENTION, STOCK
 from fitserve.core.model_info import HOST
 from fitserve.core.plan import KvType, LlamaSettings
 from fitserve.launch.problem import Problem
@@ -24,6 +25,8 @@ CONTEXT_STEP = 256
 MOST_SEQUENCES = 256
 
 PLAIN_TYPES: tuple[KvType, ...] = ("f16", "bf16", "f32")
+# llama.cpp turns an f32 cache into f16 for flash attention.
+_OWN_ATTENTION_TYPES = {*PLAIN_TYPES, "q8_0"}
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,8 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
         load_mode=shape.load_mode,
         n_threads=threads,
         n_threads_batch=options.threads_batch or threads,
+        kernels=problem.hardware.cpu_kernels.name,
+        left_to_stock=problem.hardware.cpu_kernels.left_to_stock,
         n_ctx=n_ctx,
         flash_attn=flash_attn,
         type_k=type_k,
@@ -156,6 +161,12 @@ def _for_passages(problem: Problem, shape: Shape, base: LlamaSettings) -> LlamaS
         n_seq_max=n_parallel,
         n_outputs_max=n_batch,
     )
+
+
+def has_own_attention(settings: LlamaSettings) -> bool:
+    """Whether our kernel attends on the CPU, where it spends nothing on other sequences' cells."""
+    is_ours = settings.kernels != STOCK and ATTENTION not in settings.left_to_stock
+    return is_ours and settings.flash_attn and {settings.type_k, settings.type_v} <= _OWN_ATTENTION_TYPES
 
 
 def longest_request(problem: Problem, settings: LlamaSettings) -> int:

@@ -10,6 +10,7 @@ from fitserve.core.model_info import HOST, ModelInfo, Tensors
 from fitserve.core.plan import LlamaSettings, Prediction
 from fitserve.launch.memory import Sized, on_host
 from fitserve.launch.problem import Problem
+from fitserve.launch.shapes import has_own_attention
 
 # What the two predictions are for: a short chat, and a prompt of this length.
 SHORT_CONTEXT, PROMPT_TOKENS = 128, 512
@@ -24,6 +25,8 @@ _OPERATIONS_PER_TENSOR = 2.5
 _GRAPH_OVERHEAD = 1.2
 # From this many rows, llama.cpp has a GPU compute the host's layers too.
 _STAGED_ROWS = 32
+# llama.cpp's attention skips other sequences' cells, but has to look at their mask.
+_MASKED_SHARE = 0.2
 
 
 @dataclass
@@ -80,6 +83,7 @@ def step_cost(problem: Problem, sized: Sized) -> StepCost:
         output_seconds=per_row,
         decode_pair_seconds=sum(2 * products / rates["f16"].bytes_per_s for products, rates in attended),
         prefill_pair_seconds=sum(products / rates["f32"].products_per_s for products, rates in attended),
+        masked_share=0.0 if has_own_attention(settings) and not settings.devices else _MASKED_SHARE,
     )
 
 

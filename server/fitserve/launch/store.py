@@ -12,10 +12,18 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from fitserve.core.paths import cache_dir
+
 _Fact = TypeVar("_Fact")
 
 # Raise it when a fact's fields change, or the way in which it is measured.
-FORMAT = 2
+FORMAT = 3
+# A timing that other programs disturbed is kept only this many seconds.
+DOUBTFUL_LIFETIME = 900.0
+
+
+def planning_folder() -> Path:
+    return cache_dir() / "planning"
 
 
 class Store:

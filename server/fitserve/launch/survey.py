@@ -3,21 +3,16 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-import psutil
-
 from fitserve.core.hardware import Device, FoundDevice, Hardware, Kernels, Rate
 from fitserve.core.options import MachineOptions
-from fitserve.core.paths import cache_dir
-from fitserve.core.sizes import GIB, MIB, size_text
+from fitserve.core.sizes import MIB, size_text
 from fitserve.launch import system
 from fitserve.launch.budgets import Free, budgets_for
 from fitserve.launch.cores import usable_cores
+from fitserve.launch.kernel_choice import kernels_for
 from fitserve.launch.memory import PROBE, PROCESSES
 from fitserve.launch.ram import usable_ram
-from fitserve.launch.store import Store
-
-# A timing that other programs disturbed is kept only this many seconds.
-DOUBTFUL_LIFETIME = 900.0
+from fitserve.launch.store import DOUBTFUL_LIFETIME
 
 # Timed together on first use, so that the next model is planned at once.
 _COMMON_TYPES = {"f32", "f16", "bf16", "q8_0", "q6_K", "q5_K", "q5_0", "q4_K", "q4_0"}
@@ -41,9 +36,8 @@ class CpuFeatures:
 class Survey:
     def __init__(self, machine: MachineOptions, *, may_imagine: bool) -> None:
         self._cpu, build = system.cpu_name(), system.build_files()
-        # Two machines may share a home folder.
-        scope = (self._cpu, psutil.cpu_count(), round(psutil.virtual_memory().total / GIB), build)
-        self.store = Store(cache_dir() / "planning", scope)
+        self.store = system.machine_store()
+        self._cpu_kernels = kernels_for(machine.kernels, self.store)
         self.cores = usable_cores()
         self._rpc = tuple(worker.endpoint for worker in machine.rpc)
         self._free = _measure_free(self._rpc, system.has_gpu_backend(build))
@@ -67,21 +61,29 @@ class Survey:
         notes = list(self.budgets.notes)
         notes += [_IMAGINED_NOTE] if any(device.kind == "imagined" for device in devices) else []
         notes += [self.store.trouble] if self.store.trouble else []
-        return Hardware(
-            self.budgets.ram, self.cores, host, devices, self._rpc, self._summary(host, devices), tuple(notes)
+        notes += (
+            [f"Warning: the CPU kernels are {ours.reason}"] if (ours := self._cpu_kernels).is_fault else []
         )
+        summary = self._summary(host, devices)
+        return Hardware(self.budgets.ram, self.cores, host, devices, self._rpc, summary, tuple(notes), ours)
 
     def _kernels(self, device: FoundDevice | None, kinds: set[str], threads: int) -> Kernels:
         if device and device.kind == "imagined":
             return Kernels(dict.fromkeys(kinds, _IMAGINED_RATE), 2e-6, 3e-5)
-        key = (device.name, device.description, device.total) if device else threads
+        ours = self._cpu_kernels
+        key = (
+            (device.name, device.description, device.total)
+            if device
+            else (threads, ours.name, ours.left_to_stock)
+        )
         known = self.store.get(Kernels, key)
         if known and kinds <= known.rates.keys():
             return known
         from fitserve.llama.contention import Contention
         from fitserve.llama.devices import cpu_device
-        from fitserve.llama.kernels import time_kernels
+        from fitserve.llama.extension import using_kernels
         from fitserve.llama.placement import find_devices
+        from fitserve.llama.rates import time_kernels
 
         is_remote = device is not None and device.kind == "worker"
         room = device.free // 2 if device else min(self.budgets.ram, self._free.ram) - PROCESSES - PROBE
@@ -91,7 +93,8 @@ class Survey:
         handle = find_devices((device.name,), self._rpc)[0] if device else cpu_device()
         kinds = kinds | set(known.rates if known else () if is_remote else _COMMON_TYPES)
         contention = Contention(threads)
-        timed = time_kernels(handle, kinds, threads, max(min(wanted, room), _LEAST_SCRATCH))
+        with using_kernels(ours.name, ours.left_to_stock):
+            timed = time_kernels(handle, kinds, threads, max(min(wanted, room), _LEAST_SCRATCH))
         # A worker may come back with other threads, or over another network.
         is_doubtful = is_remote or room < _FULL_SCRATCH or contention.is_high()
         self.store.put(key, timed, DOUBTFUL_LIFETIME if is_doubtful else None)

@@ -9,13 +9,21 @@ from pathlib import Path
 
 import psutil
 
+from fitserve.core.kernels import native_folder
+from fitserve.core.sizes import GIB
+from fitserve.launch.store import Store, planning_folder
+
 _PLAIN_BACKENDS = {"base", "cpu", "rpc", "blas"}
 
 
 def cpu_name() -> str:
+    return _cpu_fact("model name") or platform.processor() or platform.machine()
+
+
+def _cpu_fact(name: str) -> str | None:
     info = Path("/proc/cpuinfo")
-    match = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
-    return " ".join(match[1].split()) if match else platform.processor() or platform.machine()
+    match = re.search(rf"^{name}\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
+    return " ".join(match[1].split()) if match else None
 
 
 def build_files() -> list[tuple[str, int, int]]:
@@ -23,11 +31,19 @@ def build_files() -> list[tuple[str, int, int]]:
     package = find_spec("llama_cpp")
     assert package is not None and package.origin is not None
     folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(package.origin).with_name("lib"))
-    return sorted(
-        (file.name, file.stat().st_size, int(file.stat().st_mtime))
-        for file in folder.iterdir()
-        if file.is_file()
-    )
+    return _stamps(folder)
+
+
+def machine_store() -> Store:
+    """For facts about this machine and these builds. Two machines may share a home folder."""
+    machine = cpu_name(), psutil.cpu_count(), round(psutil.virtual_memory().total / GIB)
+    # A virtual machine's CPUs often share one name, whatever their instructions.
+    return Store(planning_folder(), (machine, _cpu_fact("flags"), build_files(), _stamps(native_folder())))
+
+
+def _stamps(folder: Path) -> list[tuple[str, int, int]]:
+    files = (file for file in folder.glob("*") if file.is_file())
+    return sorted((file.name, file.stat().st_size, int(file.stat().st_mtime)) for file in files)
 
 
 def has_gpu_backend(files: list[tuple[str, int, int]]) -> bool:

@@ -8,11 +8,11 @@ from fitserve.core.errors import AllocationError
 from fitserve.core.plan import Plan
 from fitserve.core.sizes import size_text
 from fitserve.launch.memory import calibrating_peak
+from fitserve.launch.overturning import with_overturned
 from fitserve.launch.planner import noted, sized_of
 from fitserve.launch.problem import Problem
 from fitserve.launch.sizer import Sizer
-from fitserve.launch.store import Store
-from fitserve.launch.survey import DOUBTFUL_LIFETIME
+from fitserve.launch.store import DOUBTFUL_LIFETIME, Store
 from fitserve.launch.tuning import calibrated, choices_for
 
 _TIMED_PINS = {
@@ -38,7 +38,7 @@ def settled(
     """Without `progress` nothing is timed. With `counts_probe` the total covers the start that does time."""
     key = _key(sizer, problem, plan)
     if (known := store.get(Calibration, key)) and (tuned := calibrated(problem, plan, known)):
-        return tuned
+        return with_overturned(tuned)
     peak = calibrating_peak(problem, sized_of(plan))
     if plan.load_mode == "mmap":
         return noted(plan, "It is not calibrated, since the disk would be timed instead of the settings.")
@@ -79,5 +79,5 @@ def _key(sizer: Sizer, problem: Problem, plan: Plan) -> object:
     devices = [problem.device(name).description for name in plan.devices]
     placement = (plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode) if devices else ()
     pins = problem.options.model_dump(include=_TIMED_PINS)
-    work = (plan.task, plan.type_k, plan.load_mode, plan.n_ubatch)
+    work = (plan.task, plan.type_k, plan.load_mode, plan.n_ubatch, plan.kernels, plan.left_to_stock)
     return sizer.identity, cores.threads, cores.others, devices, placement, pins, work

@@ -9,7 +9,7 @@ from fitserve.launch.memory import Sized, measure, set_prompt_cache
 from fitserve.launch.planner import noted, plan_of, sized_of
 from fitserve.launch.problem import Problem
 from fitserve.launch.reasons import is_pinned
-from fitserve.launch.shapes import PLAIN_TYPES
+from fitserve.launch.shapes import PLAIN_TYPES, has_own_attention
 from fitserve.launch.speed import predict
 
 _UBATCHES = (512, 256, 128)
@@ -70,11 +70,13 @@ def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan |
         sized.settings,
         n_threads=calibration.n_threads,
         n_threads_batch=calibration.n_threads_batch,
-        rowwise_batch=calibration.rowwise_batch,
     )
     tuned = plan_of(problem, Sized(settings, sized.memory))
+    guessed = plan.n_threads, plan.n_threads_batch
     return replace(
         tuned,
+        guessed_threads=guessed if guessed != (tuned.n_threads, tuned.n_threads_batch) else None,
+        calibration=calibration.identity,
         cost=calibration.cost,
         predicted=predict(problem.model, settings, calibration.cost, calibrated=True),
         reasons=plan.reasons | calibration.reasons,
@@ -84,6 +86,9 @@ def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan |
 
 def _attentions(problem: Problem, plan: Plan) -> list[Attention]:
     options = problem.options
+    # Our own kernel beats every other way to attend.
+    if has_own_attention(plan):
+        return []
     # Without flash attention a device's buffer would grow, and it has no prompt cache to give up for that.
     if plan.devices or not {plan.type_k, plan.type_v} <= set(PLAIN_TYPES):
         return []

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError
 from fitserve.core.plan import LlamaSettings, Pooling
+from fitserve.llama.extension import using_kernels
 from fitserve.llama.library import native, transcript
 from fitserve.llama.model import Model, load_failure
-from fitserve.llama.rowwise import rowwise_switch
+from fitserve.llama.thread_trial import ThreadTrial
 
 _KV_TYPES = {
     "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30,
@@ -54,7 +55,7 @@ class Context:
         else:
             params.embeddings = True
             params.pooling_type = self._native_pooling(settings)
-        with transcript() as logged:
+        with transcript() as logged, using_kernels(*model.kernels):
             self.handle: Any = native.llama_init_from_model(model.handle, params)
         if not self.handle:
             raise load_failure(settings.path, logged)
@@ -65,8 +66,7 @@ class Context:
         self.n_ubatch: int = native.llama_n_ubatch(self.handle)
         self.n_seq_max = settings.n_seq_max
         self.n_outputs_max: int = params.n_outputs_max or self.n_batch
-        self.rowwise_batch = settings.rowwise_batch
-        self._set_rowwise = rowwise_switch(self.handle)
+        self.thread_trial: ThreadTrial | None = None
         self.native_seconds = 0.0
         self.encodings = 0
         self._vocabulary_size = model.vocabulary_size
@@ -96,12 +96,17 @@ class Context:
         self._compute(native.llama_encode)
 
     def _compute(self, call: Any) -> None:
-        if self._set_rowwise:
-            self._set_rowwise(1 < self.batch.struct.n_tokens <= self.rowwise_batch)
+        rows, trial = self.batch.struct.n_tokens, self.thread_trial
+        if trial:
+            threads = trial.threads_for(rows)
+            self.set_threads(threads, threads)
         started = time.perf_counter()
         status = call(self.handle, self.batch.struct)
         native.llama_synchronize(self.handle)
-        self.native_seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        self.native_seconds += seconds
+        if trial:
+            trial.observe(rows, seconds)
         if status:
             cause = "the KV pool has no room" if status == _NO_ROOM else f"status {status}"
             raise EngineError(f"llama.cpp could not compute a batch: {cause}.")

@@ -3,8 +3,7 @@
 import ctypes
 import re
 from collections import Counter
-from collections.abc import Iterator
-from ctypes import POINTER, c_char_p, c_size_t, c_void_p
+from ctypes import c_char_p, c_void_p
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,42 +11,15 @@ from fitserve.core.model_info import HOST, Allocation, Buffers, ModelInfo
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.sizes import MIB
 from fitserve.llama.context import Context
+from fitserve.llama.extension import memory_breakdown
 from fitserve.llama.header import read_header, summarize
 from fitserve.llama.library import bind, native, transcript
 from fitserve.llama.model import Model
 from fitserve.llama.placement import find_devices
 
-# A C++ function that returns a std::map. The second symbol exists only in GNU's library, whose map we walk.
-_BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
-_GNU_MAP = "_ZSt18_Rb_tree_incrementPKSt18_Rb_tree_node_base"
-
 _CACHED_LAYER = re.compile(r"layer +(\d+): dev = ")
 _CACHE_SIZE = re.compile(r": size = +([\d.]+) MiB \( *\d+ cells")
 _COMPUTE_SIZE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
-
-
-class _Node(ctypes.Structure):
-    _fields_ = (
-        ("colour", ctypes.c_int),
-        ("parent", c_void_p),
-        ("left", c_void_p),
-        ("right", c_void_p),
-        ("buffer_type", c_void_p),
-        ("weights", c_size_t),
-        ("kv_cache", c_size_t),
-        ("compute", c_size_t),
-    )
-
-
-class _Map(ctypes.Structure):
-    _fields_ = (
-        ("ordering", c_void_p),
-        ("colour", ctypes.c_int),
-        ("root", c_void_p),
-        ("first", c_void_p),
-        ("last", c_void_p),
-        ("length", c_size_t),
-    )
 
 
 class DryRuns:
@@ -76,7 +48,12 @@ class DryRuns:
             self._open = None
 
     def _model(self, settings: LlamaSettings, architecture: str, tokens: int) -> Model:
-        placed = LlamaSettings(path=settings.path, load_mode=settings.load_mode)
+        placed = LlamaSettings(
+            path=settings.path,
+            load_mode=settings.load_mode,
+            kernels=settings.kernels,
+            left_to_stock=settings.left_to_stock,
+        )
         if settings.devices:
             placed = replace(
                 placed,
@@ -107,25 +84,17 @@ def _blank_vocabulary(architecture: str, tokens: int) -> object:
 
 
 def _reported(context: Context, settings: LlamaSettings) -> dict[str, Buffers] | None:
-    if not (hasattr(native._lib, _BREAKDOWN) and hasattr(native._lib, _GNU_MAP)):
+    if (breakdown := memory_breakdown(context.handle)) is None:
         return None
     names = dict(zip(find_devices(settings.devices, settings.rpc), settings.devices, strict=True))
     pools: dict[str, Buffers] = {}
-    for node in _nodes(bind(_BREAKDOWN, _Map, c_void_p)(context.handle).root):
-        device = bind("ggml_backend_buft_get_device", c_void_p, c_void_p)(node.buffer_type)
+    for buffer_type, sizes in breakdown.items():
+        device = bind("ggml_backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
         # A GPU's pinned buffers belong to it, yet lie in RAM.
-        on_host = bind("ggml_backend_buft_is_host", ctypes.c_bool, c_void_p)(node.buffer_type)
+        on_host = bind("ggml_backend_buft_is_host", ctypes.c_bool, c_void_p)(buffer_type)
         name = HOST if on_host else names.get(device, HOST)
-        pools[name] = pools.get(name, Buffers()) + Buffers(node.weights, node.kv_cache, node.compute)
+        pools[name] = pools.get(name, Buffers()) + Buffers(*sizes)
     return pools
-
-
-def _nodes(address: int | None) -> Iterator[_Node]:
-    if address:
-        node = ctypes.cast(address, POINTER(_Node)).contents
-        yield node
-        yield from _nodes(node.left)
-        yield from _nodes(node.right)
 
 
 def _kv_by_layer(lines: list[str], layers: int) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fitserve.core.cost import TILED_ROWS, StepCost, tiled_rows
+from fitserve.core.cost import StepCost
 
 _LEAST_OF_ESTIMATE = 0.2
 
@@ -11,7 +11,10 @@ _LEAST_OF_ESTIMATE = 0.2
 def fit_cost(
     shallow: Mapping[tuple[int, int], float], deep: Mapping[int, float], depth: int, estimate: StepCost
 ) -> StepCost:
-    """From the seconds of fresh runs by (rows, outputs), and of runs without outputs at a depth by rows."""
+    """From the seconds of fresh runs by (rows, outputs), and of runs at a depth by rows.
+
+    Of those, only a single row has an output.
+    """
     output = _output_seconds(shallow, estimate)
     bare = {
         rows: max(seconds - outputs * output, seconds / 4) for (rows, outputs), seconds in shallow.items()
@@ -43,14 +46,15 @@ def _extended(timed: Mapping[int, float], estimate: StepCost) -> tuple[tuple[int
 
 
 def _with_attention(cost: StepCost, deep: Mapping[int, float], depth: int, estimate: StepCost) -> StepCost:
-    for rows, seconds in sorted(deep.items()):
-        # The difference may drown in noise, and the engine can correct a cost by any factor, but not from 0.
-        least = _LEAST_OF_ESTIMATE * rows * estimate.pair_seconds(rows)
-        per_cell = max((seconds - cost.rows_seconds(rows)) / depth, least)
-        if rows >= TILED_ROWS:
-            cost = replace(cost, prefill_pair_seconds=per_cell / tiled_rows(rows))
-        else:
-            # Until a tile is timed: even the shortest is no slower than single rows.
-            tiled = min(estimate.prefill_pair_seconds, per_cell / rows * TILED_ROWS / tiled_rows(TILED_ROWS))
-            cost = replace(cost, decode_pair_seconds=per_cell / rows, prefill_pair_seconds=tiled)
-    return cost
+    fresh = {rows: cost.rows_seconds(rows) + (rows == 1) * cost.output_seconds for rows in deep}
+    per_cell = {rows: (seconds - fresh[rows]) / depth for rows, seconds in deep.items()}
+    # A difference may drown in noise, and the engine can correct a cost by any factor, but not from 0.
+    first = max(
+        per_cell.get(1, estimate.decode_pair_seconds), _LEAST_OF_ESTIMATE * estimate.decode_pair_seconds
+    )
+    rows = max(per_cell, default=1)
+    further = (per_cell[rows] - first) / (rows - 1) if rows > 1 else estimate.prefill_pair_seconds
+    further = max(further, _LEAST_OF_ESTIMATE * estimate.prefill_pair_seconds)
+    return replace(
+        cost, decode_pair_seconds=first, prefill_pair_seconds=further, masked_share=estimate.masked_share
+    )

@@ -12,7 +12,8 @@ from fitserve.core.sizes import size_text
 from fitserve.llama.gguf_file import StoredTensor, TensorTable, read_table
 from fitserve.llama.model import Model
 from fitserve.llama.placement import EXPERT_TENSORS
-from fitserve.llama.quantize import precision_of, type_name
+from fitserve.llama.quantize import precision_of
+from fitserve.llama.tensor_types import type_name
 
 _BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
 _LOOKUP = re.compile(r"((per_layer_)?token_embd|position_embd|token_types)\.")

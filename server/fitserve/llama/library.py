@@ -85,6 +85,13 @@ def bind(name: str, result: Any, *arguments: Any) -> Any:
     raise AttributeError(f"this build of llama.cpp has no {name}")
 
 
+def address_of(name: str) -> int | None:
+    try:
+        return ctypes.cast(bind(name, None), ctypes.c_void_p).value
+    except AttributeError:
+        return None
+
+
 def return_freed_memory() -> None:
     """glibc keeps what a model has freed, which the next model's plan does not count on."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -1,8 +1,10 @@
 """From a plan to a model in memory."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
+from fitserve.core.calibration import ThreadSetting
 from fitserve.core.generation import Sampling
 from fitserve.core.plan import Plan
 from fitserve.core.runner import Encoder, LoadedModel, Runner
@@ -12,6 +14,7 @@ from fitserve.llama.encoder import LlamaEncoder
 from fitserve.llama.model import Model
 from fitserve.llama.runner import LlamaRunner
 from fitserve.llama.seq2seq import Seq2SeqRunner
+from fitserve.llama.thread_trial import ThreadTrial
 from fitserve.llama.tokenizer import LlamaTokenizer
 
 # A GGUF's key under `general.sampling`, our name for it, and the values that make sense.
@@ -25,12 +28,18 @@ _SAMPLING_KEYS = (
 )
 
 
-def load(plan: Plan) -> LoadedModel:
-    """Raises `ModelError`, or `AllocationError` when memory ran out."""
+def load(plan: Plan, overturned: Callable[[ThreadSetting], None] = lambda _: None) -> LoadedModel:
+    """Raises `ModelError`, or `AllocationError` when memory ran out.
+
+    `overturned` is called, on the thread that computes, if real steps refute a calibrated thread count.
+    """
     with contextlib.ExitStack() as opened:
         model = opened.enter_context(Model(plan))
         tokenizer = LlamaTokenizer(model)
         context = opened.enter_context(Context(model, plan))
+        if plan.guessed_threads:
+            calibrated = plan.n_threads, plan.n_threads_batch
+            context.thread_trial = ThreadTrial(calibrated, plan.guessed_threads, overturned)
         card = ModelCard(
             context_length=min(
                 plan.context_length, context.n_ctx if plan.task == "generate" else context.n_ubatch

@@ -9,6 +9,7 @@ from typing import Any, Self
 from fitserve.core.errors import AllocationError, FitserveError, ModelError
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.runner import Rewind
+from fitserve.llama.extension import using_kernels
 from fitserve.llama.library import Transcript, native, return_freed_memory, transcript
 from fitserve.llama.placement import place
 
@@ -29,7 +30,9 @@ class Model:
         overrides: Any = None,
     ) -> None:
         self.path = settings.path
-        with transcript() as logged:
+        # Its weights are laid out for these, so its contexts must use them too.
+        self.kernels = settings.kernels, settings.left_to_stock
+        with transcript() as logged, using_kernels(*self.kernels):
             params = native.llama_model_default_params()
             params.n_gpu_layers = settings.n_gpu_layers
             params.split_mode = _SPLIT_MODES[settings.split_mode]

@@ -1,4 +1,4 @@
-"""llama.cpp's quantizer in its two halves: the choice of each tensor's type, and the kernels.
+"""The first half of llama.cpp's quantizer: the choice of each tensor's type. `tensor_types` has the second.
 
 `llama_model_quantize` wants a whole unquantized GGUF to read. Taken apart, it needs no such file, and a
 checkpoint passes through it a few rows at a time.
@@ -8,17 +8,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fitserve.llama.gguf_file import StoredTensor, TensorTable
-from fitserve.llama.library import bind, native, transcript
+from fitserve.llama.library import native, transcript
 from fitserve.llama.model import load_failure
+from fitserve.llama.tensor_types import F32, traits, type_name, type_numbers
 
-F32, F16, BF16 = 0, 1, 30
 _Q8_0, _MXFP4 = 8, 39
 
 # llama.cpp's `llama_ftype`.
@@ -33,30 +30,6 @@ FILE_TYPES = {
 _CHOICE = re.compile(r"\[ *\d+/ *\d+\] (\S+) +- \[[^]]*\][^[]*-> +[\d.]+ MiB \((\w+)\)")
 
 
-class _TypeTraits(Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("block_length", c_int64),
-        ("interleave", c_int64),
-        ("block_size", c_size_t),
-        ("is_quantized", c_bool),
-        ("to_float", CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
-    )
-
-
-def _traits(kind: int) -> _TypeTraits:
-    traits: _TypeTraits = bind("ggml_get_type_traits", POINTER(_TypeTraits), c_int)(kind).contents
-    return traits
-
-
-def type_name(kind: int) -> str:
-    return str((_traits(kind).name or b"").decode())
-
-
-def row_size(kind: int, length: int) -> int:
-    return int(bind("ggml_row_size", c_size_t, c_int, c_int64)(kind, length))
-
-
 def precision_of(table: TensorTable) -> str:
     """In lower case. The tensors alone do not say which mix they are."""
     weights: Counter[int] = Counter()
@@ -65,7 +38,7 @@ def precision_of(table: TensorTable) -> str:
     commonest = max(weights, key=weights.__getitem__)
     stated = next((name for name, number in FILE_TYPES.items() if number == table.file_type), None)
     # Some tools leave the file type of the file that they quantized.
-    if stated in (None, "f32", "f16", "bf16") or not _traits(commonest).is_quantized:
+    if stated in (None, "f32", "f16", "bf16") or not traits(commonest).is_quantized:
         return type_name(commonest).lower()
     return str(stated)
 
@@ -74,37 +47,16 @@ def choose_types(first_shard: Path, tensors: Sequence[StoredTensor], precision: 
     """The type that each tensor gets at this precision. The weights are not read, so a hole will do."""
     if precision == "f32":
         # Also the tensors that the quantizer leaves alone. Integer tables have no conversion.
-        return {tensor.name: F32 if _traits(tensor.type).to_float else tensor.type for tensor in tensors}
+        return {tensor.name: F32 if traits(tensor.type).to_float else tensor.type for tensor in tensors}
     params = native.llama_model_quantize_default_params()
     params.ftype = FILE_TYPES[precision]
     params.dry_run = True
     with transcript() as logged:
         if native.llama_model_quantize(os.fsencode(first_shard), b"", byref(params)):
             raise load_failure(str(first_shard), logged)
-    numbers = {type_name(kind): kind for kind in range(params.output_tensor_type)}
-    chosen = {name: numbers[kind] for name, kind in _CHOICE.findall(" ".join(logged.lines))}
+    chosen = {name: type_numbers()[kind] for name, kind in _CHOICE.findall(" ".join(logged.lines))}
     types = {tensor.name: chosen.get(tensor.name, tensor.type) for tensor in tensors}
     if precision == "mxfp4" and _MXFP4 not in types.values():
         # llama.cpp gives MXFP4 to experts only, which would leave a dense model at Q8_0.
         types |= {name: _MXFP4 for name, kind in types.items() if kind == _Q8_0 and "blk." in name}
     return types
-
-
-def quantize(rows: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
-    """Other threads run meanwhile."""
-    rows = np.ascontiguousarray(rows, np.float32)
-    count, length = rows.shape
-    data = np.empty(count * row_size(kind, length), np.uint8)
-    kernel = bind(
-        "ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p
-    )
-    kernel(kind, rows.ctypes.data, data.ctypes.data, 0, count, length, None)
-    return data
-
-
-def dequantize(data: NDArray[np.uint8], kind: int, row_length: int) -> NDArray[np.float32]:
-    if kind == F32:
-        return data.view(np.float32).reshape(-1, row_length)
-    rows = np.empty((data.size // row_size(kind, row_length), row_length), np.float32)
-    _traits(kind).to_float(data.ctypes.data, rows.ctypes.data, rows.size)
-    return rows

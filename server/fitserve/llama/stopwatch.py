@@ -44,9 +44,6 @@ class Stopwatch:
     def __exit__(self, *_: object) -> None:
         self._context.close()
 
-    def set_rowwise_batch(self, rows: int) -> None:
-        self._context.rowwise_batch = rows
-
     def fresh(self, rows: int, outputs: int) -> float:
         """A run at the start of a sequence, in an empty pool."""
         context = self._context

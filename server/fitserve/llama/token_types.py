@@ -11,7 +11,7 @@ from fitserve.core.serving import Passage
 from fitserve.llama.gguf_file import StoredTensor
 from fitserve.llama.header import read_header
 from fitserve.llama.model import Model
-from fitserve.llama.quantize import dequantize
+from fitserve.llama.tensor_types import dequantize
 
 
 class TokenTypes:

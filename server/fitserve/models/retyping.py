@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import ModelError
-from fitserve.llama import quantize
+from fitserve.llama import quantize, tensor_types
 from fitserve.llama.gguf_file import ALIGNMENT, StoredTensor, read_table, retyped_header
 from fitserve.models.files import read_part
 
@@ -38,7 +38,7 @@ class GgufTensor:
 
     def rows(self, start: int, count: int) -> NDArray[np.float32]:
         data = np.frombuffer(self._read(start, count), np.uint8)
-        return quantize.dequantize(data, self.stored.type, self.stored.row_length)
+        return tensor_types.dequantize(data, self.stored.type, self.stored.row_length)
 
     def verbatim(self, kind: int, start: int, count: int) -> bytes | None:
         return self._read(start, count) if kind == self.stored.type else None
@@ -73,7 +73,7 @@ def lay_out(template: Sequence[Path], precision: str) -> Layout:
     tensors = []
     for tensor in stored:
         kind = types[tensor.name]
-        size = tensor.rows * quantize.row_size(kind, tensor.row_length)
+        size = tensor.rows * tensor_types.row_size(kind, tensor.row_length)
         tensors.append(PlannedTensor(tensor.name, kind, tensor.row_length, tensor.rows, size))
     return Layout(retyped_header(template, types, quantize.FILE_TYPES[precision]), tuple(tensors))
 
@@ -117,8 +117,8 @@ def _convert(tensor: PlannedTensor, source: TensorSource, start: int, count: int
     largest = max(rows.max(), -rows.min())
     if not np.isfinite(largest):
         raise ModelError(f"The tensor {tensor.name} holds NaN or infinity, so the model's files are damaged.")
-    if tensor.type == quantize.F16 and largest > _LARGEST_F16:
+    if tensor.type == tensor_types.F16 and largest > _LARGEST_F16:
         raise ModelError(
             f"The tensor {tensor.name} holds {largest:.3g}, too large for f16. Use --precision bf16."
         )
-    return quantize.quantize(rows, tensor.type).tobytes()
+    return tensor_types.quantize(rows, tensor.type).tobytes()

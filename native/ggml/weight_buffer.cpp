@@ -1,0 +1,130 @@
+#include "ggml/weight_buffer.h"
+
+#include <string_view>
+#include <vector>
+
+#include "graph/step.h"
+#include "matmul/format.h"
+
+namespace fitserve {
+namespace {
+
+using ggml::Buffer;
+using ggml::BufferType;
+using ggml::Op;
+using ggml::Tensor;
+
+// A repacked tensor's `extra` points here.
+char repacked_mark;
+
+// Calls `visit(offset, bytes)` for each whole panel. Rows past a matrix's last one keep ggml's layout.
+template <class Visit>
+void for_each_panel(const Tensor& tensor, Visit visit) {
+    const size_t bytes = kPanelRows * tensor.nb[1];
+    for (int64_t matrix = 0; matrix < tensor.ne[2] * tensor.ne[3]; ++matrix) {
+        for (int64_t panel = 0; panel < tensor.ne[1] / kPanelRows; ++panel) {
+            visit(matrix * tensor.nb[2] + panel * bytes, bytes);
+        }
+    }
+}
+
+void unpack_panel(const Tensor& tensor, const uint8_t* panel, uint8_t* rows) {
+    const Format& format = *format_of(tensor.type);
+    for (int row = 0; row < kPanelRows; ++row) format.unpack_row(panel, row, tensor.ne[0], rows + row * tensor.nb[1]);
+}
+
+ggml::Status init_tensor(Buffer* /*buffer*/, Tensor* tensor) {
+    if (tensor->view_src == nullptr && format_of(tensor->type) != nullptr) tensor->extra = &repacked_mark;
+    return ggml::Status::success;
+}
+
+void set_tensor(Buffer* /*buffer*/, Tensor* tensor, const void* data, size_t offset, size_t size) {
+    if (!is_repacked(*tensor) || size != ggml::library.nbytes(tensor)) restore_layout(*tensor);
+    const auto* from = static_cast<const uint8_t*>(data);
+    uint8_t* to = tensor->at(0) + offset;
+    size_t done = 0;
+    if (is_repacked(*tensor)) {
+        const Format& format = *format_of(tensor->type);
+        for_each_panel(*tensor, [&](size_t start, size_t bytes) {
+            std::memcpy(to + done, from + done, start - done);
+            format.pack(from + start, tensor->nb[1], kPanelRows, tensor->ne[0], to + start);
+            done = start + bytes;
+        });
+    }
+    std::memcpy(to + done, from + done, size - done);
+}
+
+void get_tensor(Buffer* /*buffer*/, const Tensor* tensor, void* data, size_t offset, size_t size) {
+    // Rare, and whoever reads a weight once will do so in every step.
+    restore_layout(*const_cast<Tensor*>(tensor));
+    std::memcpy(data, tensor->at(0) + offset, size);
+}
+
+BufferType* plain_type() { return ggml::library.cpu->get_buffer_type(ggml::library.cpu); }
+
+Buffer* alloc_buffer(BufferType* type, size_t size) {
+    Buffer* buffer = plain_type()->alloc_buffer(plain_type(), size);
+    if (buffer == nullptr) return nullptr;
+    buffer->type = type;
+    buffer->init_tensor = init_tensor;
+    buffer->set_tensor = set_tensor;
+    buffer->get_tensor = get_tensor;
+    buffer->cpy_tensor = nullptr;
+    return buffer;
+}
+
+bool is_wanted(const Tensor& node, const Tensor& weight) {
+    if (&weight != node.src[0] || !left_to_stock.allows(weight.type) || format_of(weight.type) == nullptr) return false;
+    if (weight.ne[1] < kPanelRows) return false;
+    switch (ggml::op_of(node)) {
+        case Op::mul_mat:
+            return weight.rows() == weight.ne[1];
+        case Op::mul_mat_id:
+            return true;
+        case Op::get_rows:
+            // Many models use it as their output layer too. In another buffer it would be loaded twice.
+            return std::string_view(weight.name) == "token_embd.weight";
+        default:
+            return false;
+    }
+}
+
+}  // namespace
+
+BufferType* weight_buffer_type() {
+    static BufferType type = [] {
+        BufferType made{};
+        made.get_name = [](BufferType*) { return "CPU_FITSERVE"; };
+        made.alloc_buffer = alloc_buffer;
+        made.get_alignment = [](BufferType*) { return plain_type()->get_alignment(plain_type()); };
+        made.device = ggml::library.cpu;
+        return made;
+    }();
+    return &type;
+}
+
+bool is_unwanted_weight(const Tensor& node) {
+    for (const Tensor* source : node.src) {
+        // The loader asks with an empty buffer that has no use yet. Once a weight is ours, all is allowed.
+        const Buffer* buffer = source != nullptr ? source->buffer : nullptr;
+        if (buffer != nullptr && buffer->type == weight_buffer_type() && buffer->usage == ggml::Usage::any) {
+            return !is_wanted(node, *source);
+        }
+    }
+    return false;
+}
+
+bool is_repacked(const Tensor& tensor) { return tensor.extra == &repacked_mark; }
+
+void restore_layout(Tensor& tensor) {
+    Tensor& owner = tensor.view_src != nullptr ? *tensor.view_src : tensor;
+    if (!is_repacked(owner)) return;
+    std::vector<uint8_t> panel(kPanelRows * owner.nb[1]);
+    for_each_panel(owner, [&](size_t start, size_t bytes) {
+        std::memcpy(panel.data(), owner.at(0) + start, bytes);
+        unpack_panel(owner, panel.data(), owner.at(0) + start);
+    });
+    owner.extra = nullptr;
+}
+
+}  // namespace fitserve

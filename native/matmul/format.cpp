@@ -1,0 +1,60 @@
+#include "matmul/format.h"
+
+#ifdef FITSERVE_NEON
+
+// Arm keeps llama.cpp's matrix kernels.
+const fitserve::Format* fitserve::format_of(ggml::Type /*type*/) { return nullptr; }
+
+#else
+
+#include "matmul/float_kernel.h"
+#include "matmul/quantized_kernel.h"
+#include "matmul/quantized_types.h"
+
+namespace fitserve {
+namespace {
+
+template <class Type>
+constexpr Format kQuantized{Type::Block::pack, Type::Block::unpack_row, &kActivationCoding<typename Type::Coding>,
+                            multiply_quantized<Type>};
+
+template <class Type>
+constexpr Format kFloats{Type::Block::pack, Type::Block::unpack_row, nullptr, multiply_floats<Type>};
+
+}  // namespace
+
+const Format* format_of(ggml::Type type) {
+    using ggml::Type;
+    switch (type) {
+        case Type::f32:
+            return &kFloats<FloatType<float, load<Floats>>>;
+        case Type::f16:
+            return &kFloats<FloatType<uint16_t, load_f16>>;
+        case Type::bf16:
+            return &kFloats<FloatType<uint16_t, load_bf16>>;
+        case Type::q8_0:
+            return &kQuantized<types::Q8_0>;
+        case Type::q4_0:
+            return &kQuantized<types::Q4_0>;
+        case Type::q5_0:
+            return &kQuantized<types::Q5_0>;
+        case Type::mxfp4:
+            return &kQuantized<types::Mxfp4>;
+        case Type::iq4_nl:
+            return &kQuantized<types::Iq4Nl>;
+        case Type::iq4_xs:
+            return &kQuantized<types::Iq4Xs>;
+        case Type::q4_k:
+            return &kQuantized<types::Q4K>;
+        case Type::q5_k:
+            return &kQuantized<types::Q5K>;
+        case Type::q6_k:
+            return &kQuantized<types::Q6K>;
+        default:
+            return nullptr;
+    }
+}
+
+}  // namespace fitserve
+
+#endif

@@ -1,0 +1,55 @@
+// How the weights of one tensor type are laid out and multiplied.
+//
+// A *panel* is `kPanelRows` rows of a matrix, with their blocks interleaved field by field, in the same
+// number of bytes. A vector loaded from it holds the same field of neighbouring rows, so each lane
+// computes one output. An activation is then a broadcast, and nothing is ever summed across lanes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ggml/abi.h"
+#include "simd/isa.h"
+
+namespace fitserve {
+
+// Two vectors wide, so that each broadcast serves two products.
+constexpr int kPanelVectors = 2;
+constexpr int kPanelRows = kPanelVectors * kLanes;
+
+// Rows are multiplied a *slab* of columns at a time, whose weights stay in the first-level cache
+// while all tokens pass by.
+constexpr int64_t kSlabColumns = kLanes == 8 ? 512 : 256;
+
+// The activations of the tokens that meet a panel. Token t's slab s starts at `rows[t] + s * slab_stride`.
+struct Activations {
+    const uint8_t* const* rows;
+    int count;
+    size_t slab_stride;
+};
+
+// One token's outputs.
+struct PanelSums {
+    Floats vectors[kPanelVectors];
+};
+
+// How activations are rounded to integers. Types with the same coding share them.
+struct ActivationCoding {
+    size_t slab_bytes;
+    void (*encode)(const float* values, int64_t columns, uint8_t* to, size_t slab_stride);
+};
+
+struct Format {
+    // Makes a panel of `count` rows in ggml's layout. Any further rows of the panel are zero.
+    void (*pack)(const uint8_t* rows, size_t row_stride, int count, int64_t columns, uint8_t* panel);
+    void (*unpack_row)(const uint8_t* panel, int row, int64_t columns, uint8_t* to);
+    // Null if activations stay floats.
+    const ActivationCoding* coding;
+    // Adds to `sums`, one for each token. It prefetches past the panel's end, where the next one lies.
+    void (*multiply)(const uint8_t* panel, int64_t columns, const Activations& tokens, PanelSums* sums);
+};
+
+// Null for a type that we have no kernel for.
+const Format* format_of(ggml::Type type);
+
+}  // namespace fitserve

@@ -1,0 +1,223 @@
+// How to read each of ggml's quantized types from a panel's block.
+//
+// `codes` gives one step of a group for one vector of rows, and `scale` and `bias` that group's factors.
+#pragma once
+
+#include <type_traits>
+
+#include "matmul/coding.h"
+#include "matmul/layout.h"
+#include "simd/convert.h"
+
+namespace fitserve::types {
+
+constexpr uint32_t kEachByte = 0x01010101;
+
+// `Bits` bits of each byte, from bit `shift`.
+template <int Bits>
+FITSERVE_INLINE Words bits_of_bytes(Words words, int shift) {
+    return words >> shift & ((1U << Bits) - 1) * kEachByte;
+}
+
+template <class Of>
+FITSERVE_INLINE Words words(const uint8_t* block, int index, int vector) {
+    return load<Words>(Of::in(block, index, vector));
+}
+
+// The usual 16 bytes for a group: the low nibbles are its first half.
+template <class Of>
+FITSERVE_INLINE Words nibbles(const uint8_t* block, int group, int step, int vector) {
+    return bits_of_bytes<4>(words<Of>(block, 4 * group + step % 4, vector), step / 4 * 4);
+}
+
+// For types whose block starts with its scale as a half.
+struct PlainScale {
+    using Scale = Field<0, uint16_t>;
+    static constexpr bool kHasBias = false;
+
+    FITSERVE_INLINE static Floats scale(const uint8_t* block, int /*group*/, int /*part*/, int vector) {
+        return load_f16(Scale::in(block, 0, vector));
+    }
+};
+
+// For types whose `bytes` are signed and take the whole range.
+template <class Type>
+struct SignedBytes {
+    using Coding = std::conditional_t<kHasVnni, ByteCoding<128, 1>, ShortCoding>;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
+        if constexpr (kHasVnni) return Type::bytes(block, group, step, vector) ^ 128 * kEachByte;
+        return ShortCoding::widen(Type::bytes(block, group, step / 2, vector), step);
+    }
+};
+
+struct Q8_0 : PlainScale, SignedBytes<Q8_0> {
+    using Codes = Field<2, uint32_t, 8>;
+    using Block = Layout<32, Scale, Codes>;
+
+    FITSERVE_INLINE static Words bytes(const uint8_t* block, int /*group*/, int step, int vector) {
+        return words<Codes>(block, step, vector);
+    }
+};
+
+struct Q4_0 : PlainScale {
+    using Codes = Field<2, uint32_t, 4>;
+    using Block = Layout<32, Scale, Codes>;
+    using Coding = ByteCoding<8, 1>;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int /*group*/, int step, int vector) {
+        return nibbles<Codes>(block, 0, step, vector);
+    }
+};
+
+struct Q5_0 : PlainScale {
+    // ggml keeps weight i's fifth bit at bit i. We move it into the byte that its nibble is read into.
+    struct FifthBits : Field<2, uint32_t> {
+        FITSERVE_INLINE static void pack(const uint8_t* plain, int row, uint8_t* block) {
+            const auto bits = load<uint32_t>(plain + 2);
+            for (int byte = 0; byte < 4; ++byte) {
+                uint32_t gathered = bits >> byte & 0x11111111;
+                gathered = (gathered | gathered >> 3) & 0x03030303;
+                gathered = (gathered | gathered >> 6) & 0x000F000F;
+                block[place(0, row) + byte] = static_cast<uint8_t>(gathered | gathered >> 12);
+            }
+        }
+
+        static void unpack(const uint8_t* block, int row, uint8_t* plain) {
+            const auto moved = load<uint32_t>(block + place(0, row));
+            uint32_t bits = 0;
+            for (int weight = 0; weight < 32; ++weight) bits |= (moved >> (weight % 4 * 8 + weight / 4) & 1) << weight;
+            store(plain + 2, bits);
+        }
+    };
+    using Codes = Field<6, uint32_t, 4>;
+    using Block = Layout<32, Scale, FifthBits, Codes>;
+    using Coding = ByteCoding<16, 1>;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int /*group*/, int step, int vector) {
+        const Words bits = words<FifthBits>(block, 0, vector);
+        const Words fifth = (step < 4 ? bits << (4 - step) : bits >> (step - 4)) & 16 * kEachByte;
+        return nibbles<Codes>(block, 0, step, vector) | fifth;
+    }
+};
+
+struct Mxfp4 {
+    using Exponent = Field<0, uint8_t>;
+    using Codes = Field<1, uint32_t, 4>;
+    using Block = Layout<32, Exponent, Codes>;
+    using Coding = ByteCoding<12, 1>;
+    static constexpr bool kHasBias = false;
+    // Twice the values of E2M1, plus the offset.
+    static constexpr int8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int /*group*/, int step, int vector) {
+        return look_up(kValues, nibbles<Codes>(block, 0, step, vector));
+    }
+
+    // 2^(exponent - 128). The two smallest are denormal.
+    FITSERVE_INLINE static Floats scale(const uint8_t* block, int /*group*/, int /*part*/, int vector) {
+        const Words exponent = load_uint8(Exponent::in(block, 0, vector));
+        return Floats(Ints(exponent) < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+    }
+};
+
+constexpr int8_t kIq4Values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+struct Iq4Nl : PlainScale, SignedBytes<Iq4Nl> {
+    using Codes = Field<2, uint32_t, 4>;
+    using Block = Layout<32, Scale, Codes>;
+
+    FITSERVE_INLINE static Words bytes(const uint8_t* block, int /*group*/, int step, int vector) {
+        return look_up(kIq4Values, nibbles<Codes>(block, 0, step, vector));
+    }
+};
+
+struct Iq4Xs : PlainScale, SignedBytes<Iq4Xs> {
+    using HighScaleBits = Field<2, uint16_t>;
+    using LowScaleBits = Field<4, uint32_t>;
+    using Codes = Field<8, uint32_t, 32>;
+    using Block = Layout<256, Scale, HighScaleBits, LowScaleBits, Codes>;
+
+    FITSERVE_INLINE static Words bytes(const uint8_t* block, int group, int step, int vector) {
+        return look_up(kIq4Values, nibbles<Codes>(block, group, step, vector));
+    }
+
+    FITSERVE_INLINE static Floats scale(const uint8_t* block, int group, int /*part*/, int vector) {
+        const Words low = words<LowScaleBits>(block, 0, vector) >> 4 * group & 15;
+        const Words high = load_uint16(HighScaleBits::in(block, 0, vector)) >> 2 * group & 3;
+        return PlainScale::scale(block, 0, 0, vector) * to_floats((low | high << 4) - 32);
+    }
+};
+
+// Q4_K and Q5_K: a half for the scales and one for the minimums, then six bits of each for every group.
+struct ScalesAndMinimums {
+    using Halves = Field<0, uint16_t, 2>;
+    using SixBits = Field<4, uint32_t, 3>;
+    static constexpr bool kHasBias = true;
+
+    // `which` is 0 for the scale and 1 for the minimum.
+    FITSERVE_INLINE static Floats factor(const uint8_t* block, int group, int which, int vector) {
+        const Words own = words<SixBits>(block, which, vector) >> group % 4 * 8;
+        const Words low = words<SixBits>(block, 2, vector) >> (group % 4 * 8 + 4 * which);
+        const Words six_bits = group < 4 ? own & 63 : (low & 15) | (own >> 2 & 48);
+        return load_f16(Halves::in(block, which, vector)) * to_floats(six_bits);
+    }
+
+    FITSERVE_INLINE static Floats scale(const uint8_t* block, int group, int /*part*/, int vector) {
+        return factor(block, group, 0, vector);
+    }
+};
+
+struct Q4K : ScalesAndMinimums {
+    using Codes = Field<16, uint32_t, 32>;
+    using Block = Layout<256, Halves, SixBits, Codes>;
+    using Coding = ByteCoding<0, 1>;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
+        return bits_of_bytes<4>(words<Codes>(block, group / 2 * 8 + step, vector), group % 2 * 4);
+    }
+
+    FITSERVE_INLINE static Floats bias(const uint8_t* block, int group, int vector) {
+        return -factor(block, group, 1, vector);
+    }
+};
+
+struct Q5K : ScalesAndMinimums {
+    using FifthBits = Field<16, uint32_t, 8>;
+    using Codes = Field<48, uint32_t, 32>;
+    using Block = Layout<256, Halves, SixBits, FifthBits, Codes>;
+    // The type has no offset, but its sums fit shorts only with one. The bias puts it back.
+    using Coding = ByteCoding<16, 1>;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
+        const Words low = bits_of_bytes<4>(words<Codes>(block, group / 2 * 8 + step, vector), group % 2 * 4);
+        return low | bits_of_bytes<1>(words<FifthBits>(block, step, vector), group) << 4;
+    }
+
+    FITSERVE_INLINE static Floats bias(const uint8_t* block, int group, int vector) {
+        return 16.0F * factor(block, group, 0, vector) - factor(block, group, 1, vector);
+    }
+};
+
+struct Q6K {
+    using LowBits = Field<0, uint32_t, 32>;
+    using HighBits = Field<128, uint32_t, 16>;
+    using PartScales = Field<192, int8_t, 16>;
+    using Scale = Field<208, uint16_t>;
+    using Block = Layout<256, LowBits, HighBits, PartScales, Scale>;
+    using Coding = ByteCoding<32, 2>;
+    static constexpr bool kHasBias = false;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
+        const Words low = words<LowBits>(block, group / 4 * 16 + group % 2 * 8 + step, vector);
+        const Words high = words<HighBits>(block, group / 4 * 8 + step, vector);
+        const int move = group % 4 * 2 - 4;
+        return bits_of_bytes<4>(low, group % 4 / 2 * 4) | ((move < 0 ? high << -move : high >> move) & 48 * kEachByte);
+    }
+
+    FITSERVE_INLINE static Floats scale(const uint8_t* block, int group, int part, int vector) {
+        return load_f16(Scale::in(block, 0, vector)) * to_floats(load_int8(PartScales::in(block, 2 * group + part, vector)));
+    }
+};
+
+}  // namespace fitserve::types

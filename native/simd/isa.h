@@ -1,0 +1,80 @@
+// The instruction set of this build, which CMakeLists.txt chooses, and its vector types.
+//
+// Kernels are written once, on the compiler's own vector types. Only this folder names an instruction.
+// With FITSERVE_EMULATED, SIMDe stands in for the instructions, so that any x86-64 CPU with AVX2 can test
+// the code of every other.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef FITSERVE_NEON
+#ifdef FITSERVE_EMULATED
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/arm/neon/cvt.h>
+#include <simde/arm/neon/ld1.h>
+#include <simde/arm/neon/st1.h>
+#else
+#include <arm_neon.h>
+#endif
+#elif defined(FITSERVE_EMULATED)
+#include <immintrin.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/shuffle.h>
+#else
+#include <immintrin.h>
+#endif
+
+#define FITSERVE_INLINE [[gnu::always_inline]] inline
+// A loop over vectors must vanish, or its array would lie in memory instead of registers.
+#define FITSERVE_UNROLL _Pragma("GCC unroll 16")
+
+namespace fitserve {
+
+constexpr int kLanes = FITSERVE_LANES;
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kRegisters = kLanes == 8 ? 16 : 32;
+
+#ifdef FITSERVE_VNNI
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
+
+// From any address, aligned or not.
+template <class T>
+FITSERVE_INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+FITSERVE_INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero changes no value, so the compiler makes it a plain broadcast.
+FITSERVE_INLINE Floats splat(float value) { return value - Floats{}; }
+FITSERVE_INLINE Words splat_word(uint32_t value) { return value - Words{}; }
+
+// Keeps a running sum in its register and in its place. Compilers regroup chains of integer additions,
+// and then run out of registers.
+template <class Vector>
+FITSERVE_INLINE void pin([[maybe_unused]] Vector& sum) {
+#if defined(__x86_64__) && !defined(FITSERVE_EMULATED)
+    asm volatile("" : "+v"(sum));
+#endif
+}
+
+// Into the second-level cache. The address need not be valid.
+FITSERVE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace fitserve

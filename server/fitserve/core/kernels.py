@@ -1,0 +1,30 @@
+"""Whose kernels compute on the CPU: ours, for one instruction set, or llama.cpp's."""
+
+from dataclasses import dataclass
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Self
+
+STOCK = "stock"
+# Stands beside the names of tensor types, for what may be left to llama.cpp.
+ATTENTION = "attention"
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    # An instruction set, or `STOCK`.
+    name: str = STOCK
+    # What llama.cpp computes faster on this machine.
+    left_to_stock: tuple[str, ...] = ()
+    reason: str = "Pinned by --kernels."
+    # Ours were wanted, and should have worked on this CPU.
+    is_fault: bool = False
+
+    @classmethod
+    def refused(cls, cause: str) -> Self:
+        return cls(reason=f"llama.cpp's, since fitserve's own cannot be used: {cause}.", is_fault=True)
+
+
+def native_folder() -> Path:
+    """Where our compiled libraries are installed. In an editable install that is not beside the source."""
+    return Path(str(distribution("fitserve").locate_file("fitserve/native")))

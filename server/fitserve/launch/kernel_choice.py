@@ -1,0 +1,31 @@
+"""Which CPU kernels to serve with. The first use on a machine checks ours, and the store keeps the verdict."""
+
+import subprocess
+import sys
+
+from pydantic import TypeAdapter
+
+from fitserve.core.kernels import KernelChoice
+from fitserve.launch.store import DOUBTFUL_LIFETIME, Store
+
+_CHECK = (sys.executable, "-P", "-m", "fitserve.llama.kernel_check")
+_PATIENCE_SECONDS = 120
+
+
+def kernels_for(wanted: str, store: Store) -> KernelChoice:
+    """`wanted` is the value of `--kernels`."""
+    if wanted != "auto":
+        return KernelChoice()
+    if (choice := store.get(KernelChoice, ())) is None:
+        choice = _checked()
+        # The check may have been killed, or met a full machine.
+        store.put((), choice, DOUBTFUL_LIFETIME if choice.is_fault else None)
+    return choice
+
+
+def _checked() -> KernelChoice:
+    try:
+        verdict = subprocess.check_output(_CHECK, stdin=subprocess.DEVNULL, timeout=_PATIENCE_SECONDS)
+    except subprocess.SubprocessError:
+        return KernelChoice.refused("they crashed or hung when they were checked on this CPU")
+    return TypeAdapter(KernelChoice).validate_json(verdict.splitlines()[-1])

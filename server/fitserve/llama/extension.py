@@ -1,0 +1,105 @@
+"""Our own native libraries, which are built from `native/`: the CPU kernels, and what only C++ can read."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fitserve.core.errors import KernelsUnavailable
+from fitserve.core.kernels import ATTENTION, STOCK, native_folder
+from fitserve.llama.library import address_of, start
+from fitserve.llama.tensor_types import type_numbers
+
+# The release whose private structs `native/ggml/abi.h` describes.
+BINDING_RELEASE = "0.3.38"
+
+_FindSymbol = CFUNCTYPE(c_void_p, c_char_p)
+_ReportBuffer = CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, c_size_t)
+
+
+class KernelLibrary:
+    """One build of the kernels, hooked into llama.cpp's CPU device. Raises `KernelsUnavailable`."""
+
+    def __init__(self, path: Path) -> None:
+        start()
+        library = _open(path)
+        if trouble := _function(library, "connect", c_char_p, _FindSymbol)(_FindSymbol(_find_symbol)):
+            raise KernelsUnavailable(trouble.decode())
+        self._switch = _function(library, "switch", None, c_bool)
+        self._leave_to_stock = _function(library, "leave_to_stock", None, c_uint64, c_bool)
+        multiplies = _function(library, "multiplies", c_bool, c_int)
+        self.tensor_types = [name for name, number in type_numbers().items() if multiplies(number)]
+        self.nodes_taken: Callable[[], int] = _function(library, "nodes_taken", c_uint64)
+
+    @contextmanager
+    def in_use(self, left_to_stock: tuple[str, ...] = ()) -> Iterator[None]:
+        """The models and backends that this thread makes meanwhile use these kernels for good."""
+        types = sum(1 << number for name, number in type_numbers().items() if name in left_to_stock)
+        self._leave_to_stock(types, ATTENTION in left_to_stock)
+        self._switch(True)
+        try:
+            yield
+        finally:
+            self._switch(False)
+
+
+@functools.cache
+def kernel_library(instruction_set: str) -> KernelLibrary:
+    return KernelLibrary(native_folder() / f"{instruction_set}.so")
+
+
+@contextmanager
+def using_kernels(kernels: str, left_to_stock: tuple[str, ...] = ()) -> Iterator[None]:
+    """`kernels` is an instruction set, or `STOCK` for llama.cpp's own."""
+    if kernels == STOCK:
+        yield
+    else:
+        with kernel_library(kernels).in_use(left_to_stock):
+            yield
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU has, the fastest first."""
+    return str(_function(_base(), "instruction_sets", c_char_p)().decode()).split()
+
+
+def memory_breakdown(context: int) -> dict[int, tuple[int, int, int]] | None:
+    """Bytes of weights, KV cache and compute buffers by buffer type. None if they cannot be asked for."""
+    try:
+        ask = _function(_base(), "memory_breakdown", c_bool, _FindSymbol, c_void_p, _ReportBuffer)
+    except KernelsUnavailable:
+        return None
+    sizes: dict[int, tuple[int, int, int]] = {}
+
+    def report(buffer_type: int, weights: int, kv_cache: int, compute: int) -> None:
+        sizes[buffer_type] = weights, kv_cache, compute
+
+    return sizes if ask(_FindSymbol(_find_symbol), context, _ReportBuffer(report)) else None
+
+
+@functools.cache
+def _base() -> ctypes.CDLL:
+    return _open(native_folder() / "base.so")
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    if (installed := version("llama-cpp-python")) != BINDING_RELEASE:
+        raise KernelsUnavailable(f"they were built for llama-cpp-python {BINDING_RELEASE}, not {installed}")
+    if not path.exists():
+        raise KernelsUnavailable("this installation lacks them; they need GCC 12 or Clang 14 to be built")
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise KernelsUnavailable(f"they cannot be loaded ({error})") from None
+
+
+def _function(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    return CFUNCTYPE(result, *arguments)((f"fitserve_{name}", library))
+
+
+def _find_symbol(name: bytes) -> int | None:
+    return address_of(name.decode())

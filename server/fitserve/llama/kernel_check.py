@@ -1,0 +1,113 @@
+"""Checks our kernels against llama.cpp's on this machine: that they agree, and where they are slower.
+
+Run as a program it prints a `KernelChoice` as JSON, so that a crash ends nothing but the check.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.core.errors import KernelsUnavailable
+from fitserve.core.kernels import ATTENTION, KernelChoice
+from fitserve.llama.devices import cpu_device
+from fitserve.llama.extension import KernelLibrary, instruction_sets, kernel_library
+from fitserve.llama.graph import Blocks, Graph, Tensor
+from fitserve.llama.tensor_types import quantize, type_numbers
+
+# Of the results' root mean square. Each side's rounding of activations alone gives up to 0.01.
+_TOLERANCE = 0.03
+# llama.cpp's kernel takes over only if it wins by more than timings scatter.
+_MARGIN = 1.2
+_TRIES = 3
+_COLUMNS, _DISTINCT_ROWS, _ROWS, _BATCH = 1024, 32, 256, 64
+_HEADS, _KV_HEADS, _HEAD_SIZE, _CELLS = 4, 2, 64, 256
+_ROPE_BASE = 10_000.0
+
+_Case = Callable[[Graph], list[Tensor]]
+
+
+def choose_kernels() -> KernelChoice:
+    try:
+        available = instruction_sets()
+        if not available:
+            return KernelChoice(reason="llama.cpp's: fitserve's own need a CPU with AVX2 or NEON.")
+        slower = check(kernel_library(available[0]))
+    except KernelsUnavailable as error:
+        return KernelChoice.refused(str(error))
+    reason = "fitserve's own, which agreed with llama.cpp's on this CPU."
+    left = f" llama.cpp's are faster here for {', '.join(slower)}, and keep that work." if slower else ""
+    return KernelChoice(available[0], slower, reason + left)
+
+
+def check(library: KernelLibrary) -> tuple[str, ...]:
+    """What llama.cpp computes faster. Raises `KernelsUnavailable` if a result differs."""
+    slower = []
+    for name, case in _cases(library):
+        # The first result of each is a batch, which is where kernels differ in speed.
+        with library.in_use(), Graph(cpu_device(), 1) as graph:
+            ours, our_seconds = _outcome(graph, case)
+        with Graph(cpu_device(), 1) as graph:
+            stock, stock_seconds = _outcome(graph, case)
+        for mine, theirs in zip(ours, stock, strict=True):
+            if not np.linalg.norm(mine - theirs) <= _TOLERANCE * np.linalg.norm(theirs):
+                raise KernelsUnavailable(f"their results for {name} differ from llama.cpp's on this CPU")
+        if name in (ATTENTION, *library.tensor_types) and our_seconds > _MARGIN * stock_seconds:
+            slower.append(name)
+    return tuple(slower)
+
+
+def _outcome(graph: Graph, case: _Case) -> tuple[list[NDArray[np.float32]], float]:
+    batch, *others = case(graph)
+    timed, seconds = graph.prepared(batch), []
+    for _ in range(_TRIES):
+        # One thread and its own time, which other programs cannot add to.
+        started = time.thread_time()
+        timed.run()
+        seconds.append(time.thread_time() - started)
+    return [*timed.results(), *(graph.prepared(each).results()[0] for each in others)], min(seconds)
+
+
+def _cases(library: KernelLibrary) -> Iterator[tuple[str, _Case]]:
+    rng = np.random.default_rng(0)
+    numbers = rng.standard_normal((_CELLS, _COLUMNS), np.float32)
+    for name in library.tensor_types:
+        kind = type_numbers()[name]
+        # Quantizing is slow, so rows repeat.
+        data = np.tile(quantize(numbers[-_DISTINCT_ROWS:], kind), _ROWS // _DISTINCT_ROWS)
+        yield name, partial(_products, Blocks(data, kind, (_ROWS, _COLUMNS)), numbers)
+    yield ATTENTION, partial(_attention, numbers)
+    yield "the operations between products", partial(_row_operations, numbers)
+
+
+def _products(weights: Blocks, numbers: NDArray[np.float32], graph: Graph) -> list[Tensor]:
+    matrix = graph.weights(weights)
+    return [graph.op("mul_mat", matrix, graph.input(numbers[:rows])) for rows in (_BATCH, 1, 3)]
+
+
+def _attention(numbers: NDArray[np.float32], graph: Graph) -> list[Tensor]:
+    heads = numbers.reshape(-1, _CELLS, _HEAD_SIZE)
+    keys, values = (graph.input(heads[at : at + _KV_HEADS].astype(np.float16)) for at in (0, _KV_HEADS))
+    results = []
+    for queries in (_BATCH, 1):
+        mask = np.triu(np.full((queries, _CELLS), -np.inf, np.float16), _CELLS - queries + 1)
+        operands = graph.input(heads[-_HEADS:, :queries]), keys, values, graph.input(mask)
+        results.append(graph.op("flash_attn_ext", *operands, _HEAD_SIZE**-0.5, 0.0, 0.0))
+    return results
+
+
+def _row_operations(numbers: NDArray[np.float32], graph: Graph) -> list[Tensor]:
+    rows = graph.input(numbers[:_BATCH].reshape(_BATCH, -1, _HEAD_SIZE))
+    positions = graph.input(np.arange(_BATCH, dtype=np.int32))
+    normed = graph.op("add", graph.op("rms_norm", rows, 1e-5), graph.op("gelu", graph.op("norm", rows, 1e-5)))
+    rope = (_HEAD_SIZE, 0, 0, _ROPE_BASE, 1.0, 0.0, 1.0, 0.0, 0.0)
+    turned = graph.op("rope_ext", graph.op("mul", normed, rows), positions, None, *rope)
+    return [graph.op("swiglu_split", turned, rows)]
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(choose_kernels())))

@@ -1,0 +1,82 @@
+"""Times the matrix kernels on a device, which says more about a model's speed than a data sheet."""
+
+import time
+from collections.abc import Collection, Sequence
+from ctypes import c_uint8, c_void_p
+
+import numpy as np
+
+from fitserve.core.hardware import Kernels, Rate
+from fitserve.llama.graph import Graph, Tensor, size_in
+from fitserve.llama.library import bind, transcript
+from fitserve.llama.tensor_types import row_size, type_numbers
+
+_SIDE = 2048
+_SMALL_OPERATIONS = 256
+# A graph has room for 2,048 nodes.
+_MOST_MATRICES = 1024
+# In every tensor type, a run of this byte is an ordinary number: no NaN, and no slow denormal.
+_FILLING = 0x3C
+_TRIES = 4
+# A batch grows until it takes this long, so that a fast device is timed on enough work.
+_BATCH_SECONDS = 0.002
+_FEWEST_ROWS, _MOST_ROWS = 64, 4096
+
+
+def time_kernels(device: int, kinds: Collection[str], threads: int, scratch: int) -> Kernels:
+    """`scratch` is the memory to stream, which should be well above the device's caches."""
+    with transcript(), Graph(device, threads) as graph:
+        round_trip = _additions(graph, 1)
+        operation = max(_additions(graph, _SMALL_OPERATIONS) - round_trip, 0.0) / _SMALL_OPERATIONS
+        known = {name: kind for name, kind in type_numbers().items() if name in kinds}
+        homes = {name: graph.buffer_type_for(kind, (_SIDE, _SIDE)) for name, kind in known.items()}
+    rates: dict[str, Rate] = {}
+    for buffer_type in filter(None, set(homes.values())):
+        with transcript(), Graph(device, threads) as graph:
+            buffer = graph.buffer(buffer_type, scratch)
+            bind("ggml_backend_buffer_clear", None, c_void_p, c_uint8)(buffer, _FILLING)
+            for name in (name for name, home in homes.items() if home == buffer_type):
+                with Graph(device, threads) as products:
+                    matrices = _matrices(products, known[name], buffer_type, buffer, scratch)
+                    rates[name] = _rate(products, matrices, round_trip)
+    # A type that the device lacks, or that is newer than this llama.cpp, runs no faster than the slowest.
+    slowest = min(rates.values(), key=lambda rate: rate.bytes_per_s)
+    return Kernels({kind: rates.get(kind, slowest) for kind in kinds}, operation, round_trip)
+
+
+def _matrices(graph: Graph, kind: int, buffer_type: int, buffer: int, size: int) -> list[Tensor]:
+    stride = size_in(buffer_type, graph.empty(kind, (_SIDE, _SIDE)))
+    matrices = [graph.empty(kind, (_SIDE, _SIDE)) for _ in range(min(size // stride, _MOST_MATRICES))]
+    for index, matrix in enumerate(matrices):
+        graph.place(matrix, buffer, index * stride)
+    return matrices
+
+
+def _rate(graph: Graph, matrices: Sequence[Tensor], round_trip: float) -> Rate:
+    def products(factors: Sequence[Tensor], rows: int) -> float:
+        tokens = graph.input(np.ones((rows, _SIDE), np.float32))
+        seconds = _best_seconds(graph, [graph.op("mul_mat", each, tokens) for each in factors], _TRIES)
+        return max(seconds - round_trip, seconds / 4)
+
+    streamed = len(matrices) * row_size(matrices[0].kind, _SIDE) * _SIDE / products(matrices, 1)
+    rows = _FEWEST_ROWS
+    while (seconds := products(matrices[:1], rows)) < _BATCH_SECONDS and rows < _MOST_ROWS:
+        rows *= 4
+    return Rate(streamed, _SIDE * _SIDE * rows / seconds)
+
+
+def _additions(graph: Graph, length: int) -> float:
+    total = term = graph.input(np.ones(_SIDE, np.float32))
+    for _ in range(length):
+        total = graph.op("add", total, term)
+    return _best_seconds(graph, [total], 4 * _TRIES)
+
+
+def _best_seconds(graph: Graph, results: Sequence[Tensor], tries: int) -> float:
+    """Noise only ever adds time."""
+    computation, times = graph.prepared(*results), []
+    for _ in range(tries):
+        started = time.perf_counter()
+        computation.run()
+        times.append(time.perf_counter() - started)
+    return min(times)
