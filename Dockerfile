@@ -15,6 +15,7 @@ COPY constraints.txt ./
 COPY scripts/ scripts/
 RUN CMAKE_ARGS=-DGGML_CPU_ALL_VARIANTS=ON /opt/fitserve/bin/python scripts/llama_wheel.py --portable --cache /wheels
 COPY pyproject.toml README.md LICENSE ./
+COPY native/ native/
 COPY server/ server/
 RUN /opt/fitserve/bin/pip install --no-cache-dir --constraint constraints.txt /wheels/*/*.whl .
 

@@ -4,15 +4,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# The kernels are built in a folder that is kept, so that a later install compiles only what has changed.
+EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation -Cbuild-dir=$(VENV)/native --editable
+TIDY_FLAGS := $(if $(filter x86_64,$(shell uname -m)),-march=haswell -DFITSERVE_LANES=8,-DFITSERVE_NEON -DFITSERVE_LANES=4)
+CXX_FILES := $(wildcard native/*.h native/*/*.h native/*/*.cpp)
 # Named after the build of llama.cpp, so that another CPU, card or CMAKE_ARGS installs another.
 LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/llama_wheel.py --name)
 
 .PHONY: help install run test lint format pins page-check router-check install-check \
 	fuzz-check frameworks-check leak-check soak bench bench-scaling bench-plan bench-replicas \
-	bench-precision bench-import sizing gpu-check
+	bench-kernels bench-accuracy bench-calibration bench-precision bench-import sizing gpu-check
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-18s %s\n", $$1, $$2}' Makefile
 
 install: $(VENV)/.installed ## Install the serve command into .venv
 
@@ -27,14 +31,18 @@ lint: $(VENV)/.extra-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) benchmarks/*.cpp
+	@printf '#include "%s"  // NOLINT\n' $(abspath $(filter %.cpp,$(CXX_FILES))) > $(VENV)/all.cpp
+	$(BIN)/clang-tidy --quiet --config-file=.clang-tidy $(VENV)/all.cpp -- -std=c++20 -I$(abspath native) $(TIDY_FLAGS)
 
 format: $(VENV)/.extra-dev ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES) benchmarks/*.cpp
 
 pins: $(BIN)/python ## Write constraints.txt from pyproject.toml; ARGS=--upgrade moves the pins
 	$(INSTALL) uv
-	$(BIN)/uv pip compile pyproject.toml --quiet --extra dev --extra browser --extra fuzz --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --quiet --extra build --extra dev --extra browser --extra fuzz --universal --python-version 3.11 \
 		--no-annotate --custom-compile-command "make pins" --output-file constraints.txt $(ARGS)
 
 page-check: $(VENV)/.extra-dev $(VENV)/.extra-browser ## Use the page in a browser (needs Chromium)
@@ -63,6 +71,18 @@ leak-check: $(VENV)/.extra-dev ## Load and unload models, and watch the memory
 
 bench: $(VENV)/.extra-dev ## Race llama-server
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-kernels: $(VENV)/.extra-dev ## Time each CPU kernel beside llama.cpp's
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+# torch is large, and nothing else needs it.
+bench-accuracy: $(VENV)/.extra-dev ## Compare both sets of kernels with transformers in float32
+	$(PYTHON) -m venv $(VENV)-reference
+	$(VENV)-reference/bin/python -m pip install --quiet torch transformers
+	$(BIN)/python -m benchmarks.accuracy --python $(VENV)-reference/bin/python $(ARGS)
+
+bench-calibration: $(VENV)/.extra-dev ## Calibrate twenty times, and time what each result serves
+	$(BIN)/python -m benchmarks.calibrations $(ARGS)
 
 bench-scaling: $(VENV)/.extra-dev ## Measure throughput as clients are added
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
@@ -93,10 +113,12 @@ $(LLAMA): | $(BIN)/python
 	wheel=$$($(BIN)/python scripts/llama_wheel.py) && $(INSTALL) --no-deps --force-reinstall "$$wheel"
 	@rm -f $(VENV)/.llama-* && touch $@
 
-$(VENV)/.installed: pyproject.toml constraints.txt $(LLAMA)
-	$(INSTALL) --constraint constraints.txt --editable .
+$(VENV)/.installed: pyproject.toml constraints.txt native/CMakeLists.txt $(CXX_FILES) $(LLAMA)
+	$(INSTALL) --constraint constraints.txt cmake ninja scikit-build-core
+	@echo "Installing fitserve. Compiling its kernels takes a minute."
+	$(EDITABLE) . --constraint constraints.txt
 	@touch $@
 
 $(VENV)/.extra-%: $(VENV)/.installed
-	$(INSTALL) --constraint constraints.txt --editable ".[$*]"
+	$(EDITABLE) ".[$*]" --constraint constraints.txt
 	@touch $@

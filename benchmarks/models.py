@@ -8,6 +8,7 @@ from tests.support.generated_models import REAL, write_model
 from tests.support.real_models import MINILM, SMOLLM2, imported
 
 CHAT_MODEL = f"{SMOLLM2}:q8_0"
+BIG_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:q4_k_m"
 EMBEDDING_MODEL = f"{MINILM}:f32"
 MODEL_HELP = (
     f"a GGUF, org/repo:PRECISION, or SHAPE:PRECISION for generated weights (shapes: {', '.join(REAL)})"

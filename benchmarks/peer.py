@@ -1,4 +1,4 @@
-"""llama-server, built from the llama.cpp that fitserve runs on, so that both have the same kernels."""
+"""llama-server, built from the llama.cpp that fitserve runs on, so that only what we add differs."""
 
 import re
 import subprocess
@@ -17,19 +17,27 @@ from benchmarks.client import Endpoint, ServerError
 from fitserve.core.paths import cache_dir
 from tests.support.server import free_port
 
+# A smaller -b always shortens the gap, and slows the long prompt. `mixed` shows that price.
+_SHORT_GAPS = "-np 2 -c 16384 -b 12 -fa off"
 # The best flags known for each workload alone. Where there are several, all race and the best counts.
 TUNED = {
     "single": ["-np 1 -lm none"],
     "crowd": ["-np 16 -c 16384 -lm none"],
+    "prefill": ["-np 1 -fa off"],
+    "deep": ["-np 1 -fa off"],
     "prefix": ["-np 1"],
-    # A smaller -b always shortens the gap. With this one the long prompt takes about as long as with us.
-    "stall": ["-np 2 -c 16384 -b 12 -fa off"],
+    "stall": [_SHORT_GAPS],
+    "mixed": [_SHORT_GAPS],
     "edit": [
         "--spec-default",
         "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16 -lm none",
     ],
     "schema": ["--spec-default -lm none"],
     "embed": ["-np 32 -kvu"],
+    "big-single": ["-np 1 -lm none"],
+    # Without -c, sixteen whole contexts take 24 GiB.
+    "big-crowd": ["-np 16 -c 4096 -lm none"],
+    "big-prefill": ["--no-repack"],
 }
 _CMAKE_OPTIONS = ("-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF")
 

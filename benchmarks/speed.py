@@ -26,23 +26,24 @@ def main() -> None:
         if not which(options.peer):
             sys.exit(f"--peer {options.peer} is not a program.")
     races: list[Race] = []
-    plans, limit = {}, {}
+    plans, limits = {}, {}
+    references = {"small": options.model, "big": options.big_model, "embed": options.embed_model}
     # One fitserve and one default peer run all the workloads of a model, as they would in service.
-    for embeds, names in groupby(options.workloads, lambda name: WORKLOADS[name].embeds):
-        model = models.gguf_of(options.embed_model if embeds else options.model)
+    for kind, names in groupby(options.workloads, lambda name: WORKLOADS[name].model):
+        model, embeds = models.gguf_of(references[kind]), kind == "embed"
         with ExitStack() as servers:
             standing = _standing_contenders(servers, options, model, embeds)
             if report.OURS in standing:
                 with standing[report.OURS]() as server:
                     plans[model.name] = server.get("/plan")
             for name in names:
-                if name == "single":
-                    limit = {
+                if name.endswith("single"):
+                    limits[name] = {
                         "bytes_per_token": models.bytes_per_token(model),
                         "bytes_per_s": machine.read_bandwidth(),
                     }
                 races.append(_race(name, standing, options, model))
-                _save(results, races, plans, limit)
+                _save(results, races, plans, limits)
     print(results.markdown)
 
 
@@ -72,12 +73,14 @@ def _peer(options: argparse.Namespace, model: Path, embeds: bool, flags: str) ->
     return peer.running_peer(options.peer, model, [*needed, *options.peer_flags, *shlex.split(flags)])
 
 
-def _save(results: Results, races: list[Race], plans: dict[str, object], limit: dict[str, float]) -> None:
+def _save(results: Results, races: list[Race], plans: dict[str, object], limits: dict[str, dict]) -> None:
     sections = [report.ratio_table(races), report.detail_table(races)]
-    sections += [report.bandwidth_table(race, **limit) for race in races if race.workload == "single"]
+    sections += [
+        report.bandwidth_table(race, **limits[race.workload]) for race in races if race.workload in limits
+    ]
     measurements = {race.workload: race.measurements for race in races}
     results.save(
-        "\n\n".join(sections), seed=results.options.seed, races=measurements, limit=limit, plans=plans
+        "\n\n".join(sections), seed=results.options.seed, races=measurements, limits=limits, plans=plans
     )
     if "fitserve" in results.options.contenders and len(results.options.contenders) > 1:
         results.write(".svg", report.chart(races))
@@ -88,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add_race_arguments(parser)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--model", default=models.CHAT_MODEL, help=models.MODEL_HELP)
+    parser.add_argument("--big-model", default=models.BIG_MODEL)
     parser.add_argument("--embed-model", default=models.EMBEDDING_MODEL)
     parser.add_argument("--peer", type=Path, help="a llama-server; default: build one in the cache folder")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""The seven workloads. Each returns its `figure`, and facts that show what work the figure stands for."""
+"""The workloads. Each returns its `figure`, and facts that show what work the figure stands for."""
 
 import json
 from collections.abc import Callable
@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from functools import partial
 from itertools import pairwise
 from random import Random
 from time import perf_counter
+from typing import Literal
 
 from benchmarks import texts
 from benchmarks.client import Endpoint, Reply, ServerError, at_once, text_of
@@ -41,19 +43,32 @@ def story(server: Endpoint, request: str, tokens: int, system: str | None = None
     return reply
 
 
-def single(server: Endpoint, rng: Random) -> Measurement:
-    reply = story(server, texts.story_request(rng), 192)
+def single(server: Endpoint, rng: Random, tokens: int = 192) -> Measurement:
+    reply = story(server, texts.story_request(rng), tokens)
     return {"figure": reply.tokens / (perf_counter() - reply.sent), "decode_tokens_per_s": reply.decode_rate}
 
 
-def crowd(server: Endpoint, rng: Random) -> Measurement:
+def crowd(server: Endpoint, rng: Random, tokens: int = 96) -> Measurement:
     requests = [texts.story_request(rng) for _ in range(16)]
     start = perf_counter()
-    replies = at_once(lambda request: story(server, request, 96), requests)
+    replies = at_once(lambda request: story(server, request, tokens), requests)
     return {
         "figure": sum(reply.tokens for reply in replies) / (perf_counter() - start),
         "prompt_tokens": sum(reply.prompt_tokens for reply in replies),
     }
+
+
+def prefill(server: Endpoint, rng: Random, tokens: int = 2000) -> Measurement:
+    reply = story(server, texts.prose(rng, tokens), 1)
+    return {
+        "figure": reply.prompt_tokens / (perf_counter() - reply.sent),
+        "prompt_tokens": reply.prompt_tokens,
+    }
+
+
+def deep(server: Endpoint, rng: Random) -> Measurement:
+    reply = story(server, f"{texts.prose(rng, 4000)} Write a long story about it.", 96)
+    return {"figure": reply.decode_rate, "prompt_tokens": reply.prompt_tokens}
 
 
 def prefix(server: Endpoint, rng: Random) -> Measurement:
@@ -64,8 +79,8 @@ def prefix(server: Endpoint, rng: Random) -> Measurement:
     return {"figure": len(replies) / (perf_counter() - start), "prompt_tokens": replies[0].prompt_tokens}
 
 
-def stall(server: Endpoint, rng: Random) -> Measurement:
-    request, long_prompt = texts.story_request(rng), texts.prose(rng, 3000)
+def stall(server: Endpoint, rng: Random, tokens: int = 3000) -> Measurement:
+    request, long_prompt = texts.story_request(rng), texts.prose(rng, tokens)
     stream = server.events(request, max_tokens=4000, temperature=0.8, ignore_eos=True)
     arrivals = (arrived for arrived, data in stream if text_of(json.loads(data)))
     with closing(stream), ThreadPoolExecutor(1) as pool:
@@ -84,6 +99,12 @@ def stall(server: Endpoint, rng: Random) -> Measurement:
         "long_prompt_seconds": heard[-1] - long_reply.sent,
         "prompt_tokens": long_reply.prompt_tokens,
     }
+
+
+def mixed(server: Endpoint, rng: Random) -> Measurement:
+    stalled = stall(server, rng, 2000)
+    rate = stalled["prompt_tokens"] / stalled["long_prompt_seconds"]
+    return {"figure": rate, "longest_gap": stalled["figure"], "prompt_tokens": stalled["prompt_tokens"]}
 
 
 def edit(server: Endpoint, rng: Random) -> Measurement:
@@ -131,7 +152,11 @@ class Workload:
     measure: Callable[[Endpoint, Random], Measurement]
     unit: str
     lower_is_better: bool = False
-    embeds: bool = False
+    model: Literal["small", "big", "embed"] = "small"
+
+    @property
+    def embeds(self) -> bool:
+        return self.model == "embed"
 
     def warm_up(self, server: Endpoint) -> None:
         """So that no round pays for a server's first request."""
@@ -144,9 +169,16 @@ class Workload:
 WORKLOADS = {
     "single": Workload(single, "tokens/s"),
     "crowd": Workload(crowd, "tokens/s"),
+    "prefill": Workload(prefill, "prompt tokens/s"),
+    "deep": Workload(deep, "tokens/s"),
     "prefix": Workload(prefix, "requests/s"),
     "stall": Workload(stall, "s, longest gap", lower_is_better=True),
+    "mixed": Workload(mixed, "prompt tokens/s"),
     "edit": Workload(edit, "tokens/s"),
     "schema": Workload(schema, "documents/s"),
-    "embed": Workload(embed, "texts/s", embeds=True),
+    "embed": Workload(embed, "texts/s", model="embed"),
+    # A sixth as long, for a model that is ten times as large.
+    "big-single": Workload(partial(single, tokens=32), "tokens/s", model="big"),
+    "big-crowd": Workload(partial(crowd, tokens=16), "tokens/s", model="big"),
+    "big-prefill": Workload(partial(prefill, tokens=333), "prompt tokens/s", model="big"),
 }

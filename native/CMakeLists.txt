@@ -11,6 +11,9 @@ endif()
 set(FITSERVE_SETS "${default_sets}" CACHE STRING "Instruction sets to build the kernels for")
 option(FITSERVE_EMULATED "For tests: run each instruction set on AVX2, through SIMDe" OFF)
 
+option(CMAKE_UNITY_BUILD "Parse the standard headers once for each library" ON)
+
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -33,6 +36,8 @@ if(NOT FITSERVE_COMPILER_SUFFICES)
   return()
 endif()
 
+# The loops that matter are unrolled by hand, so -O3 would only take longer.
+set(CMAKE_CXX_FLAGS_RELEASE -O2)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 
 add_library(base MODULE base/cpu.cpp base/memory_breakdown.cpp)
@@ -46,8 +51,6 @@ set(avx512-vnni_flags ${avx512_flags} -mavx512vnni)
 file(GLOB sources CONFIGURE_DEPENDS attention/*.cpp ggml/*.cpp graph/*.cpp matmul/*.cpp rows/*.cpp)
 foreach(name IN LISTS FITSERVE_SETS)
   add_library(${name} MODULE ${sources})
-  # Parsing the standard headers once halves the time.
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   if(name STREQUAL neon)
     target_compile_definitions(${name} PRIVATE FITSERVE_LANES=4 FITSERVE_NEON)
   elseif(name MATCHES "^avx512")

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "attention/plan.h"
 #include "graph/team.h"
@@ -36,8 +37,12 @@ class CellReader {
                 bits_ = segment.open[word_++];
                 continue;
             }
-            tile.cells[count++] = static_cast<int32_t>(64 * (word_ - 1)) + std::countr_zero(bits_);
-            bits_ &= bits_ - 1;
+            // A whole run of neighbouring cells at once.
+            const int first = std::countr_zero(bits_);
+            const int length = std::min(std::countr_one(bits_ >> first), kTileCells - count);
+            std::iota(tile.cells + count, tile.cells + count + length, static_cast<int32_t>(64 * (word_ - 1)) + first);
+            bits_ ^= ~uint64_t{0} >> (64 - length) << first;
+            count += length;
         }
         tile.columns = count == 0 ? segment.masked.data() + masked_ : nullptr;
         while (tile.columns != nullptr && count < kTileCells && masked_ < job_.end_masked) {
@@ -105,8 +110,8 @@ FITSERVE_INLINE void with_cache_type(ggml::Type type, Work work) {
 }
 
 template <class Cache>
-FITSERVE_INLINE void prefetch_cell(const CacheHead& head, int32_t cell) {
-    for (size_t line = 0; line < Cache::bytes(head.size); line += kCacheLine) prefetch(head[cell] + line);
+FITSERVE_INLINE void prefetch_cell(const uint8_t* cell, size_t size) {
+    for (size_t line = 0; line < Cache::bytes(size); line += kCacheLine) prefetch(cell + line);
 }
 
 }  // namespace fitserve

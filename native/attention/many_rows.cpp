@@ -39,7 +39,7 @@ template <class Cache>
 void convert_tile(const CacheHead& head, const CellTile& tile, const CellTile& next, float* to) {
     for (int key = 0; key < round_up(tile.count, 8); ++key, to += head.size) {
         const uint8_t* cell = head[tile.cells[key]];
-        prefetch_cell<Cache>(head, next.cells[key]);
+        prefetch_cell<Cache>(head[next.cells[key]], head.size);
         for (int at = 0; at < head.size; at += kLanes) store(to + at, Cache::read(cell, at));
     }
 }
@@ -83,8 +83,10 @@ class ManyRows {
         const CacheHead keys(operands_, operands_.k, segment.slice, job.first_head);
         const CacheHead values(operands_, operands_.v, segment.slice, job.first_head);
         for_each_cell_tile(operands_, job, [&](const CellTile& tile, const CellTile& next) {
-            with_cache_type(operands_.k.type, [&]<class Cache>(Cache) { convert_tile<Cache>(keys, tile, next, keys_); });
-            with_cache_type(operands_.v.type, [&]<class Cache>(Cache) { convert_tile<Cache>(values, tile, next, values_); });
+            with_cache_type(operands_.k.type,
+                            [&]<class Cache>(Cache) { convert_tile<Cache>(keys, tile, next, keys_); });
+            with_cache_type(operands_.v.type,
+                            [&]<class Cache>(Cache) { convert_tile<Cache>(values, tile, next, values_); });
             for_each_block([&](auto size, size_t first_vector) { add_tile<size>(tile, first_vector); });
         });
 
@@ -120,7 +122,8 @@ class ManyRows {
         Floats scores[kTileCells][Vectors];
         for (int key = 0; key < tile.count; key += kAtOnce) {
             Floats held[kAtOnce][Vectors] = {};
-            accumulate(queries_ + first_vector * key_size, operands_.key_size, keys_ + key * key_size, key_size, 1, held);
+            accumulate(queries_ + first_vector * key_size, operands_.key_size, keys_ + key * key_size, key_size, 1,
+                       held);
             FITSERVE_UNROLL
             for (int at = 0; at < kAtOnce; ++at) {
                 FITSERVE_UNROLL
@@ -143,7 +146,8 @@ class ManyRows {
             FITSERVE_UNROLL
             for (int at = 0; at < kAtOnce; ++at) {
                 FITSERVE_UNROLL
-                for (int vector = 0; vector < Vectors; ++vector) held[at][vector] = sums[at * Vectors + vector] * fadings[vector];
+                for (int vector = 0; vector < Vectors; ++vector)
+                    held[at][vector] = sums[at * Vectors + vector] * fadings[vector];
             }
             accumulate(scores[0], tile.count, values_ + dimension, 1, value_size, held);
             FITSERVE_UNROLL

@@ -46,7 +46,9 @@ struct Operands {
         return q.at<float>(query % slice_queries, head, query / slice_queries);
     }
 
-    float* out_row(int query, int head) const { return out.at<float>(head, query % slice_queries, query / slice_queries); }
+    float* out_row(int query, int head) const {
+        return out.at<float>(head, query % slice_queries, query / slice_queries);
+    }
 
     // Where cell 0 of a KV head lies in `k` or `v`.
     const uint8_t* cache_of(const ggml::Tensor& cache, int slice, int kv_head) const {

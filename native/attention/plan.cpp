@@ -45,8 +45,8 @@ void AttentionPlan::make(const Operands& operands, int threads) {
         // Few rows split their cells first, to read whole cells. Many split their heads first, to merge less.
         int64_t head_shares = operands.kv_heads;
         if (rows_of(segment) <= kFewRows) head_shares = divide_up(head_shares, kMostJobHeads);
-        const int64_t cell_shares = std::max<int64_t>(
-            std::min(divide_up(wanted, head_shares), cells_of(segment) / kLeastJobCells), 1);
+        const int64_t cell_shares =
+            std::max<int64_t>(std::min(divide_up(wanted, head_shares), cells_of(segment) / kLeastJobCells), 1);
         head_shares = std::clamp<int64_t>(wanted / cell_shares, head_shares, operands.kv_heads);
 
         const bool is_final = cell_shares == 1 && segments_of[segment.queries[0]] == 1;

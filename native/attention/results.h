@@ -46,7 +46,8 @@ class Results {
             const float* part = slot_row(slot, head);
             const Floats weight = exponential(splat(part[size] - all.highest));
             all.total += weight[0] * part[size + 1];
-            for (int at = 0; at < size; at += kLanes) store(out + at, load<Floats>(out + at) + load<Floats>(part + at) * weight);
+            for (int at = 0; at < size; at += kLanes)
+                store(out + at, load<Floats>(out + at) + load<Floats>(part + at) * weight);
         }
         const float factor = normaliser(all, head);
         for (int at = 0; at < size; at += kLanes) store(out + at, load<Floats>(out + at) * factor);
@@ -55,7 +56,9 @@ class Results {
   private:
     static size_t row_floats(const Operands& operands) { return operands.value_size + sizeof(Softmax) / sizeof(float); }
 
-    float* slot_row(size_t slot, int head) const { return slots_ + (slot * operands_.heads + head) * row_floats(operands_); }
+    float* slot_row(size_t slot, int head) const {
+        return slots_ + (slot * operands_.heads + head) * row_floats(operands_);
+    }
 
     // A sink is one more score, whose value is zero. A row that sees nothing is zero.
     float normaliser(Softmax softmax, int head) const {

@@ -12,7 +12,7 @@ constexpr uint16_t kMinusInfinity = 0xFC00;
 // The next query of a sequence sees one cell more and, with a sliding window, one fewer.
 constexpr int64_t kMostChangedCells = 4;
 // A shorter prefix does not repay merging its results.
-constexpr int64_t kLeastSharedCells = 64;
+constexpr int64_t kLeastSharedCells = 16;
 
 struct Sight {
     // By column: what a query sees, and what it sees with nothing added.

@@ -132,7 +132,8 @@ struct ShortCoding {
         for (int half = 0; half < 2; ++half) {
             const __m256i shorts =
                 _mm256_permute4x64_epi64(_mm256_packs_epi32(rounded[2 * half], rounded[2 * half + 1]), 0b11011000);
-            store(group.steps + 8 * half, _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(shorts, 0b11011000), 0b11011000));
+            store(group.steps + 8 * half,
+                  _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(shorts, 0b11011000), 0b11011000));
         }
     }
 };

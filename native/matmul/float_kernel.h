@@ -3,8 +3,8 @@
 
 #include "matmul/layout.h"
 #include "matmul/read_ahead.h"
-#include "simd/tiles.h"
 #include "simd/convert.h"
+#include "simd/tiles.h"
 
 namespace fitserve {
 
@@ -52,8 +52,10 @@ template <class Type, int Tokens>
     int64_t column = first;
     for (; column + kFloatStride <= end; column += kFloatStride) {
         ahead.fetch_portion();
-        FITSERVE_UNROLL
-        for (int at = 0; at < kFloatStride; ++at) add_column(column + at, at % kSets);
+        for (int64_t four = column; four < column + kFloatStride; four += 4) {
+            FITSERVE_UNROLL
+            for (int at = 0; at < 4; ++at) add_column(four + at, at % kSets);
+        }
     }
     for (; column < end; ++column) add_column(column, 0);
     read_ahead = ahead;
@@ -68,16 +70,22 @@ template <class Type, int Tokens>
 }
 
 template <class Type>
-void multiply_floats(const uint8_t* panel, int64_t columns, const Activations& tokens, PanelSums* sums) {
+void multiply_floats(const Panels& panels, int64_t columns, const Activations& tokens, PanelSums* sums) {
     constexpr size_t kColumnBytes = Type::Block::kBlockBytes;
     const int tiles = divide_up(tokens.count, kFloatTile);
+    const int64_t span = panels.count > 1 ? kFloatStride : kFloatColumns;
     const size_t lead = tiles == 1 ? kReadAheadBytes : kFloatColumns * kColumnBytes;
-    for (int64_t first = 0; first < columns; first += kFloatColumns) {
-        const int64_t count = std::min(kFloatColumns, columns - first);
-        ReadAhead ahead(panel + first * kColumnBytes + lead, count * kColumnBytes, divide_up(count, kFloatStride) * tiles);
-        for_each_tile<kFloatTile>(tokens.count, [&](auto size, int token) {
-            multiply_float_tile<Type, size>(panel, first, first + count, tokens.rows + token, sums + token, ahead);
-        });
+    for (int64_t first = 0; first < columns; first += span) {
+        const int64_t count = std::min(span, columns - first);
+        const size_t portions = divide_up(count, kFloatStride) * tiles;
+        for (int64_t at = 0; at < panels.count; ++at) {
+            const uint8_t* panel = panels.first + at * panels.stride;
+            ReadAhead ahead(panel + first * kColumnBytes + lead, count * kColumnBytes, portions);
+            for_each_tile<kFloatTile>(tokens.count, [&](auto size, int token) {
+                multiply_float_tile<Type, size>(panel, first, first + count, tokens.rows + token,
+                                                sums + at * tokens.count + token, ahead);
+            });
+        }
     }
 }
 

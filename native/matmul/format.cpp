@@ -27,11 +27,11 @@ const Format* format_of(ggml::Type type) {
     using ggml::Type;
     switch (type) {
         case Type::f32:
-            return &kFloats<FloatType<float, load<Floats>>>;
+            return &kFloats<FloatType<float, load<Floats> > >;
         case Type::f16:
-            return &kFloats<FloatType<uint16_t, load_f16>>;
+            return &kFloats<FloatType<uint16_t, load_f16> >;
         case Type::bf16:
-            return &kFloats<FloatType<uint16_t, load_bf16>>;
+            return &kFloats<FloatType<uint16_t, load_bf16> >;
         case Type::q8_0:
             return &kQuantized<types::Q8_0>;
         case Type::q4_0:

@@ -28,6 +28,17 @@ struct Activations {
     size_t slab_stride;
 };
 
+// So few tokens wait for memory. They read several panels in turn, which keeps more of it busy than one stream.
+constexpr int kFewTokens = 3;
+constexpr int kMostStreams = 4;
+
+// More than one only for few tokens.
+struct Panels {
+    const uint8_t* first;
+    int count;
+    size_t stride;
+};
+
 // One token's outputs.
 struct PanelSums {
     Floats vectors[kPanelVectors];
@@ -45,8 +56,8 @@ struct Format {
     void (*unpack_row)(const uint8_t* panel, int row, int64_t columns, uint8_t* to);
     // Null if activations stay floats.
     const ActivationCoding* coding;
-    // Adds to `sums`, one for each token. It prefetches past the panel's end, where the next one lies.
-    void (*multiply)(const uint8_t* panel, int64_t columns, const Activations& tokens, PanelSums* sums);
+    // Adds to `sums`, which go by panel and then token. It prefetches past a panel's end, where the next one lies.
+    void (*multiply)(const Panels& panels, int64_t columns, const Activations& tokens, PanelSums* sums);
 };
 
 // Null for a type that we have no kernel for.

@@ -15,11 +15,13 @@ struct Field {
 
     FITSERVE_INLINE static void pack(const uint8_t* plain, int row, uint8_t* block) {
         FITSERVE_UNROLL
-        for (int at = 0; at < Count; ++at) store(block + place(at, row), load<Unit>(plain + Offset + at * sizeof(Unit)));
+        for (int at = 0; at < Count; ++at)
+            store(block + place(at, row), load<Unit>(plain + Offset + at * sizeof(Unit)));
     }
 
     FITSERVE_INLINE static void unpack(const uint8_t* block, int row, uint8_t* plain) {
-        for (int at = 0; at < Count; ++at) store(plain + Offset + at * sizeof(Unit), load<Unit>(block + place(at, row)));
+        for (int at = 0; at < Count; ++at)
+            store(plain + Offset + at * sizeof(Unit), load<Unit>(block + place(at, row)));
     }
 
     static constexpr size_t place(int index, int row) {

@@ -17,7 +17,8 @@ class Lookup final : public Step {
     size_t own_bytes() const override { return table_.nb[1]; }
 
     void run(Worker& worker) override {
-        worker.share(ids_.ne[0], [&](int64_t at) { copy_row(ids_.at<int32_t>(0)[at], worker.scratch(), node_.at<float>(at)); });
+        worker.share(ids_.ne[0],
+                     [&](int64_t at) { copy_row(ids_.at<int32_t>(0)[at], worker.scratch(), node_.at<float>(at)); });
     }
 
   private:

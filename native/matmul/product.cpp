@@ -1,6 +1,7 @@
 // A plain product is treated as one with a single expert. Tokens are taken a *pass* at a time: their
 // activations are rounded, their *pairs* (of a token and one of its experts) are sorted by expert into
-// *batches*, and the threads share out the jobs of one batch times one panel.
+// *batches*, and the threads share out the jobs of one batch times one panel, or for few tokens
+// times several panels that lie far apart.
 #include "matmul/product.h"
 
 #include <algorithm>
@@ -24,6 +25,7 @@ constexpr int64_t kPassTokensPerThread = 8;
 constexpr size_t kMostPassBytes = 8 << 20;
 // So few activations are rounded by every thread for itself, which is quicker than a barrier.
 constexpr int64_t kMostOwnActivations = 8192;
+constexpr int64_t kLeastJobsPerThread = 8;
 constexpr int64_t kActivationsPerJob = 4096;
 // Weights that were not repacked, as in a mapped file or on an RPC worker, are repacked for each batch.
 // That pays from this many tokens on.
@@ -35,6 +37,7 @@ class Product final : public Step {
   public:
     Product(const Tensor& node, int threads)
         : input_(*node.src[1]),
+          threads_(threads),
           ids_(ids_of(node)),
           coding_(format_of(node.src[0]->type)->coding),
           columns_(input_.ne[0]),
@@ -76,8 +79,8 @@ class Product final : public Step {
             pass.tokens = std::min(pass_tokens_, tokens_ - pass.first);
             if (coding_ != nullptr) round_activations(worker, pass);
             const int64_t batches = sort_pairs(worker, pass);
-            worker.share(batches * panels_, [&](int64_t job) {
-                multiply(pass, pass.batches[batches == 1 ? 0 : job / panels_], batches == 1 ? job : job % panels_);
+            worker.share(batches * jobs_, [&](int64_t job) {
+                multiply(pass, pass.batches[batches == 1 ? 0 : job / jobs_], batches == 1 ? job : job % jobs_);
             });
         }
     }
@@ -86,7 +89,8 @@ class Product final : public Step {
     struct Matrix {
         const Tensor* node;
         const Format* format;
-        int64_t panels;
+        // Job j takes the panels j, j + jobs, and so on.
+        int64_t jobs;
     };
 
     struct Batch {
@@ -107,8 +111,11 @@ class Product final : public Step {
 
     void add(const Tensor& node) {
         const Tensor& weights = *node.src[0];
-        matrices_.push_back({&node, format_of(weights.type), divide_up(weights.ne[1], kPanelRows)});
-        panels_ += matrices_.back().panels;
+        const int64_t panels = divide_up(weights.ne[1], kPanelRows);
+        const int64_t spare = panels * pairs_per_token_ / (kLeastJobsPerThread * threads_);
+        const int64_t streams = tokens_ <= kFewTokens ? std::clamp<int64_t>(spare, 1, kMostStreams) : 1;
+        matrices_.push_back({&node, format_of(weights.type), divide_up(panels, streams)});
+        jobs_ += matrices_.back().jobs;
         panel_bytes_ = std::max(panel_bytes_, kPanelRows * weights.nb[1]);
     }
 
@@ -157,7 +164,8 @@ class Product final : public Step {
         int32_t* ends = pass.expert_ends;
         std::fill_n(ends, experts_ + 1, 0);
         const auto exists = [&](int32_t expert) { return expert >= 0 && expert < experts_; };
-        for_each_pair([&](int64_t, int64_t, int32_t expert) { ends[exists(expert) ? expert + 1 : 0] += exists(expert); });
+        for_each_pair(
+            [&](int64_t, int64_t, int32_t expert) { ends[exists(expert) ? expert + 1 : 0] += exists(expert); });
         std::partial_sum(ends, ends + experts_ + 1, ends);
         for_each_pair([&](int64_t token, int64_t slot, int32_t expert) {
             const int64_t pair = token * pairs_per_token_ + slot;
@@ -190,23 +198,34 @@ class Product final : public Step {
         for (const Matrix& matrix : matrices_) std::fill_n(matrix.node->row<float>(pair), matrix.node->ne[0], 0.0F);
     }
 
-    void multiply(const Pass& pass, const Batch& batch, int64_t panel) const {
+    void multiply(const Pass& pass, const Batch& batch, int64_t job) const {
         size_t at = 0;
-        while (panel >= matrices_[at].panels) panel -= matrices_[at++].panels;
+        while (job >= matrices_[at].jobs) job -= matrices_[at++].jobs;
         const Format& format = *matrices_[at].format;
         const Tensor& weights = *matrices_[at].node->src[0];
-        const int64_t first_row = panel * kPanelRows;
-        const auto rows = static_cast<int>(std::min<int64_t>(kPanelRows, weights.ne[1] - first_row));
-        const uint8_t* data = weights.at(first_row, batch.expert);
-        if (rows < kPanelRows || !is_repacked(weights)) {
-            format.pack(data, weights.nb[1], rows, columns_, pass.repacked_panel);
-            data = pass.repacked_panel;
+        const int64_t row_step = matrices_[at].jobs * kPanelRows;
+        const Activations tokens{pass.inputs + batch.first, batch.count, slab_stride()};
+        for (int64_t row = job * kPanelRows; row < weights.ne[1];) {
+            const auto rows = static_cast<int>(std::min<int64_t>(kPanelRows, weights.ne[1] - row));
+            Panels panels{weights.at(row, batch.expert), 1, row_step * weights.nb[1]};
+            if (rows < kPanelRows || !is_repacked(weights)) {
+                format.pack(panels.first, weights.nb[1], rows, columns_, pass.repacked_panel);
+                panels.first = pass.repacked_panel;
+            } else if (batch.count <= kFewTokens) {
+                while (row + panels.count * row_step + kPanelRows <= weights.ne[1]) ++panels.count;
+            }
+            PanelSums sums[kBatchPairs];
+            for (int each = 0; each < panels.count * batch.count; ++each) sums[each] = {};
+            format.multiply(panels, columns_, tokens, sums);
+            for (int64_t panel = 0; panel < panels.count; ++panel, row += row_step) {
+                scatter(sums + panel * batch.count, batch.count, pass.outputs + at * pass_pairs() + batch.first, row,
+                        rows);
+            }
         }
-        PanelSums sums[kBatchPairs];
-        for (int32_t pair = 0; pair < batch.count; ++pair) sums[pair] = {};
-        format.multiply(data, columns_, {pass.inputs + batch.first, batch.count, slab_stride()}, sums);
-        float* const* outputs = pass.outputs + at * pass_pairs() + batch.first;
-        for (int32_t pair = 0; pair < batch.count; ++pair) {
+    }
+
+    static void scatter(const PanelSums* sums, int count, float* const* outputs, int64_t first_row, int rows) {
+        for (int pair = 0; pair < count; ++pair) {
             if (rows == kPanelRows) {
                 store(outputs[pair] + first_row, sums[pair].vectors[0]);
                 store(outputs[pair] + first_row + kLanes, sums[pair].vectors[1]);
@@ -217,6 +236,7 @@ class Product final : public Step {
     }
 
     const Tensor& input_;
+    int threads_;
     const Tensor* ids_;
     const ActivationCoding* coding_;
     int64_t columns_, experts_, tokens_, pairs_per_token_, rows_per_token_;
@@ -225,7 +245,8 @@ class Product final : public Step {
     int64_t pass_tokens_ = 0;
     bool rounds_alone_ = false;
     std::vector<Matrix> matrices_;
-    int64_t panels_ = 0;
+    // For each batch.
+    int64_t jobs_ = 0;
     size_t panel_bytes_ = 0;
 };
 
@@ -237,7 +258,8 @@ bool is_product(const Tensor& node) {
     const Tensor& weights = *node.src[0];
     const Tensor* ids = ids_of(node);
     const Format* format = format_of(weights.type);
-    if (format == nullptr || !node.has_float_rows() || !node.src[1]->has_float_rows() || weights.ne[0] == 0) return false;
+    if (format == nullptr || !node.has_float_rows() || !node.src[1]->has_float_rows() || weights.ne[0] == 0)
+        return false;
     // A plain product's second parameter hints at a matrix that ggml applies without reading it.
     if (ids != nullptr ? ids->nb[0] != sizeof(int32_t) : weights.rows() != weights.ne[1] || node.op_params[1] != 0) {
         return false;

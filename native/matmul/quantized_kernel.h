@@ -6,14 +6,15 @@
 
 #include "matmul/coding.h"
 #include "matmul/read_ahead.h"
-#include "simd/tiles.h"
 #include "simd/convert.h"
+#include "simd/tiles.h"
 
 namespace fitserve {
 
 // Each token holds two sums in registers. The rest go to two vectors of codes, a broadcast, a product
-// and, while decoding, the masks.
-constexpr int kDecodingTile = kRegisters == 16 ? 3 : 4;
+// and, while decoding, the masks, of which the types with long blocks need more.
+template <class Type>
+constexpr int kDecodingTile = Type::Block::kColumns == kGroupColumns ? 4 : kFewTokens;
 constexpr int kDecodedTile = kRegisters == 16 ? 6 : 8;
 
 // A group of weights with nothing left to decode. It reads like the types themselves.
@@ -39,9 +40,11 @@ struct Decoded {
         FITSERVE_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
             FITSERVE_UNROLL
-            for (int step = 0; step < Coding::kSteps; ++step) steps[step][vector] = Type::codes(block, group, step, vector);
+            for (int step = 0; step < Coding::kSteps; ++step)
+                steps[step][vector] = Type::codes(block, group, step, vector);
             FITSERVE_UNROLL
-            for (int part = 0; part < Coding::kParts; ++part) scales[part][vector] = Type::scale(block, group, part, vector);
+            for (int part = 0; part < Coding::kParts; ++part)
+                scales[part][vector] = Type::scale(block, group, part, vector);
             if constexpr (HasBias) biases[vector] = Type::bias(block, group, vector);
         }
     }
@@ -102,23 +105,31 @@ FITSERVE_INLINE void point_at_slab(const uint8_t* const* rows, size_t offset,
 }
 
 template <class Type, int Tokens>
-[[gnu::noinline]] void multiply_decoding(const uint8_t* block, int64_t groups, const Activations& activations,
+[[gnu::noinline]] void multiply_decoding(const Panels& panels, int64_t groups, const Activations& activations,
                                          PanelSums* __restrict sums) {
     using Block = typename Type::Block;
     constexpr int kBlockGroups = Block::kColumns / kGroupColumns;
     constexpr size_t kGroupBytes = Block::kBlockBytes / kBlockGroups;
+    // A block's first group may need its last bytes.
+    constexpr size_t kLead = std::max(kReadAheadBytes, Block::kBlockBytes);
+    const uint8_t* blocks = panels.first;
     for (int64_t first = 0; first < groups; first += kSlabGroups) {
         const typename Type::Coding::Group* tokens[Tokens];
         point_at_slab<typename Type::Coding>(activations.rows, first / kSlabGroups * activations.slab_stride, tokens);
         const int64_t count = std::min<int64_t>(kSlabGroups, groups - first);
-        for (int64_t at = 0; at < count; at += kBlockGroups, block += Block::kBlockBytes) {
+        for (int64_t at = 0; at < count; at += kBlockGroups, blocks += Block::kBlockBytes) {
             FITSERVE_UNROLL
             for (int group = 0; group < kBlockGroups; ++group) {
-                FITSERVE_UNROLL
-                for (size_t line = 0; line < kGroupBytes; line += kCacheLine) {
-                    prefetch(block + kReadAheadBytes + group * kGroupBytes + line);
+                for (size_t panel = 0; panel < static_cast<size_t>(panels.count); ++panel) {
+                    const uint8_t* block = blocks + panel * panels.stride;
+                    // Or the compiler would load the activations before this loop, and then spill them.
+                    asm volatile("" ::: "memory");
+                    FITSERVE_UNROLL
+                    for (size_t line = 0; line < kGroupBytes; line += kCacheLine) {
+                        prefetch(block + kLead + group * kGroupBytes + line);
+                    }
+                    multiply_group<Type, Tokens>(block, group, tokens, at + group, sums + panel * Tokens);
                 }
-                multiply_group<Type, Tokens>(block, group, tokens, at + group, sums);
             }
         }
     }
@@ -138,16 +149,17 @@ template <class Group, int Tokens>
 }
 
 template <class Type>
-void multiply_quantized(const uint8_t* block, int64_t columns, const Activations& tokens, PanelSums* sums) {
+void multiply_quantized(const Panels& panels, int64_t columns, const Activations& tokens, PanelSums* sums) {
     const int64_t groups = columns / kGroupColumns;
-    if (tokens.count <= kDecodingTile) {
-        return with_constant<kDecodingTile>(tokens.count,
-                                            [&](auto size) { multiply_decoding<Type, size>(block, groups, tokens, sums); });
+    if (tokens.count <= kDecodingTile<Type>) {
+        return with_constant<kDecodingTile<Type>>(
+            tokens.count, [&](auto size) { multiply_decoding<Type, size>(panels, groups, tokens, sums); });
     }
     using Block = typename Type::Block;
     using Group = Decoded<typename Type::Coding, Type::kHasBias>;
     constexpr int kBlockGroups = Block::kColumns / kGroupColumns;
     constexpr size_t kSlabBytes = kSlabGroups / kBlockGroups * Block::kBlockBytes;
+    const uint8_t* block = panels.first;
     Group slab[kSlabGroups];
     for (int64_t first = 0; first < groups; first += kSlabGroups) {
         const int64_t count = std::min<int64_t>(kSlabGroups, groups - first);

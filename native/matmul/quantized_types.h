@@ -216,7 +216,8 @@ struct Q6K {
     }
 
     FITSERVE_INLINE static Floats scale(const uint8_t* block, int group, int part, int vector) {
-        return load_f16(Scale::in(block, 0, vector)) * to_floats(load_int8(PartScales::in(block, 2 * group + part, vector)));
+        return load_f16(Scale::in(block, 0, vector)) *
+               to_floats(load_int8(PartScales::in(block, 2 * group + part, vector)));
     }
 };
 

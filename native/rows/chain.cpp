@@ -41,7 +41,8 @@ std::unique_ptr<RowOp> row_op(const Tensor& node, RopeTables& rope_tables) {
 
 class Chain final : public Step {
   public:
-    Chain(std::unique_ptr<RowOp> first, RopeTables& rope_tables) : rope_tables_(rope_tables), is_serial_(is_small(*first)) {
+    Chain(std::unique_ptr<RowOp> first, RopeTables& rope_tables)
+        : rope_tables_(rope_tables), is_serial_(is_small(*first)) {
         add(std::move(first));
     }
 
@@ -85,7 +86,8 @@ class Chain final : public Step {
     bool collides(const RowOp& op) const {
         bool found = false;
         for_each_access(op, [&](const Access& access) {
-            found = found || std::ranges::any_of(accesses_, [&](const Access& each) { return each.collides_with(access); });
+            found =
+                found || std::ranges::any_of(accesses_, [&](const Access& each) { return each.collides_with(access); });
         });
         return found;
     }

@@ -15,7 +15,9 @@ class EachRow final : public RowOp {
   public:
     EachRow(const Tensor& node, Row row) : RowOp(node, units_of(*node.src[0])), row_(row) {}
 
-    void compute(int64_t first_unit, int64_t end_unit) override { for_each_row(*node.src[0], first_unit, end_unit, row_); }
+    void compute(int64_t first_unit, int64_t end_unit) override {
+        for_each_row(*node.src[0], first_unit, end_unit, row_);
+    }
 
   private:
     Row row_;
@@ -37,7 +39,9 @@ std::unique_ptr<RowOp> binary(const Tensor& node, Function function) {
     const Tensor& right = *node.src[1];
     if (!right.has_float_rows() || right.ne[0] != node.ne[0]) return nullptr;
     return each_row(node, [&node, &right, function](int64_t i1, int64_t i2) {
-        const auto repeat = [](int64_t index, int64_t size) { return index < size ? index : size == 1 ? 0 : index % size; };
+        const auto repeat = [](int64_t index, int64_t size) {
+            return index < size ? index : size == 1 ? 0 : index % size;
+        };
         map(node.ne[0], node.at<float>(i1, i2), function, node.src[0]->at<float>(i1, i2),
             right.at<float>(repeat(i1, right.ne[1]), repeat(i2, right.ne[2])));
     });
@@ -118,7 +122,8 @@ constexpr auto kGelu = [](Floats x) {
 
 std::unique_ptr<RowOp> elementwise_op(const Tensor& node) {
     const Op op = ggml::op_of(node);
-    if (op == Op::other || !node.src[0]->has_float_rows() || node.ne[3] != 1 || node.ne[0] % kLanes != 0) return nullptr;
+    if (op == Op::other || !node.src[0]->has_float_rows() || node.ne[3] != 1 || node.ne[0] % kLanes != 0)
+        return nullptr;
     if (node.type == ggml::Type::f16 && node.nb[0] == sizeof(uint16_t)) return narrowing_op(node, op);
     if (!node.has_float_rows()) return nullptr;
     switch (op) {

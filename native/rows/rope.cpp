@@ -25,7 +25,8 @@ class Rope final : public RowOp {
             float* cosines = table_.factors.data() + 2 * token * dimensions_;
             if (table_.filler == &node) fill(token, cosines, cosines + dimensions_);
             for (int64_t head = 0; head < node.ne[1]; ++head) {
-                rotate(node.src[0]->at<float>(head, token), node.at<float>(head, token), cosines, cosines + dimensions_);
+                rotate(node.src[0]->at<float>(head, token), node.at<float>(head, token), cosines,
+                       cosines + dimensions_);
             }
         }
     }
@@ -39,7 +40,8 @@ class Rope final : public RowOp {
         const float ratio = std::pow(node.float_param(kBase), -2.0F / static_cast<float>(dimensions_));
         auto unscaled = static_cast<float>(node.src[1]->at<int32_t>(0)[token]);
         for (int64_t pair = 0; pair < dimensions_ / 2; ++pair, unscaled *= ratio) {
-            const float angle = node.float_param(kScale) * (divisors != nullptr ? unscaled / divisors->at<float>(0)[pair] : unscaled);
+            const float angle =
+                node.float_param(kScale) * (divisors != nullptr ? unscaled / divisors->at<float>(0)[pair] : unscaled);
             const int64_t first = pairs_neighbours() ? 2 * pair : pair;
             const int64_t second = pairs_neighbours() ? first + 1 : first + dimensions_ / 2;
             cosines[first] = cosines[second] = std::cos(angle) * node.float_param(kMagnitude);

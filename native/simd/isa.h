@@ -27,9 +27,15 @@
 #include <immintrin.h>
 #endif
 
+#ifdef FITSERVE_COMPACT
+// For tests, whose builds must be quick and need not be fast.
+#define FITSERVE_INLINE inline
+#define FITSERVE_UNROLL
+#else
 #define FITSERVE_INLINE [[gnu::always_inline]] inline
 // A loop over vectors must vanish, or its array would lie in memory instead of registers.
 #define FITSERVE_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace fitserve {
 
@@ -74,7 +80,7 @@ FITSERVE_INLINE void pin([[maybe_unused]] Vector& sum) {
 #endif
 }
 
-// Into the second-level cache. The address need not be valid.
-FITSERVE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// The address need not be valid.
+FITSERVE_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
 }  // namespace fitserve

@@ -23,7 +23,9 @@ template <int Most, class Tile>
 FITSERVE_INLINE void for_each_tile(int count, Tile tile) {
     for (int first = 0; first < count;) {
         const int left = count - first;
-        const int size = left >= Most * (Most - 1) ? Most : divide_up(left, divide_up(left, Most));
+        const int size = left <= Most                ? left
+                         : left >= Most * (Most - 1) ? Most
+                                                     : divide_up(left, divide_up(left, Most));
         with_constant<Most>(size, [&](auto constant) { tile(constant, first); });
         first += size;
     }

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from tests.support.kernels import best_set
 from tests.support.server import SERVE, environment, free_port, running_server
 
 
@@ -16,7 +17,8 @@ def running_worker(port):
         command, env=environment(), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as worker:
         try:
-            assert any(f"at 127.0.0.1:{port}" in line and "Lending" in line for line in worker.stderr)
+            announced = next(line for line in worker.stderr if "Lending" in line)
+            assert f"at 127.0.0.1:{port}" in announced and f"the {best_set()} kernels" in announced
             yield worker
         finally:
             worker.kill()

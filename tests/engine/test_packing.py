@@ -10,8 +10,8 @@ def batches(lengths, size):
     return found
 
 
-def test_passages_end_on_the_edges_of_tiles_where_they_can():
-    assert batches([61, 40, 50, 24, 14, 32, 32], 128) == [[50, 14, 40, 24], [32, 32, 61]]
+def test_a_batch_takes_the_longest_passage_that_still_fits():
+    assert batches([61, 40, 50, 24, 14, 32, 32], 128) == [[61, 50, 14], [40, 32, 32, 24]]
 
 
 def test_a_passage_longer_than_the_batch_goes_alone():

@@ -153,11 +153,15 @@ def test_without_continuous_batching_no_request_joins():
     assert not any(rows_of(step, first) and rows_of(step, second) for step in rig.finish())
 
 
-@pytest.mark.parametrize(("two_rows_seconds", "batches"), [(0.018, 2), (0.008, 1)])
-def test_two_streams_are_stepped_apart_only_where_that_is_cheaper(two_rows_seconds, batches):
-    rig = Rig(StepCost(((1, 0.006), (2, two_rows_seconds), (16, 0.048))), policy=NO_DRAFTS)
-    rig.add([1], 9), rig.add([2], 9)
-    assert len(rig.finish()[-1].batches) == batches
+@pytest.mark.parametrize(("masked_share", "batches"), [(0.0, 1), (0.2, 2)])
+def test_unequal_runs_are_stepped_apart_only_where_other_sequences_cells_cost_time(masked_share, batches):
+    cost = StepCost(((1, 0.001), (512, 0.1)), 0, 1e-5, 1e-5, masked_share)
+    rig = Rig(cost, policy=NO_DRAFTS)
+    rig.add([1] * 300, 20)
+    while not rig.step().batches[0][0].outputs:
+        pass
+    rig.add([2] * 60, 1)
+    assert len(rig.step().batches) == batches
 
 
 def test_a_crowd_stays_in_one_batch_whatever_the_estimate_says():

@@ -44,9 +44,6 @@ class MadeUpMachine:
     def set_threads(self, for_one, for_batches):
         self.slowness = (1 if for_one == 2 else 1.5, 1 if for_batches == 4 else 1.5)
 
-    def set_rowwise_batch(self, rows):
-        self.rowwise_batch = rows
-
     def fresh(self, rows, outputs):
         return (0.010 + 0.002 * rows + 0.0005 * outputs) * self.slowness[rows > 1]
 
@@ -86,18 +83,31 @@ def calibrated_on(machine, attention, tmp_path, monkeypatch):
     return calibration.calibrate(settings, Choices((2,), (4,), (256,), attention, ESTIMATE))
 
 
-@pytest.mark.parametrize(("stall", "chosen"), [(0.0, 1), (0.012, 5), (0.1, 9)])
-def test_small_batches_run_row_by_row_as_far_as_that_is_quicker(stall, chosen, tmp_path, monkeypatch):
-    class Stalling(MadeUpMachine):
-        rowwise_batch = 1
+@pytest.mark.parametrize("disturbed", ["in the first context", "most of the time"])
+def test_noise_does_not_take_a_thread_away(disturbed, tmp_path, monkeypatch):
+    class Noisy(MadeUpMachine):
+        contexts = steps = 0
+
+        def __enter__(self):
+            Noisy.contexts += 1
+            return self
+
+        def set_threads(self, for_one, _):
+            self.threads = for_one
 
         def fresh(self, rows, outputs):
-            return super().fresh(rows, outputs) + (0.003 * rows if rows <= self.rowwise_batch else stall)
+            if self.threads == 1:
+                return 0.0429 * rows
+            Noisy.steps += 1
+            is_slow = Noisy.contexts == 1 if disturbed == "in the first context" else Noisy.steps % 4
+            return (0.0492 if is_slow else 0.027) * rows
 
-    result = calibrated_on(Stalling, (FLASH,), tmp_path, monkeypatch)
-    assert result.rowwise_batch == chosen
-    assert ("rowwise_batch" in result.reasons) == (chosen > 1)
-    assert result.cost.decode_seconds(2, 0) == pytest.approx(0.015 + min(stall, 0.006), rel=0.02)
+    monkeypatch.setattr(calibration, "Stopwatch", Noisy)
+    monkeypatch.setattr(calibration.Contention, "is_high", lambda _: False)
+    settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")))
+    result = calibration.calibrate(settings, Choices((2, 1), (2,), (256,), (FLASH,), ESTIMATE))
+    assert result.n_threads == 2
+    assert "with 1 thread and" not in result.reasons.get("n_threads", "")
 
 
 def test_a_slow_moment_does_not_decide_the_attention(tmp_path, monkeypatch):

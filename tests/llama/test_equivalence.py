@@ -17,24 +17,32 @@ from fitserve.llama.loading import load
 from fitserve.llama.model import Model
 from tests.support.engine import generate, hosted, plan_for
 from tests.support.generated_models import tiny_model
+from tests.support.kernels import best_set
 from tests.support.real_models import smollm2
 
 KINDS = ["dense", "moe", "latent", "sliding", "recurrent", "hybrid"]
-# In logprobs, by whether flash attention is on: it sums in float16.
+# In logprobs, by whether flash attention is on: it holds keys and values as float16.
 TOLERANCE = {False: 1e-3, True: 5e-2}
-EXACT = {"type_k": "f32", "type_v": "f32", "n_batch": 64, "n_ubatch": 64, "rowwise_batch": 5}
+EXACT = {"type_k": "f32", "type_v": "f32", "n_batch": 64, "n_ubatch": 64}
 RAM = 2**26
 
 
 class Subject(NamedTuple):
     path: Path
     flash_attn: bool = False
+    kernels: str = best_set()
 
 
-@pytest.fixture(scope="module", params=[*KINDS, "dense+flash", "sliding+flash", "hybrid+flash"])
+@pytest.fixture(
+    scope="module", params=[*KINDS, "dense+flash", "sliding+flash", "hybrid+flash", "dense+stock"]
+)
 def subject(request, tmp_path_factory):
-    kind, _, flash = request.param.partition("+")
-    return Subject(tiny_model(tmp_path_factory.mktemp("models"), kind), bool(flash))
+    kind, _, variant = request.param.partition("+")
+    return Subject(
+        tiny_model(tmp_path_factory.mktemp("models"), kind),
+        bool(variant),
+        "stock" if variant == "stock" else best_set(),
+    )
 
 
 def text(seed, length):
@@ -70,7 +78,9 @@ def run(subject, rounds, **settings):
 
     async def scenario():
         done = []
-        async with hosted(subject.path, flash_attn=subject.flash_attn, **EXACT | settings) as model:
+        async with hosted(
+            subject.path, flash_attn=subject.flash_attn, kernels=subject.kernels, **EXACT | settings
+        ) as model:
             for each in rounds:
                 requests = each([reply for _, reply in done]) if callable(each) else each
                 done += zip(requests, await generate(model, *requests), strict=True)

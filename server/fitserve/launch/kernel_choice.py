@@ -1,4 +1,4 @@
-"""Which CPU kernels to serve with. The first use on a machine checks ours, and the store keeps the verdict."""
+"""Which CPU kernels to serve with. Ours are checked on first use on a machine, and the verdict is kept."""
 
 import subprocess
 import sys

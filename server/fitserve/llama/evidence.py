@@ -1,4 +1,4 @@
-"""When timings are reason enough to leave the planner's guess. A wrong change is kept; a missed one is cheap."""
+"""When timings are reason enough to leave the planner's guess."""
 
 from collections.abc import Hashable
 from statistics import median

@@ -1,0 +1,177 @@
+"""Matrix products against float64. The weights' values come from the `gguf` package, not from ggml."""
+
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+
+from fitserve.llama.graph import Blocks
+from tests.support.kernels import our_graph
+
+FLOATS = ["F32", "F16", "BF16"]
+# Where a block holds scales as halves.
+HALVES = {
+    "Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "IQ4_NL": [0], "IQ4_XS": [0],
+    "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": [],
+}  # fmt: skip
+TYPES = [*FLOATS, *HALVES]
+TOKENS = [1, 2, 3, 4, 5, 7, 9, 13, 31, 97, 600]
+
+
+def random_weights(rng, name, shape, filling=None):
+    """Random bytes reach codes that a quantizer never writes. Returns the blocks and their values."""
+    kind = GGMLQuantizationType[name]
+    if name in FLOATS:
+        data = quants.quantize(rng.standard_normal(shape, np.float32), kind).view(np.uint8)
+    else:
+        length, size = GGML_QUANT_SIZES[kind]
+        data = rng.integers(0, 256, (np.prod(shape) // length, size), np.uint8)
+        if filling is not None:
+            data[:] = filling
+        for at in HALVES[name]:
+            data[:, at : at + 2] = rng.uniform(-0.1, 0.1, (len(data), 1)).astype(np.float16).view(np.uint8)
+        if name == "MXFP4":
+            data[:, 0] = rng.choice([0, 1, 2, 120, 125, 127, 131], len(data))
+        data = data.reshape(*shape[:-1], -1)
+    return Blocks(data, int(kind), shape), quants.dequantize(data, kind).astype(np.float64)
+
+
+def random_columns(rng, name):
+    length = GGML_QUANT_SIZES[GGMLQuantizationType[name]][0]
+    return length * int(rng.integers(1, 1300 // length + 1))
+
+
+def on_the_grid(rng, shape):
+    """Activations that every rounding keeps exactly, with a scale of their own for each 32."""
+    groups = rng.choice([-1.0, 0.0, 1.0], (np.prod(shape) // 32, 32))
+    return (groups * rng.lognormal(0, 2, (len(groups), 1))).reshape(shape).astype(np.float32)
+
+
+def assert_product(found, weights, tokens, rounded):
+    """Within float32's sums and, if `rounded`, half a step of Q8_0 for each activation."""
+    tokens = tokens.astype(np.float64)
+    # A minimum is summed apart from the codes, so the largest weight bounds what cancels.
+    allowed = 2e-6 * np.abs(tokens).sum(-1, keepdims=True) * np.abs(weights).max(-1) + 1e-30
+    if rounded:
+        steps = np.abs(tokens).reshape(*tokens.shape[:-1], -1, 32).max(-1).repeat(32, -1) / 127
+        # Four standard deviations would do for random errors; six never trip.
+        allowed = allowed + 6 * np.sqrt(steps**2 / 12 @ (weights**2).T)
+    expected = tokens @ weights.T
+    assert (np.abs(found.reshape(expected.shape) - expected) <= allowed).all()
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_products_of_random_shapes(multiplier, name):
+    rng = np.random.default_rng(TYPES.index(name))
+    for count in TOKENS:
+        shape = (int(rng.integers(32, 50 if count > 100 else 150)), random_columns(rng, name))
+        blocks, weights = random_weights(rng, name, shape)
+        rounded = name not in FLOATS and count % 3 == 0
+        exact = name not in FLOATS and not rounded
+        tokens = (
+            on_the_grid(rng, (count, shape[1]))
+            if exact
+            else rng.standard_normal((count, shape[1]), np.float32)
+        )
+        with our_graph(multiplier, int(rng.integers(1, 17)), nodes=1) as graph:
+            [found] = graph.prepared(
+                graph.op("mul_mat", graph.weights(blocks), graph.input(tokens))
+            ).results()
+        assert_product(found, weights, tokens, rounded)
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_the_largest_codes_times_the_largest_activations_do_not_overflow(multiplier, name):
+    rng = np.random.default_rng(0)
+    signs = np.array([[1], [-1], [1e20], [1e-20], [0]], np.float32).repeat(256, 1)
+    for filling in (0x00, 0x77, 0x7F, 0x80, 0xFF):
+        blocks, weights = random_weights(rng, name, (32, 256), filling)
+        for tokens in (signs[:2], signs):
+            with our_graph(multiplier, 1, nodes=1) as graph:
+                [found] = graph.prepared(
+                    graph.op("mul_mat", graph.weights(blocks), graph.input(tokens))
+                ).results()
+            assert_product(found, weights, tokens, rounded=False)
+
+
+@pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_K"])
+def test_a_nan_shows_in_its_own_token_alone(multiplier, name):
+    blocks, _ = random_weights(np.random.default_rng(0), name, (32, 256))
+    tokens = np.ones((3, 256), np.float32)
+    tokens[1, 40] = np.nan
+    with our_graph(multiplier, 2, nodes=1) as graph:
+        [found] = graph.prepared(graph.op("mul_mat", graph.weights(blocks), graph.input(tokens))).results()
+    assert np.isnan(found[0, 0]).mean(axis=1).tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_each_token_meets_the_experts_that_it_chose(multiplier, name):
+    rng = np.random.default_rng(TYPES.index(name))
+    for count, has_own_inputs in ((1, False), (2, True), (19, False), (150, True)):
+        experts, used, rows = int(rng.integers(3, 9)), int(rng.integers(1, 4)), int(rng.integers(32, 70))
+        blocks, weights = random_weights(rng, name, (experts, rows, 256))
+        # Uneven, so that one expert gets more than a batch and another may get nothing.
+        ids = np.minimum(rng.geometric(0.6, (count, used)) - 1, experts - 1).astype(np.int32)
+        ids[count // 2, 0] = -1 if count > 1 else ids[0, 0]
+        tokens = on_the_grid(rng, (count, used if has_own_inputs else 1, 256))
+        with our_graph(multiplier, int(rng.integers(1, 17)), nodes=1) as graph:
+            product = graph.op("mul_mat_id", graph.weights(blocks), graph.input(tokens), graph.input(ids))
+            found = graph.prepared(product).results()[0][0]
+        inputs = np.broadcast_to(tokens, (count, used, 256))
+        assert not found[ids == -1].any()
+        for expert in range(experts):
+            assert_product(found[ids == expert], weights[expert], inputs[ids == expert], rounded=False)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_few_tokens_read_several_panels_at_once(multiplier, name):
+    rng = np.random.default_rng(0)
+    for count, rows in ((1, 1201), (2, 600), (3, 1056)):
+        blocks, weights = random_weights(rng, name, (rows, 256))
+        tokens = on_the_grid(rng, (count, 256))
+        with our_graph(multiplier, 1, nodes=1) as graph:
+            [found] = graph.prepared(
+                graph.op("mul_mat", graph.weights(blocks), graph.input(tokens))
+            ).results()
+        assert_product(found, weights, tokens, rounded=False)
+
+
+def test_products_of_one_input_are_computed_together(multiplier):
+    rng = np.random.default_rng(0)
+    names = ["Q4_K", "Q4_K", "Q6_K", "F16", "F32"]
+    matrices = [random_weights(rng, name, (33 + 7 * at, 512)) for at, name in enumerate(names)]
+    tokens = on_the_grid(rng, (2, 105, 512))
+    with our_graph(multiplier, 3, nodes=5) as graph:
+        shared = graph.input(tokens)
+        results = graph.prepared(
+            *(graph.op("mul_mat", graph.weights(each), shared) for each, _ in matrices)
+        ).results()
+    for found, (_, weights) in zip(results, matrices, strict=True):
+        assert_product(found, weights, tokens, rounded=False)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_weights_that_were_not_repacked_are_taken_for_a_batch(multiplier, name):
+    rng = np.random.default_rng(1)
+    blocks, weights = random_weights(rng, name, (45, 256))
+    tokens = on_the_grid(rng, (50, 256))
+    with our_graph(multiplier, 2, nodes=1) as graph:
+        plain = graph.input(blocks)
+        batch, _ = graph.prepared(
+            *(graph.op("mul_mat", plain, graph.input(each)) for each in (tokens, tokens[:1]))
+        ).results()
+    assert_product(batch, weights, tokens, rounded=False)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_repacking_loses_nothing(multiplier, name):
+    rng = np.random.default_rng(2)
+    blocks, weights = random_weights(rng, name, (77, 512))
+    ids = rng.permutation(77).astype(np.int32)
+    with our_graph(multiplier, 4, nodes=1) as graph:
+        table = graph.weights(blocks)
+        [looked_up] = graph.prepared(graph.op("get_rows", table, graph.input(ids))).results()
+        # llama.cpp reads this view itself, so the matrix gets its own layout back.
+        view = graph.op("reshape_2d", table, 512, 77)
+        [restored] = graph.prepared(graph.op("get_rows", view, graph.input(ids))).results()
+    assert np.array_equal(looked_up, restored)
+    assert np.allclose(restored[0, 0], weights[ids], rtol=1e-5, atol=1e-6)
