@@ -6,7 +6,7 @@ from fitserve.llama.thread_trial import ThreadTrial
 
 
 def serve(seconds_with, steps=2000, rows=lambda step: 1):
-    """One thread was calibrated where the planner guessed two. Returns the verdicts and each step's threads."""
+    """One thread was calibrated where the planner guessed two. Returns the verdicts and the threads used."""
     verdicts, used, noise = [], [], random.Random(0)
     trial = ThreadTrial((1, 2), (2, 2), verdicts.append)
     for step in range(steps):

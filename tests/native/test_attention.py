@@ -55,7 +55,7 @@ def slopes(heads, max_bias):
 
 
 def reference(case, queries, keys, values, sinks):
-    """One slice at a time. `queries` is [slices, queries, heads, size], and the caches [cells, heads, size]."""
+    """By slice. `queries` is [slices, queries, heads, size], and the caches [cells, heads, size]."""
     for at, mask in enumerate(case.mask.astype(np.float64)):
         cells = np.arange(mask.shape[1]) if case.kv_rows is None else case.kv_rows[at]
         k, v = (each[cells].repeat(case.group, 1).transpose(1, 0, 2) for each in (keys, values))

@@ -28,4 +28,5 @@ class Contention:
 
     def _seconds_of_others(self) -> float:
         ours = (times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus)
-        return sum(getattr(times, kind, 0.0) for times in ours for kind in _BUSY) - time.process_time()
+        busy: float = sum(getattr(times, kind, 0.0) for times in ours for kind in _BUSY)
+        return busy - time.process_time()
