@@ -38,11 +38,11 @@ def test_a_mounted_application_loads_on_demand(tiny_chat):
 def test_a_failed_allocation_is_planned_again_smaller_and_said(tiny_chat, monkeypatch, caplog):
     tried, load = [], fitserve.app.load
 
-    def load_second_time(plan):
+    def load_second_time(plan, *more):
         tried.append(plan.memory.host.total)
         if len(tried) == 1:
             raise AllocationError("The memory has gone.")
-        return load(plan)
+        return load(plan, *more)
 
     monkeypatch.setattr(fitserve.app, "load", load_second_time)
     with local(fitserve.create_app(tiny_chat, calibrate=False)) as http:

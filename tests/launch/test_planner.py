@@ -36,7 +36,7 @@ def test_the_batch_threads_keep_a_true_reason_when_calibration_changes_the_other
     asked = problem(DENSE, 64 * GIB)
     plan = make_plan(asked)
     attention = Attention(plan.flash_attn, plan.type_k, plan.type_v)
-    timed = Calibration(4, 8, 1, plan.n_ubatch, attention, plan.cost, {"n_threads": "Timed."})
+    timed = Calibration(4, 8, plan.n_ubatch, attention, plan.cost, {"n_threads": "Timed."})
     tuned = calibrated(asked, plan, timed)
     assert (tuned.n_threads, tuned.reasons["n_threads"]) == (4, "Timed.")
     assert (tuned.n_threads_batch, tuned.reasons["n_threads_batch"]) == (8, "Eight cores.")

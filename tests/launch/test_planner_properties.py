@@ -137,7 +137,7 @@ def test_calibration_keeps_the_context_the_pins_and_the_memory(info, ram, device
     choices = choices_for(asked, plan)
     for n_ubatch, attention in product(choices.n_ubatch, choices.attention):
         answer = Calibration(
-            choices.n_threads[-1], choices.n_threads_batch[-1], 3, n_ubatch, attention, plan.cost, {}
+            choices.n_threads[-1], choices.n_threads_batch[-1], n_ubatch, attention, plan.cost, {}
         )
         tuned = calibrated(asked, plan, answer)
         assert tuned.n_ctx == plan.n_ctx and tuned.n_batch >= tuned.n_outputs_max

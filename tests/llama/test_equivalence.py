@@ -87,7 +87,9 @@ def run(subject, rounds, **settings):
             return done, model.stats()
 
     done, stats = asyncio.run(scenario())
-    plain = plan_for(subject.path, flash_attn=False, type_k="f32", type_v="f32", n_outputs_max=512)
+    plain = plan_for(
+        subject.path, flash_attn=False, kernels=subject.kernels, type_k="f32", type_v="f32", n_outputs_max=512
+    )
     with Model(plain) as model, Context(model, plain) as context:
         for request, reply in done:
             assert_as_cold(subject, context, request, reply)

@@ -66,7 +66,8 @@ def test_each_device_gets_its_planned_bytes_and_the_logits_stay(tmp_path, worker
         assert allocated[name, "kv_cache"] == pytest.approx(pool.kv_cache, abs=ROUNDING)
         assert 0 < allocated[name, "compute"] <= pool.compute + ROUNDING
     at_home = replace(plan, rpc=(), devices=(), n_gpu_layers=0, n_cpu_moe=0, tensor_split=())
-    np.testing.assert_allclose(logits, last_logits(at_home, TOKENS)[0], atol=1e-4)
+    # A worker's products add up in another order, which tips some keys and values to the next float16.
+    np.testing.assert_allclose(logits, last_logits(at_home, TOKENS)[0], atol=3e-3)
 
 
 def test_cpu_moe_moves_the_experts_and_nothing_else(tmp_path, worker):

@@ -37,6 +37,7 @@ class Stopwatch:
         self.most_rows = self._context.n_ubatch
         self.most_outputs = self._context.n_outputs_max
         self.set_threads = self._context.set_threads
+        self._deep_cells = 0
 
     def __enter__(self) -> Self:
         return self
@@ -82,15 +83,18 @@ class Stopwatch:
             native.llama_memory_seq_cp(context.memory, _SCRATCH, _DEEP, -1, -1)
             native.llama_memory_seq_rm(context.memory, _SCRATCH, -1, -1)
             filled *= 2
+        self._deep_cells = filled
         return filled
 
     def deep(self, rows: int, outputs: int) -> float:
         """A run that continues the filled sequence."""
-        memory = self._context.memory
+        if self._deep_cells + rows > self.cells:
+            self.fill(DEEP_CELLS)
         start = self._context.length_of(_DEEP)
         seconds = self._run(_DEEP, start, rows, outputs)
         # A recurrent state refuses, and simply grows a little deeper.
-        native.llama_memory_seq_rm(memory, _DEEP, start, -1)
+        if not native.llama_memory_seq_rm(self._context.memory, _DEEP, start, -1):
+            self._deep_cells += rows
         return seconds
 
     def beside(self) -> float:
