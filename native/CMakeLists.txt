@@ -40,6 +40,11 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # Its own AVX-512 header sets these off.
+  add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)
+endif()
+
 add_library(base MODULE base/cpu.cpp base/memory_breakdown.cpp)
 install(TARGETS base DESTINATION fitserve/native)
 

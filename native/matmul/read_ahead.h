@@ -9,7 +9,7 @@
 namespace fitserve {
 
 // Far enough to cover the memory's latency. The hardware's own prefetcher stops at each page's end.
-constexpr size_t kReadAheadBytes = 1024;
+constexpr size_t kReadAheadBytes = 2048;
 
 // Fetches a stretch of weights in even portions, so that memory is read while the arithmetic goes on.
 class ReadAhead {

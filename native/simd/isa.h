@@ -81,6 +81,7 @@ FITSERVE_INLINE void pin([[maybe_unused]] Vector& sum) {
 }
 
 // The address need not be valid.
-FITSERVE_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+// Into the second-level cache, which can wait for far more lines at once than the first.
+FITSERVE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 }  // namespace fitserve
