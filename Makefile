@@ -12,7 +12,7 @@ CXX_FILES := $(wildcard native/*.h native/*/*.h native/*/*.cpp)
 LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/llama_wheel.py --name)
 
 .PHONY: help install run test lint format pins page-check router-check install-check \
-	fuzz-check frameworks-check leak-check soak bench bench-scaling bench-plan bench-replicas \
+	fuzz-check fuzz-parsers limits-check frameworks-check leak-check soak bench bench-scaling bench-plan bench-replicas \
 	bench-kernels bench-accuracy bench-calibration bench-precision bench-import sizing gpu-check
 
 help:
@@ -56,6 +56,12 @@ install-check: $(VENV)/.extra-dev ## Install from a wheel and from a git URL, an
 
 fuzz-check: $(VENV)/.extra-dev $(VENV)/.extra-fuzz ## Send requests generated from the OpenAPI description
 	$(BIN)/python -m pytest checks/test_fuzz.py $(ARGS)
+
+fuzz-parsers: $(VENV)/.extra-dev $(VENV)/.extra-fuzz ## Fuzz our parsers and the grammar compiler, ten minutes each
+	$(BIN)/python -m checks.fuzz_parsers $(ARGS)
+
+limits-check: $(VENV)/.extra-dev ## Send input at and past every limit, under a small --ram
+	$(BIN)/python -m checks.limits $(ARGS)
 
 # The frameworks ask for other versions of some libraries than the pins, so they live apart.
 frameworks-check: ## Use the server through agent and evaluation frameworks

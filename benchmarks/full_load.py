@@ -36,6 +36,11 @@ def run_full_load(server: Endpoint, plan: Json, seconds: float) -> None:
         complete(1, plan["n_ubatch"])
 
 
+def unused(server: Endpoint, plan: Json) -> int:
+    """The planned bytes that fill only with use: what is left of the prompt cache, and those for requests."""
+    return unfilled_cache(server, plan) + plan["memory"]["host"]["requests"]
+
+
 def unfilled_cache(server: Endpoint, plan: Json) -> int:
     """The bytes of the planned prompt cache that hold nothing yet."""
     return plan["memory"]["host"]["prompt_cache"] - int(engine_counts(server)["prompt_cache_bytes"])

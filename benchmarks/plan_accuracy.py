@@ -11,7 +11,7 @@ from time import perf_counter
 
 from benchmarks import models, tables, texts
 from benchmarks.client import Endpoint, Json
-from benchmarks.full_load import run_full_load, unfilled_cache
+from benchmarks.full_load import run_full_load, unused
 from benchmarks.memory import Peak, resident_bytes_of
 from benchmarks.results import Results
 from benchmarks.servers import shown_plan
@@ -48,7 +48,7 @@ def measure_memory(arguments: list[str], env: dict[str, str], seconds: float) ->
             "plan": plan,
             "starting_peak": starting,
             "peak": peak.bytes,
-            "expected": host["total"] - unfilled_cache(server, plan),
+            "expected": host["total"] - unused(server, plan),
         }
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +7,7 @@ from fitserve import registry as registry_module
 from fitserve.core.errors import ModelError, ModelNotFound, Unavailable
 from fitserve.core.serving import EngineStats
 from fitserve.registry import ModelRegistry, Resident
+from tests.support.engine import plan_for
 
 
 class Machine:
@@ -16,8 +16,11 @@ class Machine:
     def __init__(self, room, **tasks):
         self.loaded, self.loads, self.broken, self.stuck = set(), [], set(), False
         self.room = room
-        self.plans = {name: SimpleNamespace(task=task) for name, task in tasks.items()}
-        self.registry = ModelRegistry(self._load, lambda plans: len(plans) <= room, lambda: self.stuck)
+        self.plans = {name: plan_for(name, task=task) for name, task in tasks.items()}
+        self.registry = ModelRegistry(
+            self._load, lambda plans: len(plans) <= room, lambda: self.stuck, self._replan
+        )
+        self.replaced = {}
 
     async def start(self):
         self.registry.assign(self.plans)
@@ -30,6 +33,9 @@ class Machine:
             await settle(turns)
             assert model in self.loaded
             return model
+
+    async def _replan(self, name, plan):
+        return self.replaced.pop(name, None)
 
     async def _load(self, name, plan):
         assert name not in self.loaded and len(self.loaded) < self.room

@@ -8,12 +8,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fitserve.core.calibration import ThreadSetting
 from fitserve.core.errors import AllocationError
 from fitserve.core.plan import Plan, fit_together
+from fitserve.core.shards import file_stamp
 from fitserve.engine.hosting import host
+from fitserve.engine.loader import load_watched
 from fitserve.engine.thread import EngineThread
 from fitserve.launch.overturning import overturn
 from fitserve.llama.loading import load
@@ -28,16 +31,23 @@ log = logging.getLogger(__name__)
 
 # Smaller plans to try after an allocation has failed.
 REPLANS = 3
+# How long a load may stand between two tensors. The largest may be a fiftieth of what goes to a worker,
+# over a network of 5 MB/s.
+DISK_PATIENCE_SECONDS, WORKER_PATIENCE_SECONDS = 300.0, 15.0
+_WORKER_SECONDS_PER_BYTE = 1 / 50 / 5e6
 
 
 class Service:
-    """The registry, and the one engine thread behind its models."""
+    """The registry, and the engine threads behind its models."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # Made at the first load, since it belongs to the event loop.
-        self._engine: EngineThread | None = None
-        self.registry = ModelRegistry(self._load_or_shrink, fit_together, self._is_stuck)
+        # Made at the first load, since they belong to the event loop. Models on RPC workers have one apart,
+        # so that a worker that stops answering stops no others.
+        self._engines: dict[bool, EngineThread] = {}
+        self.registry = ModelRegistry(
+            self._load_or_shrink, fit_together, self._is_stuck, self._plan_if_replaced
+        )
 
     def application(self, *, loads_models: bool = False) -> FastAPI:
         """With `loads_models`, its lifespan loads and unloads them."""
@@ -54,12 +64,11 @@ class Service:
             yield
         finally:
             await self.registry.unload_all()
-            engine, self._engine = self._engine, None
-            if engine is not None:
-                engine.stop()
+            while self._engines:
+                self._engines.popitem()[1].stop()
 
     def _is_stuck(self) -> bool:
-        return self._engine is not None and self._engine.is_stuck()
+        return any(engine.is_stuck() for engine in self._engines.values())
 
     async def _load_or_shrink(self, name: str, plan: Plan) -> Resident:
         for _ in range(REPLANS):
@@ -67,25 +76,38 @@ class Service:
                 return await self._load(name, plan)
             except AllocationError as error:
                 log.warning("Planning %s again with less memory. %s", name, error)
-            plan = await asyncio.to_thread(self._smaller_plan, name, plan)
+            plan = await asyncio.to_thread(self._replan, name, plan, failed=True)
             log.warning("%s", " ".join([f"New plan for {name}.", *plan.notes]))
         return await self._load(name, plan)
 
-    def _smaller_plan(self, name: str, failed: Plan) -> Plan:
+    async def _plan_if_replaced(self, name: str, plan: Plan) -> Plan | None:
+        if await asyncio.to_thread(file_stamp, Path(plan.path)) == plan.file_stamp:
+            return None
+        log.warning("The file of %s has changed, so it is planned again.", name)
+        return await asyncio.to_thread(self._replan, name, plan, failed=False)
+
+    def _replan(self, name: str, before: Plan, *, failed: bool) -> Plan:
         alone = {name: self._settings.models[name]}
-        return replan_models(alone, self._settings.machine, {name: failed}, failed=name)[name]
+        return replan_models(alone, self._settings.machine, {name: before}, failed=name if failed else None)[
+            name
+        ]
 
     async def _load(self, name: str, plan: Plan) -> Resident:
-        engine = self._engine = self._engine or EngineThread()
+        is_remote = bool(plan.rpc)
+        engine = self._engines[is_remote] = self._engines.get(is_remote) or EngineThread()
         options = self._settings.models[name]
-        # A worker's socket takes one thread at a time. Any other load leaves the engine free for its models.
-        run = engine.call if plan.rpc else asyncio.to_thread
 
         def overturned(setting: ThreadSetting) -> None:
             log.info("Real steps of %s overturned the calibrated %s.", name, setting)
             engine.reply(partial(self.registry.revise, name, partial(overturn, setting=setting)))
 
-        hosted = await host(engine, name, await run(partial(load, plan, overturned)), plan, options)
+        sent = sum(device.weights for device in plan.memory.devices)
+        patience = (
+            WORKER_PATIENCE_SECONDS + sent * _WORKER_SECONDS_PER_BYTE if is_remote else DISK_PATIENCE_SECONDS
+        )
+        # A worker's socket takes one thread at a time, so its models load on their engine's.
+        loaded = await load_watched(partial(load, plan, overturned), engine if is_remote else None, patience)
+        hosted = await host(engine, name, loaded, plan, options)
         return Resident(hosted.model, plan, hosted.stats, hosted.unload)
 
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from fitserve.core.errors import FitserveError, ModelNotFound, Unavailable
-from fitserve.core.plan import Plan, Task
+from fitserve.core.plan import Plan, Task, request_memory
 from fitserve.core.serving import EngineStats, Health, ModelStatus, ServedModel
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,10 @@ class ModelRegistry:
         load: Callable[[str, Plan], Awaitable[Resident]],
         fit_together: Callable[[Sequence[Plan]], bool],
         is_stuck: Callable[[], bool],
+        plan_if_replaced: Callable[[str, Plan], Awaitable[Plan | None]],
     ) -> None:
+        self._plan_if_replaced = plan_if_replaced
+        self._request_memory = 0
         self._load = load
         self._fit_together = fit_together
         self._is_stuck = is_stuck
@@ -65,12 +68,13 @@ class ModelRegistry:
         self._admissions: set[asyncio.Task[None]] = set()
         # Why the start is held up, if it is. Requests are then refused at once.
         self.obstacle: str | None = None
-        # Set once a request has ended without taking the process down.
-        self.has_served = asyncio.Event()
+        # Called as a request begins to use a model.
+        self.on_request: Callable[[], None] = lambda: None
 
     def assign(self, plans: Mapping[str, Plan]) -> None:
         self.obstacle = None
         self._slots = {name: _Slot(name, plan) for name, plan in plans.items()}
+        self._request_memory = request_memory(plans.values())
 
     def revise(self, name: str, change: Callable[[Plan], Plan]) -> None:
         """For a change that leaves the plan's memory as it is."""
@@ -101,12 +105,12 @@ class ModelRegistry:
             await self._wait_for_start()
         if self._stopping:
             raise Unavailable("The server is stopping.")
+        self.on_request()
         slot = self._find(name, task)
         await self._acquire(slot)
         try:
             assert slot.resident is not None
             yield slot.resident.model
-            self.has_served.set()
         finally:
             self._release(slot)
 
@@ -122,6 +126,9 @@ class ModelRegistry:
         if not self._started.is_set():
             return "loading"
         return "stuck" if self._is_stuck() else "ok"
+
+    def request_memory(self) -> int:
+        return self._request_memory
 
     async def _wait_for_start(self) -> None:
         if self.obstacle is None:
@@ -171,7 +178,7 @@ class ModelRegistry:
         async with self._turn:
             problem = None
             try:
-                if slot.resident is None and await self._make_room(slot):
+                if slot.resident is None and await self._prepare(slot):
                     await self._bring_in(slot)
                     log.info("Loaded %s on demand.", slot.name)
             except Exception as error:
@@ -186,6 +193,19 @@ class ModelRegistry:
                     waiter.set_result(None)
                 else:
                     waiter.set_exception(Unavailable(problem))
+
+    async def _prepare(self, slot: _Slot) -> bool:
+        """Room is made before any planning too, since the probe needs memory and measures what is free."""
+        if not await self._make_room(slot):
+            return False
+        if (plan := await self._plan_if_replaced(slot.name, slot.plan)) is None:
+            return True
+        self._set_plan(slot, plan)
+        return await self._make_room(slot)
+
+    def _set_plan(self, slot: _Slot, plan: Plan) -> None:
+        slot.plan = plan
+        self._request_memory = request_memory([each.plan for each in self._slots.values()])
 
     async def _make_room(self, slot: _Slot) -> bool:
         """False, with nothing unloaded, if all who wanted the model hang up first."""
@@ -227,7 +247,7 @@ class ModelRegistry:
 
     async def _bring_in(self, slot: _Slot) -> None:
         slot.resident = await self._load(slot.name, slot.plan)
-        slot.plan = slot.resident.plan
+        self._set_plan(slot, slot.resident.plan)
 
     async def _unload(self, slot: _Slot) -> None:
         resident, slot.resident = slot.resident, None

@@ -21,6 +21,7 @@ from fitserve.core.options import (
     flag_spelling,
     variable_spelling,
 )
+from fitserve.core.shards import without_shard_number
 from fitserve.models_file import PACKAGED_FILE, ModelsFile, default_models_file, read_models_file
 
 log = logging.getLogger(__name__)
@@ -188,7 +189,7 @@ def _name_of(reference: str) -> str:
     if not is_file and not _exists(reference):
         return reference
     name = Path(os.path.abspath(reference)).name  # noqa: PTH100 (a link keeps its own name)
-    return re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors)$", "", name, flags=re.IGNORECASE) or name
+    return re.sub(r"\.(gguf|safetensors)$", "", without_shard_number(name), flags=re.IGNORECASE) or name
 
 
 def _names(selection: Selection, own_names: list[str]) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -88,6 +88,7 @@ class Script:
     seconds_before_first: float = 0
     refusal: Exception | None = None
     health: str = "ok"
+    request_memory: int = 2**32
     requests: list = field(default_factory=list)
     passages: list = field(default_factory=list)
     cancelled: list = field(default_factory=list)
@@ -194,6 +195,9 @@ class Stage:
     def health(self):
         return self.script.health
 
+    def request_memory(self):
+        return self.script.request_memory
+
     def submit(self, requests):
         if self.script.refusal:
             raise self.script.refusal
@@ -205,7 +209,7 @@ class Stage:
 
     async def embed(self, passages, *, per_token=False):
         script = self.script
-        script.passages += passages
+        script.passages += [replace(passage, tokens=list(passage.tokens)) for passage in passages]
         if script.refusal:
             raise script.refusal
         try:

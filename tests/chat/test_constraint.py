@@ -2,16 +2,18 @@ import asyncio
 import json
 import subprocess
 import sys
-import threading
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 
-from fitserve.chat import constraint
+from fitserve.chat import grammar_cache, grammar_trial
 from fitserve.chat.conversation import Choices, Conversation, Grammar, JsonObject, JsonSchema, Message, Regex
+from fitserve.core.account import Account
 from fitserve.core.errors import EngineError, RequestError
 from tests.chat.small_templates import CHATML, MAY_THINK, OPEN_THINKING, TEMPLATES
+from tests.support.large_inputs import chain_of_references, optional_properties
 from tests.support.scripted_chat import Collected, ScriptedChat
 
 PET = {
@@ -145,35 +147,76 @@ def test_a_schema_starts_after_the_thinking(template, thought, optional):
 
 def test_a_completion_is_constrained_from_its_first_token():
     chat = ScriptedChat("{% broken")
-    state = asyncio.run(chat.chat.constrain(Choices(["only"]), "choices"))()
+    state = chat.plain(Choices(["only"])).new_constraint()
     assert chat.tokenizer.decode(state.forced()) == "only"
 
 
-def test_a_grammar_compiles_once_and_holds_up_no_other_request(monkeypatch):
-    chat, compiled, go_on = ScriptedChat(CHATML).chat, [], threading.Event()
-    build = constraint.reply_grammar
+def asking(schema):
+    return Conversation([Message("user", "Hi")], output=JsonSchema(schema))
 
-    def slowly(reply, param):
-        compiled.append(reply)
-        assert go_on.wait(30)
-        return build(reply, param)
+
+def test_equal_requests_build_their_grammar_once_and_follow_it_apart(monkeypatch):
+    chat, tried = ScriptedChat(CHATML).chat, []
+
+    async def counted(*arguments):
+        tried.append(arguments)
+        return await grammar_trial.try_grammar(*arguments)
 
     async def scenario():
-        messages = [Message("user", "Hi")]
-        waiting = asyncio.gather(
-            *(chat.prepare(Conversation(messages, output=JsonObject())) for _ in range(40))
-        )
-        while not compiled:
-            await asyncio.sleep(0.01)
-        await chat.prepare(Conversation(messages))
-        go_on.set()
-        return await waiting
+        return await asyncio.gather(*(chat.prepare(asking({"type": "object"})) for _ in range(40)))
 
-    monkeypatch.setattr(constraint, "reply_grammar", slowly)
+    monkeypatch.setattr(grammar_cache, "try_grammar", counted)
     first, second, *_ = asyncio.run(scenario())
-    assert len(compiled) == 1
+    assert len(tried) == 1
     first.new_constraint().accept(ord("{"))
     assert second.new_constraint().allowed()[ord("{")]
+
+
+def test_a_chain_of_references_is_served_up_to_the_stated_depth_and_refused_beyond(chat):
+    assert chat.permits(
+        chat.prepare(output=JsonSchema(chain_of_references(200))), '{"next": ' * 200 + "null" + "}" * 200
+    )
+    with pytest.raises(RequestError, match="nest deeper than the limit"):
+        chat.prepare(output=JsonSchema(chain_of_references(1500)))
+    assert chat.permits(chat.prepare(output=Choices(["still", "works"])), "works")
+
+
+def test_hundreds_of_optional_properties_are_served(chat):
+    assert chat.permits(chat.prepare(output=JsonSchema(optional_properties(700))), '{"p3": "", "p699": "a"}')
+
+
+def test_a_slow_grammar_holds_up_no_other_and_ends_with_its_client():
+    chat = ScriptedChat(CHATML).chat
+
+    async def scenario():
+        slow = asyncio.create_task(chat.prepare(asking(optional_properties(12_000))))
+        await asyncio.sleep(0.1)
+        await chat.prepare(asking(PET))
+        assert not slow.done()
+        slow.cancel()
+        await asyncio.wait([slow])
+
+    asyncio.run(scenario())
+    assert sum("grammar_helper" in str(child.cmdline()) for child in psutil.Process().children()) == 1
+
+
+def test_a_grammar_beyond_the_memory_for_requests_is_refused_with_the_limit():
+    async def scenario():
+        with Account(lambda: 32 * 2**20).reservation():
+            await ScriptedChat(CHATML).chat.prepare(asking(optional_properties(5_000)))
+
+    with pytest.raises(RequestError, match=r"limit of 12 MiB.*--request-ram"):
+        asyncio.run(scenario())
+
+
+def test_a_lexer_that_grows_without_end_costs_only_its_own_request(chat):
+    output, random = Regex("[ab]*a[ab]{60}c"), np.random.default_rng(0)
+    state = chat.prepare(output=output).new_constraint()
+    with pytest.raises(RequestError, match="too many states"):
+        for _ in range(20_000):
+            state.allowed()
+            state.accept(int(random.choice([ord("a"), ord("b")])))
+    assert chat.permits(chat.prepare(output=output), "a" + "b" * 60 + "c")
 
 
 def test_llguidance_is_not_imported_until_it_is_needed():

@@ -104,7 +104,7 @@ def test_a_faulty_template_blocks_only_chat_and_a_file_overrides_it(template, re
     chat = ScriptedChat(template)
     with pytest.raises(RequestError, match=f"{reason}.*--chat-template"):
         chat.prepare()
-    assert chat.chat.new_reader(()).feed(b"ok")[0].text == "ok"
+    assert chat.plain().new_reader(()).feed(b"ok")[0].text == "ok"
     path = tmp_path / "own.jinja"
     path.write_bytes(b"\xef\xbb\xbf{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n")
     assert ScriptedChat(template, template_file=path).prompt() == "Hi\n"

@@ -1,8 +1,9 @@
 import pytest
 
 from fitserve.chat.events import Text
+from fitserve.chat.markers import hidden_tokens
 from tests.chat.small_templates import CHATML, MAY_THINK, TOOLS
-from tests.support.scripted_chat import EOS, Collected, ScriptedChat, read
+from tests.support.scripted_chat import EOS, Collected, ScriptedChat, SmallTokenizer, read
 
 
 @pytest.fixture
@@ -12,14 +13,14 @@ def chat():
 
 def test_a_character_comes_whole_and_a_cut_one_not_at_all(chat):
     tokens = list("é🦊語".encode())
-    reader = chat.chat.new_reader(())
+    reader = chat.plain().new_reader(())
     assert [event for token in tokens for event in reader.feed([token])] == [
         Text("é"),
         Text("🦊"),
         Text("語"),
     ]
-    assert read(chat.chat.new_reader(()), [tokens[:-1]]).text == "é🦊"
-    assert read(chat.chat.new_reader(()), [b"a\xffb"]).text == "a\ufffdb"
+    assert read(chat.plain().new_reader(()), [tokens[:-1]]).text == "é🦊"
+    assert read(chat.plain().new_reader(()), [b"a\xffb"]).text == "a\ufffdb"
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_stop_strings(chat, stop, text, expected):
 
 
 def test_the_reader_says_where_it_stopped(chat):
-    reader = chat.chat.new_reader(["blue"])
+    reader = chat.plain().new_reader(["blue"])
     assert reader.feed(b"a bl") == [Text("a ")]
     assert reader.stop_string is None
     assert reader.feed(b"ue sky") == reader.finish() == []
@@ -59,10 +60,18 @@ def test_stop_strings_spare_reasoning_and_arguments_unless_they_hold_a_marker():
 
 def test_control_tokens_are_hidden_but_can_be_stop_strings(chat):
     tokens = [*chat.tokenizer.encode("a<|im_start|>b"), EOS]
-    assert read(chat.chat.new_reader(()), [tokens]).text == "ab"
-    assert read(chat.chat.new_reader(["<|im_start|>"]), [tokens]).text == "a"
+    assert read(chat.plain().new_reader(()), [tokens]).text == "ab"
+    assert read(chat.plain().new_reader(["<|im_start|>"]), [tokens]).text == "a"
 
 
 def test_a_completion_is_not_parsed(chat):
     text = " <think>a</think>\n<tool_call> "
-    assert read(chat.chat.new_reader(()), [text.encode()]) == Collected(text)
+    assert read(chat.plain().new_reader(()), [text.encode()]) == Collected(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["<|channel", "<", "tool_call", "opener", "Family", "'", "<think", "<unused>"]
+)
+def test_a_control_token_that_is_only_part_of_a_known_marker_stays_hidden(text):
+    tokenizer = SmallTokenizer([text, "<think>", "<|constrain|>", "｜DSML｜", "[ARGS]", "</tool_call>"])
+    assert {tokenizer.piece(token).decode() for token in hidden_tokens(tokenizer)} == {"<s>", "</s>", text}

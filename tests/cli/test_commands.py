@@ -88,7 +88,7 @@ def test_plan_obeys_llama_servers_spellings_on_either_side_of_the_command(run, t
         "n_parallel": 3, "n_gpu_layers": 0, "n_cpu_moe": 0, "flash_attn": False, "type_k": "f32",
     }  # fmt: skip
     assert status == 0 and {key: plan[key] for key in expected} == expected
-    parts = ("weights", "kv_cache", "compute", "prompt_cache", "other")
+    parts = ("weights", "kv_cache", "compute", "prompt_cache", "requests", "other")
     assert sum(plan["memory"]["host"][part] for part in parts) == plan["memory"]["host"]["total"]
     assert plan["memory"]["devices"] == [] and plan["predicted"]["decode_tokens_per_s"] > 0
 

@@ -146,10 +146,10 @@ class Rig:
         self.scheduler.cancel(sequence)
         self._collect()
 
-    def step(self):
-        step = self.scheduler.schedule()
+    def step(self, share=None):
+        step = self.scheduler.schedule(share)
         result = execute(step, self.runner)
-        for batch in result:
+        for batch in result.batches:
             batch.seconds = self._shaper.seconds(batch.chunks)
         self.scheduler.update(result)
         self._collect()

@@ -1,4 +1,5 @@
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from fitserve.core.cost import StepCost
 from fitserve.core.errors import EngineError
 from fitserve.core.generation import Sampling
 from fitserve.core.sizes import GIB
+from fitserve.engine.gap import Gap
 from fitserve.launch.planner import make_plan
 from tests.engine.scripted import END, VOCABULARY, Rig, continuation, mostly_cyclic
 from tests.support.imagined import model, problem
@@ -250,3 +252,26 @@ def test_what_the_grammar_expects_is_drafted_and_checked(guess, steps):
     sequence = rig.add([0], 50, constraint=Form(5, None, None, 4, None, None, guess=guess))
     assert len(rig.finish()) == steps
     assert rig.replies[sequence].tokens == [5, 2, 2, 4, 2, 2]
+
+
+def test_a_prefix_that_cannot_be_restored_is_computed_again_and_the_others_go_on():
+    rig = Rig(policy={"cache_bytes": 2**20}, cells=512)
+    for seed in (1, 2):
+        rig.add(text(seed, 300), 1)
+        rig.finish()
+    running = rig.add([0], 50)
+    rig.step()
+    rig.runner.restore = Mock(side_effect=EngineError("No memory."))
+    returning = rig.add(text(1, 300), 5)
+    rig.finish()
+    assert rig.runner.restore.call_count == 1
+    assert rig.replies[running].tokens == continuation([0], 50)
+    assert rig.replies[returning].tokens == continuation(text(1, 300), 5)
+    assert rig.replies[returning].cached_tokens == 0
+
+
+def test_a_prompt_keeps_to_the_time_that_another_models_streams_leave():
+    rig = Rig(StepCost(((1, 0.01), (512, 2.0))))
+    rig.add(text(0, 800), 1)
+    assert 0.05 < rig.step(Gap(0.075, is_pinned=True)).expected_seconds <= 0.075
+    assert rig.step().expected_seconds > 1

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from fitserve.core.errors import EngineError
 from tests.engine.scripted import END, Rig, continuation, mostly_cyclic
 
 MEMORIES = {
@@ -24,6 +25,18 @@ def random_rig(chance, memory):
     return Rig(policy=policy, slots=slots, outputs=chance.choice([1, 4, 64]), **sizes, **MEMORIES[memory])
 
 
+def make_moves_fail(runner, chance, share):
+    def unreliable(move):
+        def attempt(*arguments, **named):
+            if chance.random() < share:
+                raise EngineError("The move failed.")
+            return move(*arguments, **named)
+
+        return attempt
+
+    runner.save, runner.restore, runner.share = map(unreliable, (runner.save, runner.restore, runner.share))
+
+
 def random_prompt(chance, rig):
     """Often the start or the sequel of an earlier request."""
     earlier = chance.choice([[], *(sequence.tokens for sequence in rig.replies)])
@@ -33,11 +46,13 @@ def random_prompt(chance, rig):
 
 
 @pytest.mark.parametrize("memory", MEMORIES)
-def test_every_request_ends_once_with_its_own_answer_and_no_cell_leaks(memory):
+@pytest.mark.parametrize("failing_share", [0, 0.2])
+def test_every_request_ends_once_with_its_own_answer_and_no_cell_leaks(memory, failing_share):
     pauses = cached = drafted = restored = 0
     for seed in range(60):
         chance = random.Random(seed)
         rig = random_rig(chance, memory)
+        make_moves_fail(rig.runner, random.Random(seed), failing_share)
         cancelled = set()
         for _ in range(14):
             prompt = random_prompt(chance, rig)

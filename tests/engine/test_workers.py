@@ -4,17 +4,19 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
-from fitserve.core.errors import ContextOverflow, EngineError, QueueFull, RequestError, Unavailable
+from fitserve.core.errors import ContextOverflow, EngineError, RequestError, Unavailable
 from fitserve.core.generation import Request, Sampling
 from fitserve.core.options import ModelOptions
 from fitserve.core.runner import Capacity, LoadedModel
 from fitserve.core.serving import ModelCard, Passage
+from fitserve.engine import generation, thread
+from fitserve.engine.gap import Gap
 from fitserve.engine.hosting import host
-from fitserve.engine.jobs import MOST_QUEUED_REQUESTS
 from fitserve.engine.thread import EngineThread
 from tests.engine.scripted import GREEDY, SPECIAL, VOCABULARY, ScriptedRunner, continuation
 from tests.support.engine import generate, plan_for
@@ -100,15 +102,12 @@ async def test_what_llama_cpp_would_abort_on_is_refused_at_the_door(rig):
 
 
 @on_a_rig
-async def test_a_full_queue_refuses_until_there_is_room(rig):
-    gate = hold(rig.engine)
-    job = rig.model.generator.submit([Request([1], 1)] * MOST_QUEUED_REQUESTS)
-    with pytest.raises(QueueFull):
-        rig.model.generator.submit([Request([1], 1)])
-    job.cancel()
-    gate.set()
-    assert [output.finish async for output in job] == ["cancelled"] * MOST_QUEUED_REQUESTS
-    assert (await generate(rig, Request([1], 1, GREEDY)))[0].finish == "length"
+async def test_a_reader_that_falls_behind_gets_the_same_tokens_in_fewer_outputs(rig):
+    with patch.object(generation, "_SEND_SECONDS", 0):
+        job = rig.model.generator.submit([Request([1], 60, GREEDY)])
+        while job.unfinished:
+            await asyncio.sleep(0.001)
+    assert [(output.tokens, output.finish) async for output in job] == [(continuation([1], 60), "length")]
 
 
 @on_a_rig
@@ -181,12 +180,15 @@ async def test_nan_fails_the_call_that_caused_it_alone(rig):
 
 def test_workers_share_the_thread_by_time_and_a_step_without_end_counts_as_stuck():
     class Sleeper:
-        patience_seconds = 60
+        patience_seconds, gap = 60, None
+
+        def flush(self):
+            pass
 
         def __init__(self, seconds):
             self.seconds, self.steps, self.has_work = seconds, 0, True
 
-        def step(self):
+        def step(self, share):
             self.steps += 1
             threading.Event().wait(self.seconds)
 
@@ -205,3 +207,55 @@ def test_workers_share_the_thread_by_time_and_a_step_without_end_counts_as_stuck
         engine.stop()
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("others", [1, 3])
+def test_streams_keep_their_gap_beside_other_models_prompts(others):
+    clock, tokens_at = SimpleNamespace(now=0.0), []
+
+    class Model:
+        patience_seconds = 60
+
+        def __init__(self, gap):
+            self.gap, self.seconds = gap, 0.0
+
+        @property
+        def has_work(self):
+            return len(models) > others and clock.now < 20
+
+        def flush(self):
+            pass
+
+        def step(self, share):
+            seconds = 0.02 if self.gap else share.seconds
+            clock.now, self.seconds = clock.now + seconds, self.seconds + seconds
+            tokens_at.extend([clock.now] if self.gap else [])
+
+    async def scenario():
+        engine = EngineThread()
+        gate = hold(engine)
+        for gap in [Gap(0.15), *[None] * others]:
+            models.append(Model(gap))
+            engine.add(models[-1])
+        gate.set()
+        while clock.now < 20:
+            await asyncio.sleep(0.01)
+        engine.stop()
+
+    models = []
+    with patch.object(thread, "time", SimpleNamespace(monotonic=lambda: clock.now)):
+        asyncio.run(scenario())
+    assert max(np.diff(tokens_at)) <= 0.15 + 1e-9
+    assert [model.seconds for model in models] == pytest.approx([20 / len(models)] * len(models), rel=0.1)
+
+
+@on_a_rig
+async def test_passages_are_packed_to_the_time_that_other_streams_leave(rig):
+    worker = rig.model.embedder._worker
+    gate = hold(rig.engine)
+    waiting = asyncio.create_task(rig.embed([Passage([1] * 4)] * 8))
+    await asyncio.sleep(0)
+    rig.engine.post(lambda: worker.step(Gap(8.5 * worker._token_seconds)))
+    gate.set()
+    await waiting
+    assert list(map(len, rig.encoder.packs)) == [2, 6]

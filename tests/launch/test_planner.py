@@ -46,7 +46,7 @@ def test_the_batch_threads_keep_a_true_reason_when_calibration_changes_the_other
 def test_a_small_model_does_not_take_all_the_ram():
     plan = make_plan(problem(model(300 * MIB), 16 * GIB))
     assert plan.n_ctx >= 16_384
-    assert plan.memory.host.total < 6 * GIB
+    assert plan.memory.host.total - plan.memory.host.requests < 6 * GIB
 
 
 def test_the_pool_is_longer_than_a_short_model_but_no_request_is():

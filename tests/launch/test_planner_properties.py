@@ -57,6 +57,7 @@ pins = st.fixed_dictionaries(
         "cache_type_k": st.sampled_from(["f32", "q8_0"]),
         "cache_type_v": st.sampled_from(["f16", "q4_0"]),
         "cache_ram": mebibytes(0, 1000),
+        "request_ram": mebibytes(16, 1000),
         "split_mode": st.sampled_from(["none", "layer"]),
         "page_from_disk": st.booleans(),
     },
@@ -79,7 +80,10 @@ def test_a_plan_that_fits_never_exceeds_a_budget(info, ram, devices, pins, surpr
     assert {pool.name: pool.budget for pool in pools} == asked.budgets
     assert plan.fits == all(pool.total <= pool.budget for pool in pools)
     for pool in pools:
-        assert pool.total == pool.weights + pool.kv_cache + pool.compute + pool.prompt_cache + pool.other
+        assert (
+            pool.total
+            == pool.weights + pool.kv_cache + pool.compute + pool.prompt_cache + pool.requests + pool.other
+        )
     if plan.load_mode == "none":
         counted = [pool for pool in pools if pool.name != "MTL0"]
         assert abs(sum(pool.weights for pool in counted) - info.size) < 100
@@ -92,7 +96,7 @@ def test_a_plan_that_fits_never_exceeds_a_budget(info, ram, devices, pins, surpr
 @given(generators, rams, devices, pins)
 def test_pins_hold(info, ram, devices, pins):
     plan = planned(problem(info, ram, *devices, **pins))
-    settled = vars(plan) | {"prompt_cache": plan.memory.host.prompt_cache}
+    settled = vars(plan) | vars(plan.memory.host)
     settled["flash_attn"] = "on" if plan.flash_attn else "off"
     for setting, option in PINS.items():
         if option in pins and (devices or option != "gpu_layers"):
@@ -146,7 +150,7 @@ def test_calibration_keeps_the_context_the_pins_and_the_memory(info, ram, device
             for new, old in zip(sized_of(tuned).pools, sized_of(plan).pools, strict=True)
         )
         for setting, option in PINS.items():
-            if option in pins and setting != "prompt_cache":
+            if option in pins and setting not in ("prompt_cache", "requests"):
                 assert getattr(tuned, setting) == getattr(plan, setting), setting
         assert {tuned.type_k, tuned.type_v} <= {plan.type_k, plan.type_v, "f16", "bf16", "f32"}
 

@@ -11,6 +11,7 @@ from fitserve.settings import load_settings
 
 STAND_IN = """
 import os, sys
+from fitserve.core.pipes import received, send
 from fitserve.launch.messages import *
 for order in received(sys.stdin.buffer):
     if isinstance(order, Stop):
@@ -18,7 +19,7 @@ for order in received(sys.stdin.buffer):
     for act in order.plans if isinstance(order, Load) else ():
         if act == "die":
             os._exit(7)
-        send(sys.stdout.buffer, {"ready": Ready(), "serve": Served()}.get(act) or Failed(act))
+        send(sys.stdout.buffer, {"ready": Ready(), "serve": Asked()}.get(act) or Failed(act))
 """
 STAY = ["ready"]
 
@@ -63,7 +64,7 @@ def test_it_backs_off_and_gives_up_with_the_reason(caplog):
     ]
 
 
-def test_an_answered_request_forgives_earlier_deaths():
+def test_deaths_that_requests_may_have_caused_never_make_it_give_up():
     useful = ["ready", "serve", "die"]
     assert supervise(useful, useful, STAY) == [None, useful, useful]
 

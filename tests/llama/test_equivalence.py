@@ -195,7 +195,8 @@ def test_guessed_values_change_no_document_of_a_real_model(temperature):
     async def documents(speculate):
         settings = EXACT | {"flash_attn": False, "n_threads": 2, "n_threads_batch": 2}
         async with hosted(smollm2("f32"), {"speculate": speculate}, **settings) as hosting:
-            new_constraint, written = await Chat(hosting.model).constrain(schema, "schema"), []
+            [prepared] = await Chat(hosting.model).prepare_plain([[0]], schema, "schema")
+            new_constraint, written = prepared.new_constraint, []
             for fact in facts:
                 prompt = hosting.model.tokenizer.encode(
                     "Town: {}. Age: {}. Pet: {}.\nAs JSON:\n".format(*fact)

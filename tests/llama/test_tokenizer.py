@@ -1,5 +1,10 @@
+import argparse
+import inspect
+import pydoc_data.topics
+
 import pytest
 
+from fitserve.core import encoding
 from fitserve.core.errors import RequestError
 from fitserve.core.tokenizer import TOKEN_BREAK
 from fitserve.llama.tokenizer import load_tokenizer
@@ -56,3 +61,20 @@ def test_long_runs_of_one_kind_of_character_overflow_no_stack_and_split_no_marke
         tokens = tokenizer.encode(text)
         assert tokens.count(MARKER_IDS["<|im_end|>"]) == 1
         assert tokenizer.decode(tokens) == text
+
+
+@pytest.mark.parametrize(
+    "model", [lambda: smollm2("q8_0"), minilm, flan_t5], ids=["bpe", "wordpiece", "unigram"]
+)
+@pytest.mark.parametrize("source", [argparse, pydoc_data.topics], ids=["code", "prose"])
+def test_a_long_text_has_the_same_tokens_in_stretches_as_whole(model, source, monkeypatch):
+    monkeypatch.setattr(encoding, "_STRETCH", 700)
+    tokenizer, text = load_tokenizer(model()), inspect.getsource(source)[:80_000]
+    whole = tokenizer.encode(text, add_special=True)
+    assert encoding.encode_within(tokenizer, text, len(whole), add_special=True).tokens == whole
+
+
+def test_a_text_far_past_the_limit_is_counted_from_its_start(tokenizer):
+    encoded = encoding.encode_within(tokenizer, " word" * 6_000_000, 100)
+    assert (encoded.is_exact, encoded.count) == (False, 6_000_000)
+    assert 100 < len(encoded.tokens) < 10_000

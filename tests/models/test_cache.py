@@ -131,3 +131,13 @@ def test_serve_models_lists_and_removes(folder, hub):
     models("remove", "--all")
     assert "No models" in models()
     assert (folder / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.9])
+def test_an_import_that_is_cut_short_is_made_again_and_says_so(folder, kept):
+    path = builder(folder)(lambda *_: None)
+    whole, labels = path.read_bytes(), set()
+    assert imported(folder, "q8_0") == path
+    path.write_bytes(whole[: int(len(whole) * kept)])
+    assert builder(folder)(lambda label, _: labels.add(label)).read_bytes() == whole
+    assert [label.endswith("again, since the cached file is damaged") for label in labels] == [True]

@@ -1,5 +1,6 @@
 """Planning as the launcher asks for it, through the real probe."""
 
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +13,7 @@ from fitserve.core.errors import DoesNotFit, ModelError
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.sizes import GIB, MIB
 from fitserve.launch.memory import PROBE
+from fitserve.launch.store import planning_folder
 from fitserve.prepare import compare_precisions, plan_models, replan_models
 from tests.support.checkpoints import write_checkpoint
 from tests.support.generated_models import REAL, TINY, tiny_model, write_model
@@ -101,9 +103,12 @@ def test_calibration_runs_once_and_a_later_plan_shows_its_result(tiny_chat):
 
 
 def test_the_plan_of_a_first_start_counts_the_process_that_calibrates(tiny_encoder):
-    first, without = (plan(tiny_encoder, {"calibrate": each}).memory.host.total for each in (True, False))
-    assert first == without + PROBE
-    tight = plan(tiny_encoder, {"calibrate": True, "ram": first - MIB}, build=True)
+    first, without = (
+        plan(tiny_encoder, {"calibrate": each}, request_ram=16 * MIB).memory.host.total
+        for each in (True, False)
+    )
+    assert first == without + PROBE - 16 * MIB
+    tight = plan(tiny_encoder, {"calibrate": True, "ram": first - MIB}, build=True, request_ram=16 * MIB)
     assert tight.memory.host.total <= without and "not calibrated" in tight.notes[-1]
 
 
@@ -118,6 +123,7 @@ def test_a_checkpoint_steps_down_only_as_far_as_the_budget_demands(tmp_path):
     folder = write_checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=4096, dtype="F16")
     # These leave the precision as the only thing to give up.
     pins = {"ctx_size": 512, "cache_ram": 0, "parallel": 1, "batch_size": 16, "cache_type_k": "f16"}
+    pins["request_ram"] = 16 * MIB
     listed = compare_precisions(ModelOptions(model=str(folder), **pins), MachineOptions(calibrate=False))
     rows = {row.precision: row for row in listed}
     assert rows["f32"].size > 3 * rows["q8_0"].size and rows["f32"].largest_context == 512
@@ -136,3 +142,16 @@ def test_an_interrupted_launcher_leaves_no_probe(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         plan(tiny_model(tmp_path), {"calibrate": True}, build=True, progress=interrupt)
     assert probes and not any(probe.is_running() for probe in probes)
+
+
+@pytest.mark.parametrize("disturbed", [False, True])
+def test_a_calibration_holds_for_its_context_alone_and_a_disturbed_one_is_told(tmp_path, disturbed):
+    path, folder = tiny_model(tmp_path), planning_folder()
+    before = set(folder.glob("*/calibration/*"))
+    plan(path, {"calibrate": True}, build=True, ctx_size=512)
+    [stored] = set(folder.glob("*/calibration/*")) - before
+    entry = json.loads(stored.read_text())
+    stored.write_text(json.dumps(entry | {"fact": entry["fact"] | {"disturbed": disturbed}}))
+    same, other = (plan(path, {"calibrate": True}, ctx_size=size) for size in (512, 1024))
+    assert (same.predicted.calibrated, other.predicted.calibrated) == (not disturbed, False)
+    assert any("Other programs held the cores" in note for note in same.notes) == disturbed

@@ -34,7 +34,7 @@ class SmallTokenizer:
             frozenset({EOS}), BOS, EOS, leading=(BOS,) * adds_bos, control=frozenset(self.markers.values())
         )
 
-    def encode(self, text):
+    def encode(self, text, *, add_special=False, parse_markers=True):
         parts = (part.encode(errors="replace") for part in text.split(TOKEN_BREAK))
         return [self._ids[piece] for part in parts for piece in self._next.findall(part)]
 
@@ -88,6 +88,9 @@ class ScriptedChat:
 
     def prepare(self, *messages, **fields):
         return asyncio.run(self.chat.prepare(Conversation(messages or [Message("user", "Hi")], **fields)))
+
+    def plain(self, output=None):
+        return asyncio.run(self.chat.prepare_plain([[0]], output, "output"))[0]
 
     def prompt(self, *messages, **fields):
         return self.tokenizer.decode(self.prepare(*messages, **fields).tokens)

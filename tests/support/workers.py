@@ -21,6 +21,12 @@ class Worker:
     def endpoint(self) -> str:
         return f"127.0.0.1:{self.port}"
 
+    def suspend(self) -> None:
+        psutil.Process(self.process.pid).suspend()
+
+    def resume(self) -> None:
+        psutil.Process(self.process.pid).resume()
+
     def resident_bytes(self) -> int:
         return psutil.Process(self.process.pid).memory_info().rss
 

@@ -1,6 +1,6 @@
 """Joins the routes, guards, metrics and page into one ASGI application."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from fastapi import FastAPI
@@ -12,7 +12,7 @@ from starlette.types import Lifespan
 
 from fitserve.api.errors import Failure, failure_of, refuse
 from fitserve.api.exchange import Chats, Service
-from fitserve.api.guards import Access, install_guards, spare_ram
+from fitserve.api.guards import Access, install_guards
 from fitserve.api.guards.access import route_path
 from fitserve.api.metrics import current_meter, install_metrics
 from fitserve.api.openapi import complete_description
@@ -28,8 +28,10 @@ from fitserve.api.protocols import (
 )
 from fitserve.api.protocols.status import install_status
 from fitserve.api.routing import Post, add_post
+from fitserve.core.account import Account
 from fitserve.core.errors import FitserveError
 from fitserve.core.options import ServerOptions
+from fitserve.core.plan import LEAST_REQUEST_BYTES
 from fitserve.core.serving import ModelSource
 
 _POSTS: list[Post[Any]] = [
@@ -60,15 +62,17 @@ def build_application(
     install_status(app, source)
     tokens.install_tokenizer_info(app, source)
     install_page(app, source)
+    account = Account(lambda: source.request_memory() or LEAST_REQUEST_BYTES)
     access = Access(
         options.api_key,
         options.allow_origin,
         options.allow_host,
         options.max_body_size,
-        partial(spare_ram, source),
+        account,
+        lambda: source.request_memory() > 0,
     )
     install_guards(app, access, refuse)
-    install_metrics(app, source, json_log=options.log_format == "json")
+    install_metrics(app, source, account, json_log=options.log_format == "json")
     app.openapi = cache(lambda: complete_description(app, _POSTS))  # type: ignore[method-assign]
     return app
 

@@ -12,6 +12,7 @@ from fitserve.core.errors import (
     ModelNotFound,
     QueueFull,
     RequestError,
+    RequestTooLarge,
     Unavailable,
 )
 
@@ -61,6 +62,8 @@ def failure_of(error: Exception, path: str = "") -> Failure:
     match error:
         case ContextOverflow():
             return _overflow(error, path)
+        case RequestTooLarge():
+            return Failure(413, str(error), error.code)
         case RequestError():
             return Failure(
                 404 if isinstance(error, ModelNotFound) else 400, str(error), error.code, error.param

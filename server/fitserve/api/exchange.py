@@ -8,7 +8,10 @@ from starlette.responses import Response
 
 from fitserve.api.generation.replying import Streamed, Writer, collected
 from fitserve.api.generation.run import Generation, Order
+from fitserve.api.generation.sizing import sized
 from fitserve.chat.facade import Chat, PreparedChat
+from fitserve.chat.grammar_cache import GrammarCache
+from fitserve.core.account import current_reservation
 from fitserve.core.errors import RequestError
 from fitserve.core.plan import Task
 from fitserve.core.serving import ModelSource, ServedModel
@@ -30,6 +33,7 @@ class Chats:
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
+        self._grammars = GrammarCache()
         self._kept: dict[str, tuple[ServedModel, Chat]] = {}
 
     def of(self, model: ServedModel) -> Chat:
@@ -37,8 +41,9 @@ class Chats:
         if kept is None or kept[0] is not model:
             # A model has loaded, so others may have made way for it.
             loaded = {status.name for status in self._source.statuses() if status.stats is not None}
-            self._kept = {name: other for name, other in self._kept.items() if name in loaded}
-            kept = self._kept[model.name] = (model, Chat(model))
+            for name in [name for name in self._kept if name not in loaded or name == model.name]:
+                self._kept.pop(name)[1].close()
+            kept = self._kept[model.name] = (model, Chat(model, self._grammars))
         return kept[1]
 
 
@@ -61,6 +66,9 @@ class Exchange:
     async def generate(
         self, prompts: Sequence[PreparedChat], order: Order, writer: Writer, *, stream: bool
     ) -> Response:
+        reservation = current_reservation()
+        order, size = sized(self.model, prompts, order, reservation.room)
+        await reservation.settle(size)
         generation = Generation(self.model, prompts, order)
         self._held.callback(generation.cancel)
         if stream:
@@ -71,7 +79,8 @@ class Exchange:
 async def open_exchange(
     service: Service, name: str | None, task: Task | None, held: AsyncExitStack
 ) -> Exchange:
-    model = await held.enter_async_context(service.source.lease(name, task))
+    with current_reservation().elsewhere():
+        model = await held.enter_async_context(service.source.lease(name, task))
     exchange = Exchange(model, service.chats.of(model), service, held)
     # A whole T5 generates, and its encoder embeds.
     embeds_too = task == "embed" and model.task == "generate" and model.embedder is not None

@@ -1,15 +1,17 @@
 """Prompts and passages as clients send them: one or several, as text or as token ids."""
 
+from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Annotated, TypeVar, cast
 
 from pydantic import Field
 
 from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_INPUTS
-from fitserve.api.offload import offload
 from fitserve.api.wire import Items, TokenIds
+from fitserve.core.account import current_reservation
+from fitserve.core.encoding import Encoded, encode_within
 from fitserve.core.errors import RequestError
+from fitserve.core.offload import offload, stop_if_abandoned
 from fitserve.core.serving import ServedModel
 from fitserve.core.tokenizer import Tokenizer
 
@@ -18,15 +20,8 @@ Input = str | list[int]
 Several = Annotated[Items[T], Field(min_length=1, max_length=MAX_INPUTS)]
 Inputs = str | Several[str] | Annotated[TokenIds, Field(min_length=1)] | Several[TokenIds]
 
-# Text up to this length is always counted exactly.
-_FIRST_SLICE = 2**17
-
-
-@dataclass(frozen=True)
-class Encoded:
-    tokens: list[int]
-    # False for a text so far past the context that only its start was read.
-    whole: bool = True
+# A token id in an array, and what an input takes beside its ids on its way through the engine.
+_ID_BYTES, _INPUT_BYTES = 4, 600
 
 
 def as_list(inputs: Inputs) -> Sequence[Input]:
@@ -35,32 +30,41 @@ def as_list(inputs: Inputs) -> Sequence[Input]:
 
 
 def encode_text(model: ServedModel, text: str, *, add_special: bool, parse_markers: bool) -> Encoded:
-    """Stops early on a text that cannot fit, so that refusing megabytes is quick."""
-    length = _FIRST_SLICE
-    while True:
-        tokens = model.tokenizer.encode(text[:length], add_special=add_special, parse_markers=parse_markers)
-        # The margin covers a slice that ends inside a word.
-        if length >= len(text) or len(tokens) > model.card.context_length + 1_024:
-            return Encoded(tokens, whole=length >= len(text))
-        length *= 4
+    most = model.card.context_length
+    return encode_within(model.tokenizer, text, most, add_special=add_special, parse_markers=parse_markers)
 
 
 async def encode_each(
     inputs: Sequence[Input], field: str, encode: Callable[[Input, str], list[int]], besides: int = 0
-) -> list[list[int]]:
-    """`encode` gets an input and its name for errors. It may read `besides` more characters for each."""
+) -> list[Sequence[int]]:
+    """`encode` gets an input and its name for errors. It may add `besides` characters or tokens to each."""
 
-    def work() -> list[list[int]]:
-        encoded = []
+    def work() -> list[Sequence[int]]:
+        encoded: list[Sequence[int]] = []
         total = 0
         for index, item in enumerate(inputs):
-            encoded.append(encode(item, f"{field}[{index}]"))
+            stop_if_abandoned()
+            encoded.append(array("i", encode(item, f"{field}[{index}]")))
             total += len(encoded[-1])
             if total > MAX_INPUT_TOKENS:
                 raise RequestError(f"{field} has more than {MAX_INPUT_TOKENS:,} tokens. Split it.", field)
         return encoded
 
+    # A character has at most four bytes, and each byte at most one token.
+    most = sum(
+        (len(item) + besides) * (1 if isinstance(item, list) or item.isascii() else 4) for item in inputs
+    )
+    await current_reservation().grow(_ID_BYTES * min(most, MAX_INPUT_TOKENS) + _INPUT_BYTES * len(inputs))
     return await offload(sum(len(item) + besides for item in inputs), work)
+
+
+async def decoded_bytes(tokenizer: Tokenizer, inputs: Sequence[Input]) -> int:
+    """The length of the inputs as text, found before any of it is made."""
+
+    def length(item: Input) -> int:
+        return len(item) if isinstance(item, str) else sum(map(len, map(tokenizer.piece, item)))
+
+    return await offload(sum(map(len, inputs)) // 8, lambda: sum(map(length, inputs)))
 
 
 def check_ids(tokenizer: Tokenizer, ids: Sequence[int], param: str) -> None:
@@ -71,7 +75,7 @@ def check_ids(tokenizer: Tokenizer, ids: Sequence[int], param: str) -> None:
 
 def too_long(model: ServedModel, encoded: Encoded, param: str, remedy: str) -> RequestError:
     """Starts as `ContextOverflow` does, for the clients that match its wording."""
-    count = f"{'' if encoded.whole else 'over '}{len(encoded.tokens)}"
+    count = f"{'' if encoded.is_exact else 'about '}{encoded.count}"
     return RequestError(
         f"This model's maximum context length is {model.card.context_length} tokens. "
         f"However, {param} has {count} tokens. {remedy}",

@@ -13,6 +13,6 @@ MAX_TOP_LOGPROBS = 20
 MAX_INPUTS = 2_048
 MAX_INPUT_TOKENS = 2**20
 MAX_TOKENIZE_LENGTH = 2**22
-# These two bound a reply's memory, which the plan does not count.
+# These two bound the time for which writing one reply holds the GIL.
 MAX_ECHOED_LOGPROBS = 2**18
 MAX_EMBEDDING_NUMBERS = 2**23

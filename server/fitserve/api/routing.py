@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Generic
 
 import anyio
@@ -15,8 +16,13 @@ from fitserve.api.errors import STOPPED
 from fitserve.api.exchange import Exchange, Service, open_exchange
 from fitserve.api.metrics.observer import HUNG_UP
 from fitserve.api.wire import Body, parse_body
+from fitserve.core.account import current_reservation
 from fitserve.core.errors import Unavailable
+from fitserve.core.offload import offload
 from fitserve.core.plan import Task
+
+# Making this many bytes of parsed objects takes as long as tokenizing a character.
+_PARSED_PER_CHARACTER = 64
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,12 @@ def add_post(app: FastAPI, post: Post[Any], service: Service) -> None:
     async def endpoint(
         request: Request, held: Annotated[AsyncExitStack, Depends(_held_until_sent)]
     ) -> Response:
-        body = parse_body(post.body, await request.body())
+        raw = await request.body()
 
         async def answer() -> Response:
+            body = await offload(
+                current_reservation().size // _PARSED_PER_CHARACTER, partial(parse_body, post.body, raw)
+            )
             return await post.handler(body, await open_exchange(service, body.model, post.task, held))
 
         return await _until_hang_up(request, answer)

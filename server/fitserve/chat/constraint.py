@@ -4,17 +4,17 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from fitserve.chat.grammar import reply_grammar
+from fitserve.chat.grammar import parser_limits
 from fitserve.chat.markers import MarkerGuard
-from fitserve.chat.reply import Reply
 from fitserve.core.errors import EngineError, RequestError
 from fitserve.core.tokenizer import Tokenizer, encode_continuation
 
 # Sets of tokens that a mask can allow at once: those that fit in a short JSON string, and in any.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
+_PAST_A_LIMIT = re.compile(r"too many|too complex|max is|fuel|limit", re.IGNORECASE)
 
 
 class GrammarConstraint:
@@ -51,6 +51,9 @@ class GrammarConstraint:
         """A matcher does not raise: it stops, which would pass for a finished reply."""
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0]
+            if _PAST_A_LIMIT.search(reason):
+                message = f"The grammar passed a limit while the reply was written ({reason}). Simplify it."
+                raise RequestError(message, code="grammar_too_complex")
             raise EngineError(f"The reply's grammar could not be followed: {reason}")
 
 
@@ -66,17 +69,14 @@ class Compiler:
         # llguidance has its own copy now.
         vocabulary.tokens.clear()
 
-    def compile(self, reply: Reply, output_param: str) -> GrammarConstraint:
-        """A constraint at its start, to be copied for each reply."""
-        grammar = reply_grammar(reply, output_param)
-        matcher = LLMatcher(
-            self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
+    def compile(self, grammar: str, lexer_states: int, param: str) -> GrammarConstraint:
+        """A constraint at its start, to be copied for each reply. Only for a grammar that has been tried."""
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=parser_limits(lexer_states))
         constraint = GrammarConstraint(matcher, self._tokenizer)
         try:
             constraint.allowed()
-        except EngineError as error:
-            raise RequestError(str(error), "tools" if reply.output is None else output_param) from None
+        except (EngineError, RequestError) as error:
+            raise RequestError(str(error), param) from None
         return constraint
 
 

@@ -41,3 +41,18 @@ class ToolCallBroken:
 
 
 Event = Text | Reasoning | ToolCallStart | ToolArguments | ToolCallBroken
+
+
+def append_event(events: list[Event], event: Event) -> None:
+    """Joins neighbours of one kind, since each event costs the client a message."""
+    match events[-1] if events else None, event:
+        case _, Text(""):
+            pass
+        case Text(before), Text(text):
+            events[-1] = Text(before + text)
+        case Reasoning(before), Reasoning(text):
+            events[-1] = Reasoning(before + text)
+        case ToolArguments(_, before), ToolArguments(index, text):
+            events[-1] = ToolArguments(index, before + text)
+        case _:
+            events.append(event)

@@ -1,30 +1,29 @@
 """What the API uses of this folder: a conversation in; tokens, constraints and readers out."""
 
-import asyncio
-import hashlib
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from anyio.to_thread import run_sync
-
 from fitserve.chat.conversation import Conversation, OutputFormat
+from fitserve.chat.grammar_cache import GrammarCache
 from fitserve.chat.markers import hidden_tokens
-from fitserve.chat.prompt import Prompt, PromptWriter, uses_tools
+from fitserve.chat.prompt import Prompt, PromptWriter, uses_tools, writing_bytes
 from fitserve.chat.reader import ReplyReader
 from fitserve.chat.reply import Reply
+from fitserve.core.account import current_reservation
 from fitserve.core.errors import RequestError
 from fitserve.core.generation import Constraint
+from fitserve.core.offload import INLINE_SIZE, offload
 from fitserve.core.serving import ServedModel
 
 if TYPE_CHECKING:
-    from fitserve.chat.constraint import Compiler, GrammarConstraint
+    from fitserve.chat.constraint import Compiler
 
 __all__ = ["Chat", "PreparedChat", "ReplyReader"]
 
-_CACHED_GRAMMARS = 32
+# A choice's own part of a matcher, as a share of the whole.
+_COPIED_SHARE = 1 / 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class PreparedChat:
     # Each choice needs its own constraint and reader. Both calls are cheap; the second takes stop strings.
     new_constraint: Callable[[], Constraint | None]
     new_reader: Callable[[Sequence[str]], ReplyReader]
+    # What each of those constraints takes.
+    constraint_bytes: int = 0
 
 
 class Chat:
@@ -43,38 +44,51 @@ class Chat:
     that work, since its lease is all that keeps the vocabulary in memory.
     """
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, grammars: GrammarCache | None = None) -> None:
         self._model = model
         self._writers: dict[str | None, PromptWriter] = {}
-        self._grammars: OrderedDict[bytes, GrammarConstraint] = OrderedDict()
-        # One at a time, so that slow grammars cannot take every thread from other requests' prompts.
-        self._compiling = asyncio.Lock()
+        self._grammars = grammars or GrammarCache()
+
+    def close(self) -> None:
+        self._grammars.forget(self)
 
     async def prepare(self, conversation: Conversation) -> PreparedChat:
-        prompt = await run_sync(self._write, conversation, self._model.card.context_length)
+        prompt = await self._written(conversation, self._model.card.context_length)
         reply = prompt.reply
-        constraint = await self._compiled(reply, conversation.output_param) if reply.constrained else None
         drop_first_space = self._spaces_words and reply.start != "continuation" and reply.output is None
-        return PreparedChat(
-            prompt.tokens,
-            prompt.stable_prefix,
-            constraint.copy if constraint else lambda: None,
-            partial(
-                ReplyReader, self._model.tokenizer, self._hidden, reply, drop_first_space=drop_first_space
-            ),
+        reader = partial(
+            ReplyReader, self._model.tokenizer, self._hidden, reply, drop_first_space=drop_first_space
         )
+        new_constraint, size = await self._constraints(reply, conversation.output_param)
+        return PreparedChat(prompt.tokens, prompt.stable_prefix, new_constraint, reader, size)
+
+    async def prepare_plain(
+        self, prompts: Sequence[Sequence[int]], output: OutputFormat | None, param: str
+    ) -> list[PreparedChat]:
+        """For completions, which have no template, and whose events are all `Text`."""
+        new_constraint, size = await self._constraints(Reply(output=output), param)
+        reader = partial(ReplyReader, self._model.tokenizer, self._hidden, Reply())
+        return [PreparedChat(tokens, 0, new_constraint, reader, size) for tokens in prompts]
 
     async def count_tokens(self, conversation: Conversation) -> int:
         """The length of the prompt, without compiling any grammar."""
-        return len((await run_sync(self._write, conversation, None)).tokens)
+        return len((await self._written(conversation, None)).tokens)
 
-    async def constrain(self, output: OutputFormat, param: str) -> Callable[[], Constraint]:
-        """For a plain completion: a maker of one constraint for each choice."""
-        return (await self._compiled(Reply(output=output), param)).copy
+    async def _written(self, conversation: Conversation, context_length: int | None) -> Prompt:
+        reservation = current_reservation()
+        # Always on a thread, since the first call compiles the template.
+        size = INLINE_SIZE + 1 + reservation.size // 2
+        working = writing_bytes(conversation, reservation.size)
+        await reservation.grow(working)
+        prompt = await offload(size, partial(self._write, conversation, context_length))
+        reservation.shrink(max(working - 4 * len(prompt.tokens), 0))
+        return prompt
 
-    def new_reader(self, stop: Sequence[str]) -> ReplyReader:
-        """For a plain completion: all its events are `Text`."""
-        return ReplyReader(self._model.tokenizer, self._hidden, Reply(), stop)
+    async def _constraints(self, reply: Reply, param: str) -> tuple[Callable[[], Constraint | None], int]:
+        if not reply.constrained:
+            return lambda: None, 0
+        compiled = await self._grammars.compiled(self, lambda: self._compiler, reply, param)
+        return compiled.constraint.copy, int(compiled.size * _COPIED_SHARE)
 
     def _write(self, conversation: Conversation, context_length: int | None) -> Prompt:
         card = self._model.card
@@ -83,17 +97,6 @@ class Chat:
         if source not in self._writers:
             self._writers[source] = PromptWriter(source, self._model.tokenizer)
         return self._writers[source].write(conversation, context_length)
-
-    async def _compiled(self, reply: Reply, output_param: str) -> "GrammarConstraint":
-        key = hashlib.sha256(ascii(reply).encode()).digest()
-        if key not in self._grammars:
-            async with self._compiling:
-                if key not in self._grammars:
-                    self._grammars[key] = await run_sync(lambda: self._compiler.compile(reply, output_param))
-        self._grammars.move_to_end(key)
-        if len(self._grammars) > _CACHED_GRAMMARS:
-            self._grammars.popitem(last=False)
-        return self._grammars[key]
 
     @cached_property
     def _compiler(self) -> "Compiler":

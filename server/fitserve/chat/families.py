@@ -1,6 +1,9 @@
 """The reply formats that we know. A new model family is a new record here."""
 
-from dataclasses import replace
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass, replace
+from functools import cache
 
 from fitserve.chat.formats import ID, CallFormat, Family, QuotedArguments, TaggedArguments, Thinking
 
@@ -193,5 +196,24 @@ FAMILIES = (
     Family("llama-3", (_LLAMA, replace(_LLAMA, opener="<|python_tag|>"))),
 )
 
-# Holds every marker that some format reads.
-ALL_SPELLINGS = repr((THINKING, THINK_THEN_RESPOND, FAMILIES))
+
+# How markers stand in a longer text: between brackets, or as the infix of DeepSeek's tags.
+_MARKERS = (r"<[^<>]+>|\[/?[A-Z_]+\]", r"｜\w+｜(?=\w)")
+
+
+def _texts(record: object) -> Iterator[str]:
+    if isinstance(record, str):
+        yield record
+    elif isinstance(record, Mapping):
+        yield from _texts((*record, *record.values()))
+    elif isinstance(record, tuple):
+        yield from (text for part in record for text in _texts(part))
+    elif is_dataclass(record):
+        yield from _texts(tuple(vars(record).values()))
+
+
+@cache
+def known_markers() -> frozenset[str]:
+    """Every marker that some format reads."""
+    texts = set(_texts((THINKING, THINK_THEN_RESPOND, FAMILIES)))
+    return frozenset(marker for text in texts for pattern in _MARKERS for marker in re.findall(pattern, text))

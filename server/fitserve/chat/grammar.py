@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from fitserve.chat.argument_grammar import ArgumentGrammar, Unenforceable
@@ -29,6 +29,11 @@ _REASONS = (
     (r"failed to compile JSON schema: ", ""),
     (r"Failed to generate regex for \w+ range.*", '"minimum" or "maximum" is too large'),
 )
+
+
+def parser_limits(lexer_states: int | None = None) -> LLParserLimits:
+    # Each optional property of an object takes a few items of one row.
+    return LLParserLimits(max_items_in_row=20_000, max_lexer_states=lexer_states, verbose_errors=False)
 
 
 def reply_grammar(reply: Reply, output_param: str) -> str:

@@ -2,15 +2,19 @@
 
 import hashlib
 import json
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from fitserve.chat.conversation import Message, Tool, ToolCall
 from fitserve.chat.dialect import Dialect, ToolSupport, Turn
 from fitserve.chat.formats import Thinking
 from fitserve.chat.markers import MarkerGuard
+from fitserve.core.offload import stop_if_abandoned
+
+T = TypeVar("T")
 
 
 def split_thinking(message: Message, thinking: Thinking) -> Message:
@@ -48,7 +52,7 @@ class History:
         """Gives each result its call's name, and both an id of the form that the template takes."""
         pattern = self._support.family.history_id if self._support else None
         indices = count()
-        unanswered: list[tuple[str, ToolCall]] = []
+        unanswered: _Unanswered[ToolCall] = _Unanswered()
 
         def renamed(call: ToolCall) -> ToolCall:
             if not pattern:
@@ -59,17 +63,17 @@ class History:
 
         for message in messages:
             if message.tool_calls:
-                unanswered = [(call.id, renamed(call)) for call in message.tool_calls]
-                message = replace(message, tool_calls=[call for _, call in unanswered])
-            elif message.role == "tool" and unanswered:
-                ids = [given for given, _ in unanswered]
-                _, call = unanswered.pop(
-                    ids.index(message.tool_call_id) if message.tool_call_id in ids else 0
-                )
+                calls = list(map(renamed, message.tool_calls))
+                unanswered = _Unanswered(zip((call.id for call in message.tool_calls), calls, strict=True))
+                message = replace(message, tool_calls=calls)
+            elif message.role == "tool" and (
+                call := unanswered.take(message.tool_call_id) or unanswered.oldest()
+            ):
                 message = replace(message, tool_call_id=call.id, name=message.name or call.name)
             yield message
 
     def _turn(self, message: Message) -> Turn:
+        stop_if_abandoned()
         guard, support = self._guard.text, self._support
         text = guard(message.text)
         if support and message.role == "tool" and not support.writes_results:
@@ -180,20 +184,37 @@ def _joined(turns: Sequence[Turn]) -> Turn:
 
 def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
     """Each call of a turn is followed by its own result."""
-    waiting: list[Turn] = []
+    waiting: _Unanswered[Turn] = _Unanswered()
     for turn in turns:
         if turn["role"] != "tool":
-            yield from waiting
+            yield from iter(waiting.oldest, None)
             calls = turn.get("tool_calls", ())
             first = [{**turn, "tool_calls": calls[:1]}] if calls else []
-            waiting = first + [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+            later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+            waiting = _Unanswered((each["tool_calls"][0]["id"], each) for each in first + later)
             if calls:
                 continue
-        elif asked := next((w for w in waiting if w["tool_calls"][0]["id"] == turn["tool_call_id"]), None):
-            waiting.remove(asked)
+        elif asked := waiting.take(turn["tool_call_id"]):
             yield asked
         yield turn
-    yield from waiting
+    yield from iter(waiting.oldest, None)
+
+
+class _Unanswered(Generic[T]):
+    """A turn's calls by their ids, which clients may repeat. Each operation takes constant time."""
+
+    def __init__(self, calls: Iterable[tuple[str, T]] = ()) -> None:
+        self._in_order = OrderedDict(enumerate(calls))
+        self._places: dict[str | None, list[int]] = {}
+        for place, (call_id, _) in reversed(self._in_order.items()):
+            self._places.setdefault(call_id, []).append(place)
+
+    def take(self, call_id: str | None) -> T | None:
+        places = self._places.get(call_id)
+        return self._in_order.pop(places.pop())[1] if places else None
+
+    def oldest(self) -> T | None:
+        return self.take(next(iter(self._in_order.values()))[0]) if self._in_order else None
 
 
 def _definition(tool: Tool) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fitserve.chat.families import ALL_SPELLINGS
+from fitserve.chat.families import known_markers
+from fitserve.core.offload import stop_if_abandoned
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
 
 # Vocabularies add whitespace runs, words and HTML tags as tokens too, for text to use.
@@ -13,7 +14,7 @@ _ORDINARY = re.compile(r"[\w\s]+|</?[a-z1-6]+>")
 
 def hidden_tokens(tokenizer: Tokenizer) -> frozenset[int]:
     """The tokens that add nothing to a reply. Parsers and grammars see all others as their text."""
-    read = {token for text, token in tokenizer.markers.items() if text in ALL_SPELLINGS}
+    read = {token for text, token in tokenizer.markers.items() if text in known_markers()}
     return tokenizer.special.control - read | tokenizer.special.end_of_generation
 
 
@@ -26,7 +27,7 @@ def structural_markers(tokenizer: Tokenizer, template_source: str) -> list[str]:
             token in tokenizer.special.control
             or not _ORDINARY.fullmatch(text)
             or text in template_source
-            or text in ALL_SPELLINGS
+            or text in known_markers()
         )
     ]
 
@@ -56,5 +57,7 @@ class MarkerGuard:
 
     def _break(self, start: re.Match[str]) -> str:
         text, at = start.string, start.start()
+        if at % 1_021 == 0:
+            stop_if_abandoned()
         is_marker = any(text[at : at + length] in self._markers for length in self._lengths)
         return start[0] + TOKEN_BREAK if is_marker else start[0]

@@ -1,5 +1,6 @@
 """A conversation's prompt, in tokens."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,9 @@ from fitserve.chat.history import History, alternating, split_thinking
 from fitserve.chat.markers import MarkerGuard, structural_markers
 from fitserve.chat.reply import Reply, Start, expected_reply, offered_tools
 from fitserve.chat.template import REMEDY, Template, TemplateRefusal
+from fitserve.core.encoding import ALWAYS_COUNTED, encode_stretches, encode_within
 from fitserve.core.errors import ContextOverflow, RequestError
+from fitserve.core.offload import stop_if_abandoned
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
 
 _CHATML = (
@@ -21,7 +24,8 @@ _TRANSCRIPT = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-_ALWAYS_COUNTED_CHARACTERS = 1_000_000
+# A text is guarded, rendered in pieces, joined and given its prefill, and a token takes four bytes.
+_TEXT_COPIES, _TURN_BYTES = 8, 1_000
 _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
@@ -34,6 +38,19 @@ class Prompt:
 
 def uses_tools(conversation: Conversation) -> bool:
     return bool(conversation.tools) or any(m.tool_calls or m.role == "tool" for m in conversation.messages)
+
+
+def writing_bytes(conversation: Conversation, parsed_bytes: int) -> int:
+    """At most what writing its prompt takes. `parsed_bytes` is the size of the request that it came from."""
+    texts = [text for each in conversation.messages for text in (each.text, each.reasoning, each.name or "")]
+    widest = 1 if all(map(str.isascii, texts)) else 4
+    # Tools and calls are copied as objects, and then written as JSON.
+    has_json = uses_tools(conversation) or bool(conversation.template_kwargs)
+    return (
+        _TEXT_COPIES * widest * sum(map(len, texts))
+        + _TURN_BYTES * len(conversation.messages)
+        + 3 * parsed_bytes * has_json
+    )
 
 
 class PromptWriter:
@@ -57,6 +74,8 @@ class PromptWriter:
         """With `context_length`, a text that is far too long is refused before all of it is tokenized."""
         if not conversation.messages:
             raise RequestError("A chat needs at least one message.", "messages")
+        if context_length:
+            self._refuse_hopeless(conversation.messages, context_length)
         thinking = self.dialect.thinking
         *messages, last = (split_thinking(message, thinking) for message in conversation.messages)
         begun = last if last.role == "assistant" and not last.tool_calls else None
@@ -69,12 +88,12 @@ class PromptWriter:
         start = self._start(text)
         invitation = self.dialect.invitation(variables)
         prefill, start = self._prefill(begun, start) if begun else ("", start)
-        if context_length:
-            self._refuse_huge(text + prefill, context_length)
-        tokens = self._encode(text + prefill)
+        tokens = self._encode(text + prefill, context_length)
         fleeting = (invitation if text.endswith(invitation) else "") + prefill
         reply = expected_reply(conversation, support, thinking, start)
-        return Prompt([*tokens, *self._trailing], self._count_before(tokens, fleeting), reply)
+        stable_prefix = self._count_before(tokens, fleeting)
+        tokens.extend(self._trailing)
+        return Prompt(tokens, stable_prefix, reply)
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         for name in _RESERVED:
@@ -133,15 +152,39 @@ class PromptWriter:
             prefill += "\n" + thinking.closer + (thinking.resume or "\n\n")
         return prefill + thinking.answer + guard(begun.text), "continuation"
 
-    def _refuse_huge(self, text: str, context_length: int) -> None:
-        head = text[: max(_ALWAYS_COUNTED_CHARACTERS, 8 * context_length)]
-        if len(head) < len(text) and (count := len(self._tokenizer.encode(head))) > context_length:
-            raise ContextOverflow(count * len(text) // len(head), context_length, "messages")
+    def _refuse_hopeless(self, messages: Sequence[Message], context_length: int) -> None:
+        """Before a large chat is rendered. It counts only what no template drops, and then estimates."""
+        texts = [message.text for message in messages if message.role != "assistant" and message.text]
+        spoken = sum(bool(message.text) for message in messages)
+        if spoken <= context_length and sum(map(len, texts)) <= ALWAYS_COUNTED:
+            return
+        count = read = 0
+        for text in texts:
+            stop_if_abandoned()
+            count += encode_within(self._tokenizer, text, context_length).count
+            read += len(text)
+            if count > context_length:
+                break
+        if max(count, spoken) > context_length:
+            estimate = count * sum(len(message.text) for message in messages) // max(read, 1)
+            raise ContextOverflow(spoken + estimate, context_length, "messages")
 
-    def _encode(self, text: str) -> list[int]:
-        tokens = self._tokenizer.encode(text)
+    def _encode(self, text: str, context_length: int | None) -> "array[int]":
+        tokens = array("i")
+        if context_length is None:
+            for _, stretch in encode_stretches(self._tokenizer, text):
+                tokens.extend(stretch)
+        else:
+            encoded = encode_within(self._tokenizer, text, context_length)
+            tokens.extend(encoded.tokens)
         leading = self._tokenizer.special.leading
-        return tokens if tuple(tokens[: len(leading)]) == leading else [*leading, *tokens]
+        missing = () if tuple(tokens[: len(leading)]) == leading else leading
+        if context_length and encoded.count > context_length:
+            raise ContextOverflow(
+                encoded.count + len(missing) + len(self._trailing), context_length, "messages"
+            )
+        tokens[:0] = array("i", missing)
+        return tokens
 
     def _count_before(self, tokens: Sequence[int], suffix: str) -> int:
         """How many tokens lie wholly before the text that the prompt ends with."""

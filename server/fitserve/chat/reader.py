@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from fitserve.chat.events import Event, Reasoning, Text, ToolArguments, ToolCallBroken, ToolCallStart
+from fitserve.chat.events import Event, Text, ToolCallBroken, ToolCallStart, append_event
 from fitserve.chat.parser import ReplyParser
 from fitserve.chat.reply import Reply
 from fitserve.core.tokenizer import Tokenizer
@@ -95,7 +95,7 @@ class ReplyReader:
         """Give up what was held back, except the bytes of an unfinished character. Call once."""
         events: list[Event] = []
         self._pass_on(self._parser.feed(self._reply_stops.flush()) + self._parser.finish(), events)
-        self._add(Text(self._answer_stops.flush()), events)
+        append_event(events, Text(self._answer_stops.flush()))
         self.stop_string = self.stop_string or self._answer_stops.found
         return events
 
@@ -104,26 +104,11 @@ class ReplyReader:
             if self._answer_stops.found is not None:
                 return
             if isinstance(event, Text):
-                self._add(Text(self._answer_stops.feed(event.text)), events)
+                append_event(events, Text(self._answer_stops.feed(event.text)))
             else:
-                self._add(Text(self._answer_stops.flush()), events)
+                append_event(events, Text(self._answer_stops.flush()))
                 self.calls += isinstance(event, ToolCallStart) - isinstance(event, ToolCallBroken)
-                self._add(event, events)
-
-    @staticmethod
-    def _add(event: Event, events: list[Event]) -> None:
-        """Joins neighbours of one kind, since each event costs the client a message."""
-        match events[-1] if events else None, event:
-            case _, Text(""):
-                pass
-            case Text(before), Text(text):
-                events[-1] = Text(before + text)
-            case Reasoning(before), Reasoning(text):
-                events[-1] = Reasoning(before + text)
-            case ToolArguments(_, before), ToolArguments(index, text):
-                events[-1] = ToolArguments(index, before + text)
-            case _:
-                events.append(event)
+                append_event(events, event)
 
 
 def _markers(reply: Reply) -> list[str]:

@@ -98,6 +98,7 @@ class Parameters:
             # A tool that names no arguments takes none.
             self.root["additionalProperties"] = False
         self._enforced = enforced
+        self._known_types: dict[tuple[int, int], tuple[Any, frozenset[str]]] = {}
 
     def schema(self, key: str) -> Any:
         top = self.resolved(self.root)
@@ -131,15 +132,21 @@ class Parameters:
         for _ in range(_DEEPEST_REFERENCE):
             if assertions(node) != {"$ref"} or not str(node["$ref"]).startswith("#/"):
                 break
-            target = self.root
+            target: Schema = self.root
             for step in node["$ref"].split("/")[1:]:
-                target = dict(members(target, step))
+                target = members(target, step)
             if not target:
                 break
             node = target
         return node
 
     def _types(self, node: Any, depth: int) -> frozenset[str]:
+        """Remembered, since unions that refer to each other branch exponentially."""
+        if (key := (id(node), depth)) not in self._known_types:
+            self._known_types[key] = node, self._find_types(node, depth)
+        return self._known_types[key][1]
+
+    def _find_types(self, node: Any, depth: int) -> frozenset[str]:
         node = self.resolved(node)
         if not depth or not isinstance(node, Mapping):
             return _ANY_TYPE

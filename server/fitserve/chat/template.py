@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Mapping
 from datetime import datetime
+from itertools import accumulate
 from typing import Any, NoReturn
 
 from jinja2 import TemplateSyntaxError, nodes
@@ -12,11 +13,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fitserve.core.errors import RequestError
+from fitserve.core.offload import stop_if_abandoned
 from fitserve.core.tokenizer import TOKEN_BREAK
 
 REMEDY = "Serve with --chat-template FILE to replace it."
 # Some templates take quadratic time in the number of messages.
 _LONGEST_RENDER_SECONDS = 10
+_MOST_INDENTED = 8
 
 
 class TemplateRefusal(Exception):
@@ -45,8 +48,10 @@ class Template:
         try:
             for part in self._compiled.generate(variables):
                 parts.append(part)
-                if len(parts) % 64 == 0 and time.thread_time() > deadline:
-                    break
+                if len(parts) % 64 == 0:
+                    stop_if_abandoned()
+                    if time.thread_time() > deadline:
+                        break
             else:
                 return "".join(parts)
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -75,10 +80,22 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    text = json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    if indent:
+        _check_indentation(encoder, value)
+    text = encoder.encode(value)
     return text.replace(json.dumps(TOKEN_BREAK)[1:-1], TOKEN_BREAK) if ensure_ascii else text
+
+
+def _check_indentation(encoder: json.JSONEncoder, value: Any) -> None:
+    """Indenting a long list that lies a hundred levels deep would make hundreds of times its size."""
+    most = _MOST_INDENTED * len(json.dumps(value)) + 2**16
+    if any(length > most for length in accumulate(map(len, encoder.iterencode(value)))):
+        raise TemplateRefusal(
+            f"indenting a value would make it over {_MOST_INDENTED} times as long; nest it less"
+        )
 
 
 def _refuse(reason: str) -> NoReturn:

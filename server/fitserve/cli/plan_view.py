@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from fitserve.core.plan import MemoryUse, Plan, PrecisionOption, fit_together
+from fitserve.core.plan import MemoryUse, Plan, PrecisionOption, fit_together, spare_memory
 from fitserve.core.sizes import size_text
 
 BAR_WIDTH = 40
@@ -31,6 +31,7 @@ _FLAGS = {
     "type_k": "--cache-type-k",
     "type_v": "--cache-type-v",
     "prompt_cache": "--cache-ram",
+    "requests": "--request-ram",
     "pooling": "--pooling",
 }
 # With fewer devices, these settings change nothing.
@@ -41,6 +42,7 @@ _PARTS = (
     ("kv_cache", "KV cache", "=", "green"),
     ("compute", "compute", "+", "yellow"),
     ("prompt_cache", "prompt cache", "~", "magenta"),
+    ("requests", "requests", "*", "white"),
     ("other", "other", ":", "blue"),
 )
 _TASKS = {"generate": "generates text", "embed": "embeds", "rerank": "reranks"}
@@ -105,8 +107,8 @@ def _settings(plan: Plan) -> Table:
 
 
 def _value(plan: Plan, name: str) -> str:
-    if name == "prompt_cache":
-        return size_text(plan.memory.host.prompt_cache)
+    if name in ("prompt_cache", "requests"):
+        return size_text(getattr(plan.memory.host, name))
     match value := getattr(plan, name, None):
         case bool():
             return "on" if value else "off"
@@ -164,6 +166,5 @@ def _sharing(plans: Sequence[Plan]) -> str:
         return (
             "These models do not all fit at once, so they load on demand and the least recently used unloads."
         )
-    own = sum(plan.memory.host.total - plan.memory.processes for plan in plans)
-    total = own + max(plan.memory.processes for plan in plans)
+    total = max(plan.memory.host.budget for plan in plans) - spare_memory(plans)["host"]
     return f"All {len(plans)} models stay loaded, in {size_text(total)} of RAM together."

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import IO, NoReturn
 
 import uvicorn
@@ -18,9 +18,10 @@ import uvicorn
 from fitserve.app import Service
 from fitserve.cli.log import start_log
 from fitserve.core.errors import FitserveError
-from fitserve.core.plan import Plan
-from fitserve.launch.listener import BACKLOG
-from fitserve.launch.messages import Failed, Listen, Load, Message, Ready, Served, Stop, Wait, received, send
+from fitserve.core.pipes import received, send
+from fitserve.core.plan import LEAST_REQUEST_BYTES, Plan
+from fitserve.launch.listener import BACKLOG, raise_descriptor_limit
+from fitserve.launch.messages import Asked, Failed, Listen, Load, Message, Ping, Ready, Stop, Wait
 from fitserve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ def run(orders: IO[bytes], reports: IO[bytes]) -> NoReturn:
         listener = socket.socket(fileno=int(first.socket))
         # A probe that we start must not keep the port.
         listener.set_inheritable(False)
+    raise_descriptor_limit()
     server = _Server(first.settings, reports)
     asyncio.Runner(loop_factory=server.config.get_loop_factory()).run(server.follow(messages, listener))
     os._exit(0)
@@ -54,6 +56,7 @@ class _Server(uvicorn.Server):
         service = Service(settings)
         self._registry = service.registry
         self._report = partial(send, reports)
+        self._registry.on_request = cache(lambda: self._report(Asked()))
         self._is_built = asyncio.Event()
         # The loop holds its tasks only weakly.
         self._tasks: list[asyncio.Task[None]] = []
@@ -76,7 +79,7 @@ class _Server(uvicorn.Server):
         threading.Thread(target=self._relay, args=(orders, loop), daemon=True).start()
         # systemd signals every process of a service.
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(self._obey, Stop()))
-        self._tasks += map(asyncio.create_task, (self._report_first_reply(), self._leave_when_stuck()))
+        self._tasks.append(asyncio.create_task(self._leave_when_stuck()))
         await asyncio.to_thread(self._build)
         self._is_built.set()
         await self.serve([listener])
@@ -93,6 +96,10 @@ class _Server(uvicorn.Server):
         usual = sys.getswitchinterval()
         # A load needs the GIL for each of its thousands of log lines.
         sys.setswitchinterval(1e-5)
+        from fitserve.api.connection import Connections
+
+        connections = Connections(lambda: self._registry.request_memory() or LEAST_REQUEST_BYTES)
+        self.config.http = connections  # type: ignore[assignment]
         self.config.load()
         sys.setswitchinterval(usual)
         # Collections then skip all that the imports made, and no longer pause the streams.
@@ -111,6 +118,8 @@ class _Server(uvicorn.Server):
                 self._tasks.append(asyncio.create_task(self._load(plans)))
             case Wait(reason):
                 self._registry.obstacle = reason
+            case Ping():
+                self._report(order)
             case Stop():
                 self._registry.refuse_new_requests()
                 self.should_exit = True
@@ -127,10 +136,6 @@ class _Server(uvicorn.Server):
         self._registry.accept_requests()
         await self._is_built.wait()
         self._report(Ready())
-
-    async def _report_first_reply(self) -> None:
-        await self._registry.has_served.wait()
-        self._report(Served())
 
     async def _leave_when_stuck(self) -> None:
         """Nothing can interrupt a native call, and Docker does not restart an unhealthy container."""

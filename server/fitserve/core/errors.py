@@ -34,6 +34,13 @@ class RequestError(FitserveError):
         self.code = code
 
 
+class RequestTooLarge(RequestError):
+    """The request passes the limit on a body, or on memory."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, code="request_too_large")
+
+
 class ContextOverflow(RequestError):
     """The prompt leaves no room in the context. Clients such as LiteLLM match this wording."""
 

@@ -90,3 +90,8 @@ class Output:
     cached_tokens: int = 0
     finish: Finish | None = None
     error: FitserveError | None = None
+
+    def extend(self, later: "Output") -> None:
+        self.tokens = [*self.tokens, *later.tokens]
+        self.logprobs = [*self.logprobs, *later.logprobs]
+        self.finish, self.error = later.finish, later.error

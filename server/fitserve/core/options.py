@@ -22,7 +22,8 @@ from pydantic import (
     model_validator,
 )
 
-from fitserve.core.plan import KvType, Pooling, SplitMode
+from fitserve.core.plan import LEAST_REQUEST_BYTES, KvType, Pooling, SplitMode
+from fitserve.core.sizes import size_text
 
 Precision = Literal["auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "mxfp4"]
 
@@ -83,6 +84,12 @@ def _has_a_share(shares: tuple[float, ...] | None) -> tuple[float, ...] | None:
     if shares is not None and not any(shares):
         raise ValueError("needs a share above 0")
     return shares
+
+
+def _enough_for_requests(size: int) -> int:
+    if size < LEAST_REQUEST_BYTES:
+        raise ValueError(f"should be at least {size_text(LEAST_REQUEST_BYTES)}")
+    return size
 
 
 AnyCase = BeforeValidator(_lower)
@@ -169,6 +176,10 @@ class ModelOptions(_Options):
     cache_type_v: Annotated[CacheType, Flag("Number format of cached values.", "TYPE", ("-ctv",))] = None
     cache_ram: Annotated[
         Size | None, Flag("RAM for prompts that the KV pool has evicted; 0 keeps none.", "SIZE", ("-cram",))
+    ] = None
+    request_ram: Annotated[
+        Annotated[Size, AfterValidator(_enough_for_requests)] | None,
+        Flag("RAM for the bodies, grammars and replies of all requests in progress.", "SIZE"),
     ] = None
     page_from_disk: Annotated[bool, Flag("Serve a model larger than RAM from disk, slowly.")] = False
     pooling: Annotated[

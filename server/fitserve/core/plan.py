@@ -1,17 +1,23 @@
 """What the planner decided, and why. Sizes are bytes."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from fitserve.core.cost import StepCost
 from fitserve.core.kernels import STOCK
+from fitserve.core.shards import FileStamp
+from fitserve.core.sizes import MIB
 
 Task = Literal["generate", "embed", "rerank"]
 Pooling = Literal["mean", "cls", "last"]
 SplitMode = Literal["none", "layer", "row"]
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+
+# What every plan has for requests, and a generating model's for the process that tries grammars.
+LEAST_REQUEST_BYTES = 16 * MIB
+GRAMMAR_HELPER_BYTES = 36 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +63,8 @@ class MemoryUse:
     kv_cache: int = 0
     compute: int = 0
     prompt_cache: int = 0
+    # Bodies, token lists, grammars and replies. All models of a server share the largest such line.
+    requests: int = 0
     other: int = 0
     total: int = 0
     budget: int = 0
@@ -101,6 +109,8 @@ class Plan(LlamaSettings):
     # The planner's own two thread counts, where the calibration of this identity chose others.
     guessed_threads: tuple[int, int] | None = None
     calibration: str | None = None
+    # Of the file as it was planned for.
+    file_stamp: FileStamp = ()
     # Always 1. It stays for programs that read this key.
     rowwise_batch: int = 1
 
@@ -121,15 +131,22 @@ def spare_memory(plans: Iterable[Plan]) -> dict[str, int]:
     """What each pool's budget has left with all these models loaded; below 0 if they overrun it."""
     used: Counter[str] = Counter()
     budgets: dict[str, int] = {}
-    processes = 0
+    processes = requests = 0
     for plan in plans:
         processes = max(processes, plan.memory.processes)
-        used["host"] -= plan.memory.processes
+        requests = max(requests, plan.memory.host.requests)
+        used["host"] -= plan.memory.processes + plan.memory.host.requests
         for pool in (plan.memory.host, *plan.memory.devices):
             used[pool.name] += pool.total
             budgets[pool.name] = max(budgets.get(pool.name, 0), pool.budget)
-    used["host"] += processes
+    used["host"] += processes + requests
     return {name: budget - used[name] for name, budget in budgets.items()}
+
+
+def request_memory(plans: Collection[Plan]) -> int:
+    """What requests may hold, whichever of these models are loaded."""
+    lines = [plan.memory.host.requests for plan in plans]
+    return (max if fit_together(plans) else min)(lines, default=0)
 
 
 def fit_together(plans: Iterable[Plan]) -> bool:

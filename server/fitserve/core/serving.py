@@ -29,8 +29,7 @@ class Generator(Protocol):
     def submit(self, requests: Sequence[Request]) -> Job:
         """Admit all or none, from the event loop.
 
-        Raises `RequestError` (an empty prompt, an id out of range), `ContextOverflow`, `QueueFull`
-        or `Unavailable`.
+        Raises `RequestError` (an empty prompt, an id out of range), `ContextOverflow` or `Unavailable`.
         """
 
 
@@ -50,7 +49,7 @@ class Embedder(Protocol):
         """One raw result per passage, in order. Cancelling the call drops its waiting work.
 
         A result is the pooled vector, a (tokens, width) matrix with `per_token`, or a reranker's
-        class logits. Raises as `Generator.submit` does, and `EngineError` for a result with NaN.
+        class logits. Raises `RequestError`, `Unavailable`, or `EngineError` for a result with NaN.
         """
 
 
@@ -120,3 +119,6 @@ class ModelSource(Protocol):
     def statuses(self) -> Sequence[ModelStatus]: ...
 
     def health(self) -> Health: ...
+
+    def request_memory(self) -> int:
+        """The bytes that all requests together may hold. 0 until the models are planned."""

@@ -10,17 +10,15 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from fitserve.core.cost import StepCost
 from fitserve.core.errors import ContextOverflow, EngineError, FitserveError, RequestError, Unavailable
 from fitserve.core.runner import Encoder
 from fitserve.core.serving import EngineStats, Passage
-from fitserve.engine.admission import Backlog, check_tokens
+from fitserve.engine.admission import check_tokens
 from fitserve.engine.execution import request_failure
+from fitserve.engine.gap import Gap
 from fitserve.engine.packing import Unpacked
 from fitserve.engine.thread import EngineThread
-
-# Far above what an indexer sends at once, since indexers do not retry a 429.
-MOST_QUEUED_PASSAGES = 2**17
-MOST_QUEUED_TOKENS = 2**21
 
 Vector = NDArray[np.float32]
 
@@ -40,17 +38,19 @@ class EmbeddingWorker:
     def __init__(
         self,
         encoder: Encoder,
-        pack_tokens: int,
+        cost: StepCost,
         reply: Callable[[Callable[[], None]], None],
         patience_seconds: float,
     ) -> None:
         self._encoder = encoder
-        self._pack_tokens = min(pack_tokens, encoder.most_tokens)
+        self._pack_tokens = min(cost.best_pack(), encoder.most_tokens)
+        self._token_seconds = cost.prefill_seconds(self._pack_tokens, 0) / self._pack_tokens
         self._reply = reply
         self._calls: deque[_Call] = deque()
         self.yields_token_vectors = encoder.yields_token_vectors
         self.patience_seconds = patience_seconds
         self.stats = EngineStats()
+        self.gap: Gap | None = None
 
     @property
     def has_work(self) -> bool:
@@ -68,20 +68,28 @@ class EmbeddingWorker:
         while self._calls:
             self._fail(self._calls.pop(), Unavailable("The model was unloaded."))
 
-    def step(self) -> None:
-        started = time.perf_counter()
-        if pack := self._pack():
-            self._encode(pack)
-            self.stats.steps += 1
-            self.stats.step_seconds += time.perf_counter() - started
+    def flush(self) -> None:
+        """Nothing is held back."""
 
-    def _pack(self) -> list[tuple[_Call, int]]:
+    def step(self, share: Gap | None) -> None:
+        """A passage is read whole, however long that takes."""
+        started = time.perf_counter()
+        affordable = int(share.seconds / self._token_seconds) if share else self._pack_tokens
+        if pack := self._pack(min(self._pack_tokens, affordable)):
+            self._encode(pack)
+            seconds = time.perf_counter() - started
+            tokens = sum(len(call.passages[place].tokens) for call, place in pack)
+            self._token_seconds += (seconds / tokens - self._token_seconds) / 4
+            self.stats.steps += 1
+            self.stats.step_seconds += seconds
+
+    def _pack(self, most_tokens: int) -> list[tuple[_Call, int]]:
         pack: list[tuple[_Call, int]] = []
         used = 0
         while self._calls and len(pack) < self._encoder.most_passages:
             call = self._calls[0]
             if call.waiting:
-                place = call.waiting.take(used, self._pack_tokens)
+                place = call.waiting.take(used, most_tokens)
                 if place is None:
                     break
                 pack.append((call, place))
@@ -138,7 +146,7 @@ class QueuedEmbedder:
         self._worker = worker
         self._vocabulary_size = vocabulary_size
         self._context_length = context_length
-        self.backlog = Backlog(MOST_QUEUED_PASSAGES, MOST_QUEUED_TOKENS)
+        self.is_closed = False
 
     async def embed(self, passages: Sequence[Passage], *, per_token: bool = False) -> list[Vector]:
         if per_token and not self._worker.yields_token_vectors:
@@ -153,11 +161,11 @@ class QueuedEmbedder:
         if not passages:
             return []
         call = _Call(passages, per_token, asyncio.get_running_loop().create_future(), Unpacked(lengths))
-        self.backlog.enter(len(passages), sum(lengths))
+        if self.is_closed:
+            raise Unavailable("The model has been unloaded.")
         self._engine.post(partial(self._worker.add, call))
         try:
             return await call.done
         finally:
-            self.backlog.leave(len(passages), sum(lengths))
             if call.done.cancelled():
                 self._engine.post(partial(self._worker.cancel, call))

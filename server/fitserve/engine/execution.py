@@ -25,9 +25,34 @@ log = logging.getLogger(__name__)
 
 
 def execute(step: Step, runner: Runner) -> StepResult:
+    """A move that fails costs only the slot or the snapshot that it was for."""
+    result = StepResult()
     while step.moves:
-        _move(step.moves.popleft(), runner)
-    return [_compute(batch, runner) for batch in step.batches]
+        _try_move(step.moves.popleft(), runner, result)
+    for batch in step.batches:
+        if chunks := [chunk for chunk in batch if chunk.slot not in result.lost_slots]:
+            result.batches.append(_compute(chunks, runner))
+    return result
+
+
+def _try_move(move: Move, runner: Runner, result: StepResult) -> None:
+    slots, snapshots = result.lost_slots, result.lost_snapshots
+    if isinstance(move, Truncate) and not move.length:
+        # Nothing is left to try if a slot cannot even be emptied.
+        runner.truncate(move.slot, 0)
+        slots.discard(move.slot)
+        return
+    # Each move reads the slot that it names first.
+    is_sound = move[0] not in slots and not (isinstance(move, Restore) and move.snapshot in snapshots)
+    try:
+        if is_sound:
+            return _move(move, runner)
+    except (EngineError, OSError, MemoryError) as error:
+        log.warning("A cached prefix is lost and will be computed again: %s", error)
+    if isinstance(move, Save | Restore):
+        snapshots.add(move.snapshot)
+    if not isinstance(move, Save):
+        slots.add(move.target if isinstance(move, Share) else move.slot)
 
 
 def _move(move: Move, runner: Runner) -> None:

@@ -7,6 +7,7 @@ from fitserve.core.errors import EngineError, Unavailable
 from fitserve.core.generation import Output
 from fitserve.core.runner import Runner
 from fitserve.engine.execution import execute, request_failure
+from fitserve.engine.gap import Gap
 from fitserve.engine.scheduler import Scheduler
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.step import Picked
@@ -37,6 +38,10 @@ class GenerationWorker:
     def has_work(self) -> bool:
         return self._scheduler.has_work
 
+    @property
+    def gap(self) -> Gap | None:
+        return self._scheduler.gap
+
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             try:
@@ -56,10 +61,14 @@ class GenerationWorker:
         self._scheduler.fail(Unavailable("The model was unloaded."), waiting_too=True)
         self._collect()
 
-    def step(self) -> None:
+    def flush(self) -> None:
+        if self._unsent:
+            self._send()
+
+    def step(self, share: Gap | None) -> None:
         started = time.perf_counter()
         try:
-            step = self._scheduler.schedule()
+            step = self._scheduler.schedule(share)
             if self._unsent and started + step.expected_seconds > self._sent_at + _SEND_SECONDS:
                 self._send()
             elif self.stats.waiting:
@@ -77,9 +86,7 @@ class GenerationWorker:
         for sequence, output in self._scheduler.take_outputs():
             urgent = urgent or output.finish is not None or sequence.reported == len(output.tokens)
             if (earlier := self._unsent.setdefault(sequence, output)) is not output:
-                earlier.tokens = [*earlier.tokens, *output.tokens]
-                earlier.logprobs = [*earlier.logprobs, *output.logprobs]
-                earlier.finish, earlier.error = output.finish, output.error
+                earlier.extend(output)
         if urgent or (self._unsent and time.perf_counter() > self._sent_at + _SEND_SECONDS):
             self._send()
 

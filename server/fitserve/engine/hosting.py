@@ -1,5 +1,6 @@
 """Putting a loaded model on the engine thread, and taking it off again."""
 
+import asyncio
 from dataclasses import replace
 
 from fitserve.core.options import ModelOptions
@@ -13,6 +14,8 @@ from fitserve.engine.jobs import QueuedGenerator
 from fitserve.engine.scheduler import Policy, Scheduler
 from fitserve.engine.shaping import Shaper
 from fitserve.engine.thread import EngineThread
+
+_CLOSING_SECONDS = 2.0
 
 
 async def host(
@@ -50,10 +53,11 @@ class HostedModel:
             generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
             self._workers.append(generation)
         if encoder is not None:
-            embedding = EmbeddingWorker(encoder, plan.cost.best_pack(), engine.reply, patience_seconds)
+            embedding = EmbeddingWorker(encoder, plan.cost, engine.reply, patience_seconds)
             embedder = QueuedEmbedder(engine, embedding, loaded.tokenizer.vocabulary_size, length)
             self._workers.append(embedding)
-        self._backlogs = [door.backlog for door in (generator, embedder) if door is not None]
+        self._is_remote = bool(plan.rpc)
+        self._doors = [door for door in (generator, embedder) if door is not None]
         for worker in self._workers:
             engine.add(worker)
         self.model = ServedModel(name, plan.task, loaded.card, options, loaded.tokenizer, generator, embedder)
@@ -62,12 +66,21 @@ class HostedModel:
         return replace(self._workers[0].stats, native_seconds=self._loaded.native_seconds())
 
     async def unload(self) -> None:
-        for backlog in self._backlogs:
-            backlog.closed = True
+        for door in self._doors:
+            door.is_closed = True
         for worker in self._workers:
             self._engine.post(worker.close)
             self._engine.remove(worker)
-        await self._engine.call(self._loaded.close)
+        if self._is_remote:
+            # Should the worker not answer, the next load queues behind this and is what finds out.
+            self._engine.post(self._loaded.close)
+            await asyncio.wait(
+                [asyncio.ensure_future(self._engine.call(lambda: None))], timeout=_CLOSING_SECONDS
+            )
+        else:
+            await self._engine.call(lambda: None)
+            # Freeing gigabytes takes long enough to show in other models' streams.
+            await asyncio.to_thread(self._loaded.close)
 
 
 def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:

@@ -6,18 +6,17 @@ from collections.abc import AsyncIterator, Callable
 from collections.abc import Sequence as Several
 from functools import partial
 
-from fitserve.core.errors import ContextOverflow, RequestError
+from fitserve.core.errors import ContextOverflow, RequestError, Unavailable
 from fitserve.core.generation import Output, Request
 from fitserve.core.tokenizer import Tokenizer
-from fitserve.engine.admission import Backlog, check_tokens
+from fitserve.engine.admission import check_tokens
 from fitserve.engine.generation import GenerationWorker
 from fitserve.engine.guessing import Fields, Guesser
 from fitserve.engine.picking import Picker
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.thread import EngineThread
 
-MOST_QUEUED_REQUESTS = 1024
-MOST_QUEUED_TOKENS = 2**20
+_MERGED_TOKENS = 64
 
 
 class QueuedGenerator:
@@ -29,16 +28,18 @@ class QueuedGenerator:
         self._tokenizer = tokenizer
         self._context_length = context_length
         self._fields = Fields()
-        self.backlog = Backlog(MOST_QUEUED_REQUESTS, MOST_QUEUED_TOKENS)
+        self.is_closed = False
 
     def submit(self, requests: Several[Request]) -> "QueuedJob":
+        if self.is_closed:
+            raise Unavailable("The model has been unloaded.")
         for request in requests:
             self._check(request)
-        job = QueuedJob(
-            self.backlog, lambda sequences: self._engine.post(partial(self._worker.cancel, sequences))
-        )
+        # A request's choices share one.
+        for bias in {id(each.sampling.logit_bias): each.sampling.logit_bias for each in requests}.values():
+            check_tokens(bias, self._tokenizer.vocabulary_size, "logit_bias")
+        job = QueuedJob(lambda sequences: self._engine.post(partial(self._worker.cancel, sequences)))
         sequences = [self._sequence(request, index, job) for index, request in enumerate(requests)]
-        self.backlog.enter(len(sequences), sum(sequence.prompt_length for sequence in sequences))
         job.unfinished = dict(enumerate(sequences))
         self._engine.post(partial(self._worker.add, sequences))
         return job
@@ -53,7 +54,6 @@ class QueuedGenerator:
         if request.prompt_logprobs and not self._worker.capacity.causal:
             raise RequestError("An encoder-decoder model gives no logprobs for its prompt.", "echo")
         check_tokens(request.prompt, self._tokenizer.vocabulary_size, "prompt")
-        check_tokens(request.sampling.logit_bias, self._tokenizer.vocabulary_size, "logit_bias")
 
     def _sequence(self, request: Request, index: int, job: "QueuedJob") -> Sequence:
         length = len(request.prompt)
@@ -68,17 +68,23 @@ class QueuedGenerator:
 class QueuedJob:
     """Outputs wait here for their reader, so a slow one holds up no one."""
 
-    def __init__(self, backlog: Backlog, cancel: Callable[[list[Sequence]], None]) -> None:
-        self._backlog = backlog
+    def __init__(self, cancel: Callable[[list[Sequence]], None]) -> None:
         self._cancel = cancel
         self._outputs: deque[Output] = deque()
+        # Each request's latest, which takes in later ones, so that a slow reader costs little memory.
+        self._unread: dict[int, Output] = {}
         self._arrived = asyncio.Event()
         self.unfinished: dict[int, Sequence] = {}
 
     def receive(self, output: Output) -> None:
         if output.finish:
-            self._backlog.leave(1, self.unfinished.pop(output.index).prompt_length)
-        self._outputs.append(output)
+            del self.unfinished[output.index]
+        earlier = self._unread.get(output.index)
+        if earlier and len(earlier.tokens) < _MERGED_TOKENS and not output.error:
+            earlier.extend(output)
+        else:
+            self._outputs.append(output)
+            self._unread[output.index] = output
         self._arrived.set()
 
     def __aiter__(self) -> AsyncIterator[Output]:
@@ -90,8 +96,13 @@ class QueuedJob:
                 raise StopAsyncIteration
             self._arrived.clear()
             await self._arrived.wait()
-        return self._outputs.popleft()
+        output = self._outputs.popleft()
+        if self._unread.get(output.index) is output:
+            del self._unread[output.index]
+        return output
 
     def cancel(self, index: int | None = None) -> None:
-        if chosen := [each for at, each in self.unfinished.items() if index in (None, at)]:
-            self._cancel(chosen)
+        if index is None and self.unfinished:
+            self._cancel(list(self.unfinished.values()))
+        elif index in self.unfinished:
+            self._cancel([self.unfinished[index]])

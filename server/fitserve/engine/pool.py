@@ -153,6 +153,11 @@ class Pool:
         else:
             self._empty(slot)
 
+    def discard_cached(self, slot: int) -> None:
+        if slot in self._cached:
+            del self._cached[slot]
+            self._empty(slot)
+
     def make_room(self, cells: int, keep: Sequence[Snapshot] = ()) -> bool:
         """Evict the oldest cached prefixes until this many cells are free, or none is left."""
         while max(self._tree.size, self._window_cells(self._held())) + cells > self._capacity.cells:

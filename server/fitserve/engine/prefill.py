@@ -2,10 +2,10 @@
 
 from fitserve.core.runner import Capacity
 from fitserve.engine.costs import Costs, Shape, joined
+from fitserve.engine.gap import Gap
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.step import Chunk, shape_of
 
-_DEFAULT_GAP_SECONDS = 0.15
 # With no stream to disturb, a step may take this long. Arrivals and hang-ups wait for its end.
 _UNWATCHED_SECONDS = 2.0
 # Where the time allowed would slow prefill to less than this share of its best speed, it gets more.
@@ -18,22 +18,24 @@ _Runs = list[tuple[Sequence, int]]
 
 
 class Prefiller:
-    def __init__(self, capacity: Capacity, costs: Costs, gap_seconds: float | None) -> None:
+    def __init__(self, capacity: Capacity, costs: Costs, gap: Gap) -> None:
         self._capacity = capacity
         self._costs = costs
-        self._gap_seconds = gap_seconds or _DEFAULT_GAP_SECONDS
-        # A target that the user set holds even where it makes prefill crawl.
-        self._gap_is_pinned = gap_seconds is not None
+        self._gap = gap
         self._oldest_goes_first = False
 
-    def chunks(self, prompts: list[Sequence], streams: list[Chunk]) -> list[Chunk]:
+    def chunks(self, prompts: list[Sequence], streams: list[Chunk], share: Gap | None) -> list[Chunk]:
+        """`share` is the time that other models' streams leave for the step."""
         wanted = [(sequence, self._longest_run(sequence)) for sequence in self._in_turn(prompts)]
         most = min(sum(rows for _, rows in wanted), self._capacity.rows)
         beside = shape_of(streams)
+        gaps = [share] if share else []
         if streams and not self._is_one_burst(prompts, streams):
+            gaps.append(self._gap)
+        if gaps:
             decoding = self._costs.seconds(beside)
-            allowed = max(self._gap_seconds - decoding, decoding)
-            least_speed = 0.0 if self._gap_is_pinned else _LEAST_SPEED_BESIDE_STREAMS
+            allowed = max(min(gaps).seconds - decoding, decoding)
+            least_speed = 0.0 if any(gap.is_pinned for gap in gaps) else _LEAST_SPEED_BESIDE_STREAMS
         else:
             decoding, allowed, least_speed = 0.0, _UNWATCHED_SECONDS, _LEAST_SPEED_ALONE
         seconds, speeds = {}, {}
@@ -56,7 +58,7 @@ class Prefiller:
     def _is_one_burst(self, prompts: list[Sequence], streams: list[Chunk]) -> bool:
         """Short prompts that came before any stream began are read at full speed, to start together."""
         began = min(chunk.sequence.began for chunk in streams)
-        return not self._gap_is_pinned and all(each.arrival < began and _is_short(each) for each in prompts)
+        return not self._gap.is_pinned and all(each.arrival < began and _is_short(each) for each in prompts)
 
     def _typical(self, sequence: Sequence, rows: int) -> Shape:
         """Halfway through what one batch could hold, since a small chunk only puts off attention's work."""

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +30,15 @@ class Sampler:
     def __init__(self, settings: Sampling, prompt: Sequence[int], banned: Collection[int]) -> None:
         self._settings = settings
         self._random = random.Random(settings.seed)
-        bias = {**settings.logit_bias, **dict.fromkeys(banned, -math.inf)}
-        self._biased = np.fromiter(bias, np.intp, len(bias))
-        self._bias = np.fromiter(bias.values(), np.float32, len(bias))
+        self._banned = banned
         self._counts: Counter[int] = Counter()
         self._recent = list(prompt) if settings.repeat_penalty != 1 else []
+
+    @cached_property
+    def _bias(self) -> tuple[NDArray[np.intp], Row]:
+        """Made at the first token, so that thousands of waiting choices cost no time."""
+        bias = {**self._settings.logit_bias, **dict.fromkeys(self._banned, -math.inf)}
+        return np.fromiter(bias, np.intp, len(bias)), np.fromiter(bias.values(), np.float32, len(bias))
 
     def accept(self, token: int) -> None:
         if self._settings.presence_penalty or self._settings.frequency_penalty:
@@ -59,8 +64,9 @@ class Sampler:
 
     def _adjust(self, logits: Row) -> None:
         settings = self._settings
-        if len(self._biased):
-            logits[self._biased] += self._bias
+        biased, bias = self._bias
+        if len(biased):
+            logits[biased] += bias
         if self._recent and settings.repeat_last_n:
             recent = self._recent[-settings.repeat_last_n :] if settings.repeat_last_n > 0 else self._recent
             seen = np.array(recent)

@@ -9,11 +9,12 @@ from fitserve.core.generation import Finish, Output
 from fitserve.core.runner import Capacity
 from fitserve.core.serving import EngineStats
 from fitserve.engine.drafting import Drafter, Odds
+from fitserve.engine.gap import Gap
 from fitserve.engine.pool import Pool, Reuse
 from fitserve.engine.prefix_tree import common_length
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.shaping import Shaper
-from fitserve.engine.step import Chunk, Picked, Step, StepResult
+from fitserve.engine.step import Chunk, Picked, Snapshot, Step, StepResult
 
 # Fewer tokens than this are not worth a wait for a leader, or a checkpoint.
 _WORTH_SHARING = 8
@@ -53,6 +54,11 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
 
+    @property
+    def gap(self) -> Gap | None:
+        """What its running streams should wait at most, if it has any."""
+        return self._shaper.gap if any(sequence.reported for sequence in self._running) else None
+
     def add(self, sequence: Sequence, opening: Picked) -> None:
         sequence.arrival = next(self._arrivals)
         self._extend(sequence, opening)
@@ -72,13 +78,13 @@ class Scheduler:
             self._end(sequence, Output(sequence.index, error=error), "error")
         self.pool = Pool(self._capacity, self._policy.cache_bytes)
 
-    def schedule(self) -> Step:
+    def schedule(self, share: Gap | None = None) -> Step:
         self._admit()
         with_drafts = True
         while True:
             self._start_followers()
             chunks = self._shaper.chunks(
-                [each for each in self._running if each.slot is not None], with_drafts
+                [each for each in self._running if each.slot is not None], with_drafts, share
             )
             if self.pool.make_room(sum(len(chunk.tokens) for chunk in chunks)):
                 batches = self._shaper.batches(chunks)
@@ -90,7 +96,8 @@ class Scheduler:
 
     def update(self, result: StepResult) -> None:
         self.stats.steps += 1
-        for batch in result:
+        self._forget(result.lost_slots, result.lost_snapshots)
+        for batch in result.batches:
             self._shaper.observe(batch.chunks, batch.seconds)
             for chunk, picked in zip(batch.chunks, batch.picked, strict=True):
                 self._advance(chunk, picked)
@@ -179,10 +186,23 @@ class Scheduler:
     def _pause(self, sequence: Sequence) -> None:
         """Its cells become a cached prefix, which it resumes from as any request would."""
         self.stats.pauses += 1
-        self._leave(sequence, keep_cells=True)
+        self._requeue(sequence, keep_cells=True)
+        self._queue_is_blocked = True
+
+    def _forget(self, slots: set[int], snapshots: set[Snapshot]) -> None:
+        """What a failed move has spoiled. A request that stood on it is computed again from its start."""
+        for snapshot in snapshots:
+            self.pool.snapshots.discard(snapshot)
+        for slot in slots:
+            self.pool.discard_cached(slot)
+            if sequence := next((each for each in self._running if each.slot == slot), None):
+                self._requeue(sequence, keep_cells=False)
+                sequence.may_reuse, sequence.cached_tokens, self._queue_is_blocked = False, 0, False
+
+    def _requeue(self, sequence: Sequence, *, keep_cells: bool) -> None:
+        self._leave(sequence, keep_cells=keep_cells)
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
-        self._queue_is_blocked = True
 
     def _advance(self, chunk: Chunk, picked: Picked) -> None:
         sequence = chunk.sequence

@@ -36,6 +36,8 @@ class Sequence:
     leader: "Sequence | None" = None
     shared: int = 0
     overtaken: int = 0
+    # False once a cached start has failed it, so that it cannot fail in that way again.
+    may_reuse: bool = True
     # The sources of drafts: repeats in the text, what the grammar expects next, and how a value may end.
     drafter: Drafter | None = None
     likely: list[int] = field(default_factory=list)
@@ -58,4 +60,4 @@ class Sequence:
     @property
     def reusable(self) -> list[int]:
         """The tokens that may come from a cache: none whose logits are still needed."""
-        return self.tokens[: len(self.prompt_logprobs) if self.unscored else -1]
+        return self.tokens[: len(self.prompt_logprobs) if self.unscored else -1] if self.may_reuse else []

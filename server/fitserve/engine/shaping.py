@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from fitserve.core.runner import Capacity
 from fitserve.engine.costs import Costs, Shape
+from fitserve.engine.gap import Gap
 from fitserve.engine.prefill import Prefiller
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.speculation import Speculator
@@ -24,9 +25,10 @@ class Shaper:
         self._capacity = capacity
         self._costs = costs
         self._speculator = Speculator(capacity, costs)
-        self._prefiller = Prefiller(capacity, costs, gap_seconds)
+        self.gap = Gap(gap_seconds, is_pinned=True) if gap_seconds else Gap()
+        self._prefiller = Prefiller(capacity, costs, self.gap)
 
-    def chunks(self, sequences: list[Sequence], with_drafts: bool) -> list[Chunk]:
+    def chunks(self, sequences: list[Sequence], with_drafts: bool, share: Gap | None = None) -> list[Chunk]:
         longest = min(_LONGEST_DECODE, self._capacity.rows)
         streams = [
             Chunk.of(each, each.pending) for each in sequences if each.reported and each.pending <= longest
@@ -35,7 +37,7 @@ class Shaper:
         if with_drafts and streams:
             self._speculator.add_likely(streams)
             self._speculator.add_drafts(streams)
-        prefill = self._prefiller.chunks(prompts, streams) if prompts else []
+        prefill = self._prefiller.chunks(prompts, streams, share) if prompts else []
         if with_drafts:
             self._speculator.add_likely(prefill)
         return streams + prefill

@@ -41,6 +41,10 @@ class SnapshotCache:
         self._tree(snapshot).truncate(snapshot, 0)
         self.used_bytes -= _footprint(snapshot)
 
+    def discard(self, snapshot: Snapshot) -> None:
+        if snapshot in self._by_age:
+            self.drop(snapshot)
+
     def _tree(self, snapshot: Snapshot) -> PrefixTree[Snapshot]:
         return self.checkpoints if snapshot.partial else self.prefixes
 

@@ -119,4 +119,9 @@ class BatchResult:
     seconds: float
 
 
-StepResult = list[BatchResult]
+@dataclass
+class StepResult:
+    batches: list[BatchResult] = field(default_factory=list)
+    # After a move has failed: the slots that do not hold what the books say, and the snapshots to forget.
+    lost_slots: set[int] = field(default_factory=set)
+    lost_snapshots: set[Snapshot] = field(default_factory=set)

@@ -1,15 +1,22 @@
-"""The one thread that computes. It gives every model an equal share of time, a step at a time."""
+"""The thread that computes. It gives every model an equal share of time, a step at a time."""
 
 import asyncio
 import contextlib
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from fitserve.engine.gap import Gap
+
 Result = TypeVar("Result")
+
+# For a message, such as a model's first tokens, while the thread has models that it keeps waiting.
+_MESSAGE_PATIENCE_SECONDS = 300.0
 
 
 class Worker(Protocol):
@@ -20,8 +27,23 @@ class Worker(Protocol):
     def patience_seconds(self) -> float:
         """How long one step may take before the engine counts as stuck."""
 
-    def step(self) -> None:
-        """Reports its own failures to the requests that they concern."""
+    @property
+    def gap(self) -> Gap | None:
+        """The longest pause that its running streams should see. None if it has none."""
+
+    def step(self, share: Gap | None) -> None:
+        """Keeps to `share` where it can, for other models' streams. Reports failures to their requests."""
+
+    def flush(self) -> None:
+        """Send what it has held back, since another worker steps next."""
+
+
+@dataclass
+class _Times:
+    used: float = 0.0
+    last_step: float = 0.0
+    # What others have used since.
+    waited: float = 0.0
 
 
 class EngineThread:
@@ -29,9 +51,11 @@ class EngineThread:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._seconds_used: dict[Worker, float] = {}
-        self._stuck_after = float("inf")
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._times: dict[Worker, _Times] = {}
+        self._latest: Worker | None = None
+        self._stuck_after = math.inf
+        self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -58,38 +82,73 @@ class EngineThread:
             self._loop.call_soon_threadsafe(message)
 
     def add(self, worker: Worker) -> None:
-        self.post(lambda: self._seconds_used.update({worker: 0.0}))
+        self.post(lambda: self._times.update({worker: _Times()}))
 
     def remove(self, worker: Worker) -> None:
-        self.post(lambda: self._seconds_used.pop(worker))
+        self.post(lambda: self._times.pop(worker))
 
     def is_stuck(self) -> bool:
         return not self._thread.is_alive() or time.monotonic() > self._stuck_after
 
     def stop(self) -> None:
         """Waits for the current step."""
-        self._inbox.put(None)
-        self._thread.join()
+        self.post(lambda: setattr(self, "_is_stopping", True))
+        self._thread.join(_MESSAGE_PATIENCE_SECONDS)
+
+    def serve_for(self, seconds: float) -> None:
+        """For a long message to call now and then, on this thread: lets the models work in between."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until and (self._read_message(wait=False) or self._step()):
+            pass
+        self._expect_message_to_end()
 
     def _run(self) -> None:
-        while True:
-            if not self._inbox.empty() or not self._step():
-                message = self._inbox.get()
-                if message is None:
-                    return
-                message()
+        while not self._is_stopping:
+            if not (self._read_message(wait=False) or self._step()):
+                self._read_message(wait=True)
+
+    def _read_message(self, *, wait: bool) -> bool:
+        if self._inbox.empty() and not wait:
+            return False
+        message = self._inbox.get()
+        self._expect_message_to_end()
+        message()
+        self._stuck_after = math.inf
+        return True
+
+    def _expect_message_to_end(self) -> None:
+        self._stuck_after = time.monotonic() + _MESSAGE_PATIENCE_SECONDS if self._times else math.inf
 
     def _step(self) -> bool:
-        used = self._seconds_used
-        worker = min((worker for worker in used if worker.has_work), key=used.__getitem__, default=None)
-        if worker is None:
+        busy = [worker for worker in self._times if worker.has_work]
+        if not busy:
             return False
-        # A model saves up no time while it is idle.
-        for other in used:
-            used[other] = max(used[other], used[worker])
+        gaps = {each: gap for each in busy if (gap := each.gap)} if len(busy) > 1 else {}
+        worker = self._choose(busy, gaps)
+        if self._latest is not worker and self._latest in self._times:
+            self._latest.flush()
+        self._latest = worker
+        tightest = min((gap for each, gap in gaps.items() if each is not worker), default=None)
         started = time.monotonic()
         self._stuck_after = started + worker.patience_seconds
-        worker.step()
-        self._stuck_after = float("inf")
-        used[worker] += time.monotonic() - started
+        worker.step(tightest and tightest._replace(seconds=tightest.seconds / len(busy)))
+        self._stuck_after = math.inf
+        seconds = time.monotonic() - started
+        for each, times in self._times.items():
+            times.waited = times.waited + seconds if each is not worker else 0.0
+        self._times[worker].used += seconds
+        self._times[worker].last_step = seconds
         return True
+
+    def _choose(self, busy: list[Worker], gaps: dict[Worker, Gap]) -> Worker:
+        """Whoever has used the least time, unless its step would make another's streams miss their gap."""
+        times = self._times
+        fairest = min(busy, key=lambda each: times[each].used)
+        for each in times.values():
+            # A model saves up no time while it is idle, and none to speak of while it gives way.
+            each.used = min(max(each.used, times[fairest].used), times[fairest].used + 1 + each.last_step)
+        for worker in sorted(gaps, key=lambda each: -times[each].waited):
+            slack = gaps[worker].seconds - times[worker].last_step
+            if times[worker].waited and 0 < slack < times[worker].waited + times[fairest].last_step:
+                return worker
+        return fairest

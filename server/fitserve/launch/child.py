@@ -1,7 +1,6 @@
 """The server process, as the launcher sees it."""
 
 import logging
-import signal
 import socket
 import subprocess
 import sys
@@ -12,11 +11,14 @@ from queue import Empty, SimpleQueue
 from typing import Self
 
 from fitserve.core.environment import computing_environment
-from fitserve.launch.messages import Failed, Listen, Message, Stop, received, send
+from fitserve.core.pipes import received, send, signal_name
+from fitserve.launch.messages import Failed, Listen, Message, Ping, Stop
 from fitserve.settings import Settings
 
 # Beyond the grace period, for the last errors to reach their clients.
 EXIT_SECONDS = 3.0
+# How long the process may leave pings unanswered: at its start, and once it has answered one.
+START_SILENCE_SECONDS, SILENCE_SECONDS = 120, 15
 
 
 class Child:
@@ -32,6 +34,7 @@ class Child:
         self._grace = settings.server.shutdown_grace
         self._reports: SimpleQueue[Message | None] = SimpleQueue()
         self._last_words: str | None = None
+        self._patience = START_SILENCE_SECONDS
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
@@ -67,12 +70,23 @@ class Child:
         send(self._process.stdin, order)
 
     def reports(self) -> Iterator[Message]:
-        """Until the process ends."""
+        """Until the process ends. One that has fallen silent is killed."""
+        # Counted in waits rather than by the clock, so that a laptop's sleep is no silence.
+        silent = 0
         while True:
             try:
                 # On Windows, Ctrl-C does not interrupt a wait without an end.
                 report = self._reports.get(timeout=1)
             except Empty:
+                silent += 1
+                if silent > self._patience:
+                    self._last_words = f"The server process did not respond for {self._patience} s."
+                    self._process.kill()
+                self.send(Ping())
+                continue
+            silent = 0
+            if isinstance(report, Ping):
+                self._patience = SILENCE_SECONDS
                 continue
             if report is None:
                 return
@@ -87,7 +101,7 @@ class Child:
             return self._last_words
         if status >= 0:
             return f"The server process exited with status {status}."
-        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+        name = signal_name(status) or f"signal {-status}"
         hint = ", as happens when the system runs out of memory" if name == "SIGKILL" else ""
         return f"The server process was ended by {name}{hint}."
 

@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import os
 import socket
+import sys
 
 from fitserve.core.errors import SettingsError
 
@@ -44,6 +45,19 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit it. Without it a token could wait for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def raise_descriptor_limit() -> None:
+    """Each connection takes one, and many systems start a process with 1,024 or 256."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS calls its hard limit infinite, and refuses more than this.
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (max(soft, 10_240) if hard == resource.RLIM_INFINITY else hard, hard)
+    )
 
 
 def url_of(listener: socket.socket) -> str:

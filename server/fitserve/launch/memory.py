@@ -6,7 +6,7 @@ from fitserve.core.calibration import POOL_CELLS
 from fitserve.core.hardware import Device, DeviceKind
 from fitserve.core.kernels import STOCK
 from fitserve.core.model_info import HOST, Buffers
-from fitserve.core.plan import LlamaSettings, Memory, MemoryUse
+from fitserve.core.plan import GRAMMAR_HELPER_BYTES, LEAST_REQUEST_BYTES, LlamaSettings, Memory, MemoryUse
 from fitserve.core.sizes import GIB, MIB
 from fitserve.launch.problem import Problem
 
@@ -31,6 +31,8 @@ _RUNTIME: dict[DeviceKind, int] = {
     "worker": 4 * MIB,
 }
 _DRIVER_RAM = 512 * MIB
+# Requests get an eighth of the budget up to the most. The prompt cache yields to the first of it.
+_REQUESTS_SHARE, _FIRST_FOR_REQUESTS, _MOST_FOR_REQUESTS = 8, 128 * MIB, GIB
 # Ten chats on a pool that holds two: eight lie in RAM, and a ninth while two change places.
 _CACHED_POOLS = 5
 # Weights that are paged from disk need at least this much to pass through.
@@ -102,10 +104,34 @@ def calibrating_peak(problem: Problem, sized: Sized) -> int:
     """The probe holds the model with a short context, while the launcher and the server wait."""
     host = sized.memory.host
     timed = 1 if problem.model.reads_whole else min(POOL_CELLS / sized.settings.n_ctx, 1)
-    return host.total + PROBE - host.prompt_cache - int(host.kv_cache * (1 - timed)) - _grammar(problem)
+    later = host.prompt_cache + host.requests + _grammar(problem) + _grammar_helper(problem)
+    return host.total + PROBE - later - int(host.kv_cache * (1 - timed))
 
 
-def with_prompt_cache(problem: Problem, sized: Sized) -> Sized:
+def wanted_for_requests(problem: Problem) -> int:
+    """Beyond the least, which every plan has: what a context above the floor must leave spare for them."""
+    share = min(problem.hardware.ram_budget // _REQUESTS_SHARE, _FIRST_FOR_REQUESTS)
+    return 0 if problem.options.request_ram else max(share - LEAST_REQUEST_BYTES, 0)
+
+
+def with_spare_ram_spent(problem: Problem, sized: Sized) -> Sized:
+    """On requests and on the prompt cache, which both fill only with use."""
+    if problem.options.request_ram is None and not problem.frugal:
+        spare = max(sized.spare_ram, 0)
+        first = min(wanted_for_requests(problem), spare)
+        most = min(problem.hardware.ram_budget // _REQUESTS_SHARE, _MOST_FOR_REQUESTS)
+        size = max(min(LEAST_REQUEST_BYTES + first + (spare - first) // 2, most), LEAST_REQUEST_BYTES)
+        sized = set_request_memory(sized, size // MIB * MIB)
+    return _with_prompt_cache(problem, sized)
+
+
+def set_request_memory(sized: Sized, size: int) -> Sized:
+    return replace(
+        sized, memory=replace(sized.memory, host=_totalled(replace(sized.memory.host, requests=size)))
+    )
+
+
+def _with_prompt_cache(problem: Problem, sized: Sized) -> Sized:
     """Several pools' worth, but not much more than the model itself, and only from what is spare."""
     if problem.options.cache_ram is not None or problem.model.reads_whole or problem.frugal:
         return sized
@@ -138,13 +164,14 @@ def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers])
         if device.kind == "shared":
             in_ram, other = in_ram + buffers, other + devices[-1].other
     has_driver = any(problem.device(name).kind in ("gpu", "imagined") for name in settings.devices)
-    processes = PROCESSES + has_driver * _DRIVER_RAM
+    processes = PROCESSES + _grammar_helper(problem) + has_driver * _DRIVER_RAM
     cache = 0 if problem.model.reads_whole else int(problem.options.cache_ram or 0)
     if settings.devices:
         # A tensor passes through RAM on its way, before the context takes its place.
         context = in_ram.kv_cache + in_ram.compute + _output(problem, settings)
         other += max(problem.model.largest_tensor - context, 0)
     host = _use(HOST, in_ram, other + processes, problem.hardware.ram_budget, cache)
+    host = _totalled(replace(host, requests=int(problem.options.request_ram or LEAST_REQUEST_BYTES)))
     if settings.load_mode == "mmap":
         resident = max(host.budget - (host.total - host.weights), _PAGING_WINDOW)
         host = _totalled(replace(host, weights=min(host.weights, resident)))
@@ -181,6 +208,10 @@ def _grammar(problem: Problem) -> int:
     return 0 if problem.model.reads_whole else _GRAMMAR + _GRAMMAR_PER_TOKEN * problem.model.vocabulary
 
 
+def _grammar_helper(problem: Problem) -> int:
+    return GRAMMAR_HELPER_BYTES * (problem.model.task == "generate")
+
+
 def _output(problem: Problem, settings: LlamaSettings) -> int:
     """The buffer of logits or vectors, which llama.cpp's breakdown leaves out."""
     model = problem.model
@@ -203,4 +234,5 @@ def _use(name: str, buffers: Buffers, other: int, budget: int, prompt_cache: int
 
 
 def _totalled(use: MemoryUse) -> MemoryUse:
-    return replace(use, total=use.weights + use.kv_cache + use.compute + use.prompt_cache + use.other)
+    buffers = use.weights + use.kv_cache + use.compute
+    return replace(use, total=buffers + use.prompt_cache + use.requests + use.other)

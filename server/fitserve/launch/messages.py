@@ -1,10 +1,6 @@
 """What the launcher and the server process tell each other, over the latter's stdin and stdout."""
 
-import pickle
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
 
 from fitserve.core.plan import Plan
 from fitserve.settings import Settings
@@ -40,8 +36,12 @@ class Ready:
     """The models are loaded."""
 
 
-class Served:
-    """A request has ended without taking the process down."""
+class Asked:
+    """A request has reached a model. Whatever happens from now on may be a client's doing."""
+
+
+class Ping:
+    """The server process's event loop sends it back."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,4 @@ class Failed:
     reason: str
 
 
-Message = Listen | Load | Wait | Stop | Ready | Served | Failed
-
-
-def send(stream: IO[bytes], message: Message) -> None:
-    """If the other side has died, `received` is what finds out."""
-    with suppress(OSError):
-        stream.write(pickle.dumps(message))
-        stream.flush()
-
-
-def received(stream: IO[bytes]) -> Iterator[Message]:
-    """Ends when the other side does."""
-    with suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            yield pickle.load(stream)
+Message = Listen | Load | Wait | Stop | Ready | Asked | Ping | Failed

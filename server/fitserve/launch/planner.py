@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from fitserve.core.model_info import ModelInfo
 from fitserve.core.plan import LlamaSettings, Plan
 from fitserve.core.sizes import size_text
-from fitserve.launch.memory import Sized, with_prompt_cache
+from fitserve.launch.memory import Sized, with_spare_ram_spent
 from fitserve.launch.problem import Problem
 from fitserve.launch.reasons import has_unasked_kv_type, notes_for, reasons_for
 from fitserve.launch.search import search
@@ -17,7 +17,7 @@ def make_plan(problem: Problem) -> Plan:
     """A plan that does not fit shows the smallest settings, and has no `refusal` yet."""
     check_pins(problem)
     sized = search(problem)
-    return plan_of(problem, with_prompt_cache(problem, sized) if sized.fits else sized)
+    return plan_of(problem, with_spare_ram_spent(problem, sized) if sized.fits else sized)
 
 
 def plan_of(problem: Problem, sized: Sized) -> Plan:

@@ -18,7 +18,7 @@ PINS = {
     "split_mode": "split_mode", "n_threads": "threads", "n_threads_batch": "threads_batch",
     "n_ctx": "ctx_size", "n_batch": "batch_size", "n_ubatch": "ubatch_size", "n_parallel": "parallel",
     "flash_attn": "flash_attn", "type_k": "cache_type_k", "type_v": "cache_type_v",
-    "prompt_cache": "cache_ram",
+    "prompt_cache": "cache_ram", "requests": "request_ram",
 }  # fmt: skip
 # The pairs that GPU backends build an attention kernel for unless told otherwise.
 _GPU_KV_PAIRS = {(kind, kind) for kind in ("f16", "bf16", "f32", "q8_0", "q4_0")}
@@ -50,6 +50,7 @@ def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
         "type_k": _kv_type(settings.type_k),
         "type_v": _kv_type(settings.type_v),
         "prompt_cache": "Each input is read afresh, so nothing is kept." if whole else _prompt_cache(sized),
+        "requests": "For bodies, grammars and replies in progress; a request waits until its part is free.",
         "load_mode": "The weights do not fit in RAM, and --page-from-disk allows reading them as needed."
         if settings.load_mode == "mmap"
         else "Read once into memory; mapping the file would hold repacked weights twice.",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fitserve.core.model_info import HOST
-from fitserve.core.plan import MemoryUse, Plan
+from fitserve.core.plan import LEAST_REQUEST_BYTES, MemoryUse, Plan
 from fitserve.core.sizes import size_text
 from fitserve.launch.planner import sized_of
 from fitserve.launch.problem import Problem
@@ -18,9 +18,10 @@ def smaller_than(problem: Problem, failed: Plan) -> Problem:
     now = problem.budgets
 
     def shrunk(pool: MemoryUse) -> int:
-        # Our processes cannot shrink, and the prompt cache is not taken at load time.
+        # Our processes cannot shrink, and what fills with use is not taken at load time.
         fixed = failed.memory.processes if pool.name == HOST else 0
-        return fixed + int((pool.total - pool.prompt_cache - fixed) * _SHRINK)
+        least = min(pool.requests, int(problem.options.request_ram or LEAST_REQUEST_BYTES))
+        return fixed + least + int((pool.total - pool.prompt_cache - pool.requests - fixed) * _SHRINK)
 
     return problem.with_budgets(
         {pool.name: min(now[pool.name], shrunk(pool)) for pool in pools if pool.name in now}

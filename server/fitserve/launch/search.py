@@ -10,7 +10,7 @@ from fitserve.core.errors import ModelError
 from fitserve.core.model_info import Allocation, Buffers
 from fitserve.core.plan import LlamaSettings
 from fitserve.launch import shapes
-from fitserve.launch.memory import Sized, measure
+from fitserve.launch.memory import Sized, measure, wanted_for_requests
 from fitserve.launch.offload import fastest, fitting, nearest, pinned_layers
 from fitserve.launch.problem import Problem
 from fitserve.launch.shapes import Shape, settings_for
@@ -114,6 +114,8 @@ def _is_modest(problem: Problem, sized: Sized) -> bool:
     host, n_ctx = sized.memory.host, sized.settings.n_ctx
     if n_ctx <= shapes.floor_context(problem):
         return True
+    if sized.spare_ram < wanted_for_requests(problem):
+        return False
     if n_ctx > problem.model.trained_context:
         return all(pool.kv_cache <= pool.budget // 16 for pool in sized.pools)
     return host.kv_cache <= max(problem.model.size, host.budget // 4)

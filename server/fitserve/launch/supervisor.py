@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fitserve.core.errors import FitserveError, Unavailable
 from fitserve.core.plan import Plan
 from fitserve.launch.child import Child
-from fitserve.launch.messages import Load, Ready, Served, Wait
+from fitserve.launch.messages import Asked, Load, Ready, Wait
 from fitserve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,8 @@ Plans = dict[str, Plan]
 class RestartPolicy:
     # Before each restart in a row. One more death, and the launcher gives up.
     pause_seconds: tuple[float, ...] = (0, 0.5, 1, 2, 4)
-    # A process that was ready for this long, or answered a request, starts the row afresh.
+    # A process that was ready for this long, or took a request, starts the row afresh. So no
+    # request can make the launcher give up.
     steady_seconds: float = 30
     # Between looks for an RPC worker that has gone.
     worker_poll_seconds: float = 2
@@ -79,7 +80,7 @@ class Supervisor:
                 ready_at = time.monotonic()
                 self._has_been_ready = True
                 self.on_ready(self._plans)
-            elif isinstance(report, Served):
+            elif isinstance(report, Asked):
                 self._deaths = 0
         if ready_at is not None and time.monotonic() - ready_at >= self.policy.steady_seconds:
             self._deaths = 0

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fitserve.core.calibration import Calibration
+from fitserve.core.calibration import POOL_CELLS, Calibration
 from fitserve.core.errors import AllocationError
 from fitserve.core.plan import Plan
 from fitserve.core.sizes import size_text
@@ -80,4 +80,6 @@ def _key(sizer: Sizer, problem: Problem, plan: Plan) -> object:
     placement = (plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode) if devices else ()
     pins = problem.options.model_dump(include=_TIMED_PINS)
     work = (plan.task, plan.type_k, plan.load_mode, plan.n_ubatch, plan.kernels, plan.left_to_stock)
-    return sizer.identity, cores.threads, cores.others, devices, placement, pins, work
+    # Attention is timed on a pool that grows with the context, up to a limit.
+    pool = min(plan.n_ctx, POOL_CELLS), problem.options.ctx_size
+    return sizer.identity, cores.threads, cores.others, devices, placement, pins, work, pool

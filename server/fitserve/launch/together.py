@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from fitserve.core.model_info import HOST
-from fitserve.core.plan import Plan, fit_together, spare_memory
+from fitserve.core.plan import GRAMMAR_HELPER_BYTES, LEAST_REQUEST_BYTES, Plan, fit_together, spare_memory
 from fitserve.launch.memory import PROCESSES
 from fitserve.launch.planner import make_plan, noted, sized_of
 from fitserve.launch.problem import Problem
@@ -57,8 +57,15 @@ def _beside(problem: Problem, others: Collection[Plan], alone: Plan) -> Plan | N
 
 def _left(problem: Problem, others: Collection[Plan]) -> dict[str, int]:
     left = problem.budgets | spare_memory(others)
-    # The next plan counts our processes too.
-    return left | {HOST: left[HOST] + PROCESSES * bool(others)}
+    if not others:
+        return left
+    # The next plan counts our processes and its least for requests too.
+    helper = problem.model.task == "generate" and any(plan.task == "generate" for plan in others)
+    requests = min(
+        int(problem.options.request_ram or LEAST_REQUEST_BYTES),
+        max(plan.memory.host.requests for plan in others),
+    )
+    return left | {HOST: left[HOST] + PROCESSES + helper * GRAMMAR_HELPER_BYTES + requests}
 
 
 def _plan_within(problem: Problem, part: Mapping[str, int], alone: Plan) -> Plan | None:

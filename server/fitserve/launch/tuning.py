@@ -5,7 +5,7 @@ from dataclasses import replace
 from fitserve.core.calibration import Attention, Calibration, Choices
 from fitserve.core.errors import ModelError
 from fitserve.core.plan import Plan
-from fitserve.launch.memory import Sized, measure, set_prompt_cache
+from fitserve.launch.memory import Sized, measure, set_prompt_cache, set_request_memory
 from fitserve.launch.planner import noted, plan_of, sized_of
 from fitserve.launch.problem import Problem
 from fitserve.launch.reasons import is_pinned
@@ -118,6 +118,7 @@ def _within(problem: Problem, plan: Plan, n_ubatch: int, attention: Attention) -
     except ModelError:
         # Some architectures take only some types.
         return None
+    sized = set_request_memory(sized, plan.memory.host.requests)
     if not is_pinned(problem, "prompt_cache"):
         cache, room = plan.memory.host.prompt_cache, plan.memory.host.total - sized.memory.host.total
         sized = set_prompt_cache(sized, max(min(cache, room), round(cache * (1 - _TRADED_SHARE))))

@@ -2,6 +2,8 @@
 
 import os
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -9,24 +11,39 @@ import psutil
 _TOLERATED = 0.3
 # Of psutil's CPU times. `steal` is what a hypervisor gave to other guests.
 _BUSY = ("user", "system", "nice", "steal")
+_THREADS = Path("/proc/self/task")
 
 
 class Contention:
-    """Watches, from the moment it is made, the CPUs that this process may run on."""
+    """Watches, from the moment it is made, the CPUs that this process may run on, and its own threads."""
 
     def __init__(self, threads: int) -> None:
         everything = range(psutil.cpu_count() or threads)
         self._cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(everything)
-        self._spare_cores = max(len(self._cpus) - threads, 0)
+        # A container with a quota may run on all the host's CPUs. Once half of them are busy, it shares
+        # cores and the memory's bandwidth with others, however many are idle.
+        self._spare_cores = min(max(len(self._cpus) - threads, 0), len(self._cpus) / 2)
         self._started = time.monotonic()
         self._others_at_start = self._seconds_of_others()
+        self._waits_at_start = _waits_for_a_core()
 
     def is_high(self) -> bool:
         # The system counts in ticks, so a short watch would read too high.
         seconds = max(time.monotonic() - self._started, 0.5)
-        return (self._seconds_of_others() - self._others_at_start) / seconds > self._spare_cores + _TOLERATED
+        others = self._seconds_of_others() - self._others_at_start
+        waited = sum(wait - self._waits_at_start.get(name, 0) for name, wait in _waits_for_a_core().items())
+        return others / seconds > self._spare_cores + _TOLERATED or waited / seconds > _TOLERATED
 
     def _seconds_of_others(self) -> float:
         ours = (times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus)
         busy: float = sum(getattr(times, kind, 0.0) for times in ours for kind in _BUSY)
         return busy - time.process_time()
+
+
+def _waits_for_a_core() -> dict[str, float]:
+    """On Linux, the seconds for which each of our threads was ready to run, and did not."""
+    waits = {}
+    for path in _THREADS.glob("*/schedstat"):
+        with suppress(OSError):
+            waits[path.parent.name] = int(path.read_text().split()[1]) / 1e9
+    return waits

@@ -8,6 +8,7 @@ from typing import Any
 from fitserve.core.errors import ModelError
 from fitserve.core.model_info import Layer, ModelInfo
 from fitserve.core.plan import Task
+from fitserve.core.shards import file_stamp, shard_paths
 from fitserve.core.sizes import size_text
 from fitserve.llama.gguf_file import StoredTensor, TensorTable, read_table
 from fitserve.llama.model import Model
@@ -17,7 +18,6 @@ from fitserve.llama.tensor_types import type_name
 
 _BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
 _LOOKUP = re.compile(r"((per_layer_)?token_embd|position_embd|token_types)\.")
-_FIRST_SHARD = re.compile(r"-00001-of-(\d{5})\.gguf$")
 _POOLED, _RANKED = (1, 2, 3), 4
 # For the few architectures that state none.
 _ASSUMED_CONTEXT = 2048
@@ -31,8 +31,7 @@ _NOT_MODELS = {
 
 def read_header(path: Path) -> TensorTable:
     """`path` is the file or its first shard. Raises `ModelError` for what is cut short or is no model."""
-    state = path.stat()
-    table = _table(path, (state.st_mtime_ns, state.st_size))
+    table = _table(path, file_stamp(path))
     kind = "mmproj" if table.architecture == "clip" else str(table.metadata.get("general.type"))
     if kind in _NOT_MODELS:
         raise ModelError(f"{path.name} is {_NOT_MODELS[kind]}.")
@@ -85,15 +84,7 @@ def summarize(table: TensorTable, model: Model) -> ModelInfo:
 @lru_cache(maxsize=1)
 def _table(path: Path, _version: object) -> TensorTable:
     """The source of a model and then its planner ask for the same header."""
-    return read_table(_shards(path))
-
-
-def _shards(first: Path) -> list[Path]:
-    match = _FIRST_SHARD.search(first.name)
-    if match is None:
-        return [first]
-    stem, count = first.name[: match.start()], match[1]
-    return [first.with_name(f"{stem}-{index + 1:05}-of-{count}.gguf") for index in range(int(count))]
+    return read_table(shard_paths(path))
 
 
 def _task(table: TensorTable, model: Model) -> Task:

@@ -28,13 +28,18 @@ _SAMPLING_KEYS = (
 )
 
 
-def load(plan: Plan, overturned: Callable[[ThreadSetting], None] = lambda _: None) -> LoadedModel:
+def load(
+    plan: Plan,
+    overturned: Callable[[ThreadSetting], None] = lambda _: None,
+    advanced: Callable[[], bool] | None = None,
+) -> LoadedModel:
     """Raises `ModelError`, or `AllocationError` when memory ran out.
 
     `overturned` is called, on the thread that computes, if real steps refute a calibrated thread count.
+    `advanced` is called after each tensor, and ends the load by returning false.
     """
     with contextlib.ExitStack() as opened:
-        model = opened.enter_context(Model(plan))
+        model = opened.enter_context(Model(plan, advanced=advanced))
         tokenizer = LlamaTokenizer(model)
         context = opened.enter_context(Context(model, plan))
         if plan.guessed_threads:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ class Model:
         dry_run: bool = False,
         vocab_only: bool = False,
         overrides: Any = None,
+        advanced: Callable[[], bool] | None = None,
     ) -> None:
         self.path = settings.path
         # Its weights are laid out for these, so its contexts must use them too.
@@ -42,6 +44,8 @@ class Model:
             params.no_alloc = dry_run
             params.vocab_only = vocab_only
             params.kv_overrides = overrides
+            if advanced is not None:
+                params.progress_callback = native.llama_progress_callback(lambda *_: advanced())
             self._placement = place(params, settings)
             self.handle: Any = native.llama_model_load_from_file(os.fsencode(settings.path), params)
         if not self.handle:

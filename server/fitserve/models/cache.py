@@ -4,12 +4,14 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fitserve.core.errors import ModelError
 from fitserve.core.paths import cache_dir
+from fitserve.core.shards import file_stamp
 from fitserve.models.disk import PARTIAL, replacing, writing_to
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 IMPORTER_VERSION = 1
 # Of the JSON records in the cache.
 FORMAT = 1
-_RECORD = "source.json"
+_RECORD, _VERIFIED = "source.json", "verified.json"
 
 
 def entries_dir() -> Path:
@@ -58,6 +60,28 @@ class Entry:
 
     def gguf(self, precision: str) -> Path:
         return self.folder / f"{precision}.gguf"
+
+    def is_whole(self, precision: str) -> bool:
+        """Whether that GGUF is there and can be read. Its header is read again only if the file changes."""
+        path = self.gguf(precision)
+        if not path.is_file() or self._verified().get(precision) == str(file_stamp(path)):
+            return path.is_file()
+        from fitserve.llama.header import read_header
+
+        try:
+            read_header(path)
+        except ModelError:
+            return False
+        self.note_whole(precision)
+        return True
+
+    def note_whole(self, precision: str) -> None:
+        stamp = str(file_stamp(self.gguf(precision)))
+        with suppress(OSError, ModelError):
+            write_record(self.folder / _VERIFIED, self._verified() | {precision: stamp})
+
+    def _verified(self) -> dict[str, Any]:
+        return read_record(self.folder / _VERIFIED) or {}
 
     def lock(self) -> "BaseFileLock":
         """Held by whoever writes or removes anything here."""

@@ -56,8 +56,7 @@ class Conversion:
 
     @property
     def path(self) -> Path | None:
-        path = self.entry.gguf(self.precision)
-        return path if path.is_file() else None
+        return self.entry.gguf(self.precision) if self.entry.is_whole(self.precision) else None
 
     def size(self) -> int:
         return self.path.stat().st_size if self.path else self._layout.size
@@ -80,11 +79,14 @@ class Conversion:
         task = f"Converting {entry.model} to {self.precision}"
         with entry.writing(lambda: progress(f"Waiting for another process that imports {entry.model}", 0)):
             if not self.path:
+                if entry.gguf(self.precision).exists():
+                    task += " again, since the cached file is damaged"
                 downloads = self.origin.files.to_download(self.origin.weight_files)
                 require_space(downloads | {entry.folder: layout.size}, task)
                 sources = self.origin.tensor_sources()
                 with replacing(entry.gguf(self.precision)) as file:
                     write_weights(file, layout, sources, threads, lambda done: progress(task, done))
+                entry.note_whole(self.precision)
         return entry.gguf(self.precision)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,8 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fitserve.core.errors import ModelError
-
-_SHARD = re.compile(r"(?P<before>.*)-\d{5}-of-(?P<count>\d{5})(?P<after>\.[^/]*)")
+from fitserve.core.shards import shard_names
 
 
 class Files(Protocol):
@@ -147,17 +145,11 @@ def refuse_stand_in(label: str, start: bytes) -> None:
         )
 
 
-def without_shard_number(name: str) -> str:
-    return _SHARD.sub(r"\g<before>\g<after>", name)
-
-
 def shards_of(files: Files, name: str) -> tuple[str, ...]:
     """All the files of the model that `name` is one of, in order."""
-    if not (match := _SHARD.fullmatch(name)) or not int(match["count"]):
-        return (name,)
-    before, count, after = match.groups()
-    shards = tuple(f"{before}-{number:05}-of-{count}{after}" for number in range(1, int(count) + 1))
-    require_shards(files, shards)
+    shards = shard_names(name)
+    if shards != (name,):
+        require_shards(files, shards)
     return shards
 
 

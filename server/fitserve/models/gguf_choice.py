@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from fitserve.core.errors import ModelError
+from fitserve.core.shards import without_shard_number
 from fitserve.models.conversion import Conversion
-from fitserve.models.files import Files, shards_of, without_shard_number
+from fitserve.models.files import Files, shards_of
 from fitserve.models.gguf_model import GgufModel
 from fitserve.models.offers import Offer
 from fitserve.models.precision import (

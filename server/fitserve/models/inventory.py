@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fitserve.core.errors import ModelError
+from fitserve.core.shards import without_shard_number
 from fitserve.models.cache import IMPORTER_VERSION, Entry, stored_entries
 from fitserve.models.disk import writing_to
-from fitserve.models.files import without_shard_number
 from fitserve.models.gguf_choice import tag_of
 from fitserve.models.hub import HubFiles, list_repository, record_path, stored_repositories
 

@@ -16,6 +16,7 @@ from typing import IO, Any, NoReturn
 
 from fitserve.core.environment import computing_environment
 from fitserve.core.errors import FitserveError, ModelError
+from fitserve.core.pipes import become_child, received, send, signal_name
 
 # A task's label ("Calibrating chat") and how much of it is done, from 0 to 1.
 Progress = Callable[[str, float], None]
@@ -43,9 +44,8 @@ class Reporter:
         self.send("doing", activity)
 
     def send(self, *message: object) -> None:
-        with self._lock, suppress(OSError):
-            self._stream.write(pickle.dumps(message))
-            self._stream.flush()
+        with self._lock:
+            send(self._stream, message)
 
 
 def start_ahead() -> None:
@@ -65,20 +65,18 @@ def in_probe(job: str, arguments: tuple[object, ...], progress: Progress | None)
     assert probe.stdin is not None and probe.stdout is not None
     activity = "starting"
     try:
-        with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
-            # Pickled twice, so that reading it imports nothing on the probe's second thread.
-            pickle.dump(pickle.dumps((job, arguments)), probe.stdin)
-            probe.stdin.flush()
-            while True:
-                match pickle.load(probe.stdout):
-                    case ("progress", label, done) if progress:
-                        progress(label, done)
-                    case ("doing", now):
-                        activity = now
-                    case ("result", result):
-                        return result
-                    case ("error", error):
-                        raise error
+        # Pickled twice, so that reading it imports nothing on the probe's second thread.
+        send(probe.stdin, pickle.dumps((job, arguments)))
+        for message in received(probe.stdout):
+            match message:
+                case ("progress", label, done) if progress:
+                    progress(label, done)
+                case ("doing", now):
+                    activity = now
+                case ("result", result):
+                    return result
+                case ("error", error):
+                    raise error
         raise ModelError(_cause_of_death(probe.wait(), activity))
     finally:
         with suppress(OSError):
@@ -91,7 +89,7 @@ def in_probe(job: str, arguments: tuple[object, ...], progress: Progress | None)
 
 
 def _cause_of_death(status: int, activity: str) -> str:
-    name = next((each.name for each in signal.Signals if each == -status), f"status {status}")
+    name = signal_name(status) or f"status {status}"
     if name == "SIGKILL":
         return f"The probe was killed while {activity}, as happens when the system runs out of memory."
     if name == "SIGILL":
@@ -100,12 +98,8 @@ def _cause_of_death(status: int, activity: str) -> str:
 
 
 def main() -> NoReturn:
-    # Ctrl-C reaches the launcher too, which then closes our stdin.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    reporter = Reporter(become_child())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    # Native code may print, and must not do so into the pipe.
-    reporter = Reporter(os.fdopen(os.dup(1), "wb"))
-    os.dup2(2, 1)
     try:
         orders: SimpleQueue[bytes] = SimpleQueue()
         threading.Thread(target=_follow_the_launcher, args=(orders,), daemon=True).start()
@@ -128,8 +122,8 @@ def main() -> NoReturn:
 
 def _follow_the_launcher(orders: SimpleQueue[bytes]) -> None:
     """Takes one order, and ends the probe when the launcher hangs up or dies."""
-    with suppress(EOFError):
-        orders.put(pickle.load(sys.stdin.buffer))
+    for order in received(sys.stdin.buffer):
+        orders.put(order)
         sys.stdin.buffer.read()
         signal.raise_signal(signal.SIGTERM)
         # Python sees the signal only between native calls.

@@ -8,6 +8,7 @@ from pathlib import Path
 from fitserve.core.errors import ModelError
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
+from fitserve.core.shards import FileStamp, file_stamp
 from fitserve.launch.planner import is_comfortable, make_plan, sized_of
 from fitserve.launch.problem import Problem
 from fitserve.launch.refusal import refusal_for
@@ -22,10 +23,12 @@ class Subject:
     candidate: Candidate
     sizer: Sizer
     problem: Problem
+    file_stamp: FileStamp
 
     def finished(self, plan: Plan) -> Plan:
         """With what only the source knows: why this precision, and which others there are."""
         plan = replace(plan, reasons={"precision": self.candidate.reason} | plan.reasons)
+        plan = replace(plan, file_stamp=self.file_stamp)
         if plan.fits:
             return plan
         return replace(plan, refusal=refusal_for(self.problem, sized_of(plan), self._smaller_precisions()))
@@ -57,7 +60,8 @@ class Subjects:
 
     def of(self, options: ModelOptions, source: Source, candidate: Candidate) -> Subject:
         path = candidate.path
-        origin = (str(path.resolve()), path.stat().st_mtime_ns) if path else candidate.fingerprint
+        stamp = file_stamp(path) if path else ()
+        origin = (str(path.resolve()), stamp) if path else candidate.fingerprint
         devices = [(each.name, each.description, each.total) for each in self._survey.budgets.devices]
         sizer = Sizer(
             self._survey.store,
@@ -70,4 +74,4 @@ class Subjects:
             # Asking for a pooling is how a chat model is made to embed.
             model = replace(model, task="embed")
         hardware = self._survey.hardware(model.tensor_types, options.threads)
-        return Subject(source, candidate, sizer, Problem(model, hardware, options, sizer.dry_run))
+        return Subject(source, candidate, sizer, Problem(model, hardware, options, sizer.dry_run), stamp)

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +10,9 @@ from starlette.responses import Response
 
 from fitserve.api.guards import Access, json_size
 from fitserve.api.guards.body import BodyGuard
-from fitserve.api.guards.json_size import MAX_CONTAINERS, MAX_DEPTH, MAX_FIELDS, MAX_VALUES, excess
+from fitserve.api.guards.json_size import MAX_CONTAINERS, MAX_DEPTH, MAX_FIELDS, MAX_VALUES, parsed_bytes
+from fitserve.core.account import Account
+from fitserve.core.errors import RequestError
 
 
 @pytest.mark.parametrize("framed", [bytes, lambda body: iter([body])], ids=["length", "chunked"])
@@ -38,13 +41,16 @@ def test_json_past_a_limit_is_refused_by_name(guarded, make, limit, cause):
     assert cause in reply.json()["message"]
 
 
-@pytest.mark.parametrize(("spare", "limit"), [(0, 4 * 2**20), (48 * 2**20, 6 * 2**20)])
-def test_little_spare_memory_lowers_the_limit(guarded, spare, limit):
-    client = guarded(spare_ram=lambda: spare)
-    assert client.post("/v1/x", content=b" " * limit).status_code == 200
-    reply = client.post("/v1/x", content=b" " * (limit + 1))
-    assert reply.status_code == 413
-    assert "more memory" in reply.json()["message"]
+@pytest.mark.parametrize("framed", [bytes, lambda body: iter([body])], ids=["length", "chunked"])
+@pytest.mark.parametrize(("is_planned", "status"), [(True, 413), (False, 503)])
+def test_a_body_that_can_never_fit_the_account_is_refused(guarded, framed, is_planned, status):
+    account = Account(lambda: 16 * 2**20)
+    client = guarded(account=account, is_planned=lambda: is_planned)
+    assert client.post("/v1/x", content=framed(b" " * (account.limit // 3))).status_code == 200
+    reply = client.post("/v1/x", content=framed(b" " * (account.limit // 3 + 1)))
+    assert reply.status_code == status
+    assert ("the limit is 10 MiB" in reply.json()["message"]) == is_planned
+    assert account.reserved == 0
 
 
 def depth_of(value):
@@ -59,32 +65,51 @@ TEXT = st.text('"\\[]{},é', max_size=6)
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=12))
 def test_brackets_in_strings_are_text(value):
-    with patch.multiple(json_size, MAX_DEPTH=2, _SLICE=5):
-        assert bool(excess(json.dumps(value).encode())) == (depth_of(value) > 2)
+    refusal = pytest.raises(RequestError) if depth_of(value) > 2 else nullcontext()
+    with patch.multiple(json_size, MAX_DEPTH=2, _SLICE=5), refusal:
+        assert parsed_bytes(json.dumps(value).encode()) > 0
 
 
-def test_large_bodies_share_a_budget_and_small_ones_still_pass():
-    large = b" " * 2**22
+def guard_over(app, account):
+    guard = BodyGuard(app, Access(account=account), lambda path, status, *_: Response(status_code=status))
 
+    async def post(size, receive):
+        sent = asyncio.Queue()
+        headers = [(b"content-length", b"%d" % size)]
+        await guard({"type": "http", "method": "POST", "path": "/", "headers": headers}, receive, sent.put)
+        return sent.get_nowait()["status"]
+
+    return post
+
+
+def test_large_bodies_wait_unread_while_small_ones_pass():
     async def scenario():
-        finish = asyncio.Event()
+        finish, read = asyncio.Event(), []
 
         async def slow_app(scope, receive, send):
             await finish.wait()
             await Response()(scope, receive, send)
 
-        access = Access(spare_ram=lambda: 16 * len(large))
-        guard = BodyGuard(slow_app, access, lambda path, status, *_: Response(status_code=status))
+        def sending(size):
+            async def receive():
+                read.append(size)
+                return {"type": "http.request", "body": b" " * size}
 
-        async def post(body):
-            incoming, sent = asyncio.Queue(), asyncio.Queue()
-            incoming.put_nowait({"type": "http.request", "body": body})
-            await guard({"type": "http", "path": "/", "headers": []}, incoming.get, sent.put)
-            return sent.get_nowait()["status"]
+            return post(size, receive)
 
-        together = asyncio.gather(post(large), post(large), post(large), post(b"{}"))
-        await asyncio.sleep(0)
+        post = guard_over(slow_app, Account(lambda: 16 * 2**20))
+        together = asyncio.gather(*map(sending, [2**21] * 5 + [2]))
+        await asyncio.sleep(0.2)
+        assert read == [2**21, 2]
         finish.set()
-        return await together, await post(large)
+        return await together
 
-    assert asyncio.run(scenario()) == ([200, 200, 429, 200], 200)
+    assert asyncio.run(scenario()) == [200] * 6
+
+
+def test_an_upload_that_stands_still_gives_its_reservation_back(monkeypatch):
+    monkeypatch.setattr("fitserve.api.guards.body.UPLOAD_SECONDS", 0.01)
+    monkeypatch.setattr("fitserve.api.guards.early._LINGER_SECONDS", 0)
+    account = Account()
+    assert asyncio.run(guard_over(None, account)(100, asyncio.Event().wait)) == 408
+    assert account.reserved == 0

@@ -35,7 +35,7 @@ def test_a_client_that_sends_all_before_it_reads_still_gets_the_reason(keyed, ke
 def test_a_body_that_the_memory_budget_has_no_room_for_is_refused(keyed):
     reply = httpx.post(f"{keyed.url}/v1/completions", content=b" " * 31 * 2**20, headers={"x-api-key": KEY})
     assert reply.status_code == 413
-    assert "spare memory" in reply.json()["error"]["message"]
+    assert "--request-ram" in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("path", ["/page/../metrics", "/page/..%2Fmetrics", "/page/..%2F__init__.py"])

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from fitserve.api.metrics import current_meter, install_metrics
+from fitserve.core.account import Account
 from fitserve.core.generation import Output
 from fitserve.core.serving import EngineStats, ModelStatus
 
@@ -30,7 +31,7 @@ def observed(json_log=False):
         raise RuntimeError
 
     statuses = [ModelStatus("chat", None, STATS), ModelStatus("idle", None, None)]
-    install_metrics(app, SimpleNamespace(statuses=lambda: statuses), json_log=json_log)
+    install_metrics(app, SimpleNamespace(statuses=lambda: statuses), Account(), json_log=json_log)
     return TestClient(app, raise_server_exceptions=False)
 
 

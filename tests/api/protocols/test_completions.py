@@ -103,7 +103,7 @@ def test_each_choice_gets_its_own_constraint(http, script):
         ({"prompt": "a", "best_of": 2}, "best_of", "not supported"),
         ({"prompt": ["a"] * 100, "n": 100}, "prompt", "10,000 choices"),
         ({"prompt": "a" * 4000, "n": 4, "echo": True, "logprobs": 20}, "prompt", "logprobs"),
-        ({"prompt": "a" * 5_000_000}, "prompt[0]", "has over"),
+        ({"prompt": "a" * 5_000_000}, "prompt[0]", "has about"),
     ],
 )
 def test_refusals(http, fields, param, cause):

@@ -1,10 +1,18 @@
 """A reply as it arrives, and collected."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from fitserve.chat.events import Event, Reasoning, Text, ToolArguments, ToolCallBroken, ToolCallStart
+from fitserve.chat.events import (
+    Event,
+    Reasoning,
+    Text,
+    ToolArguments,
+    ToolCallBroken,
+    ToolCallStart,
+    append_event,
+)
 from fitserve.core.generation import TokenLogprobs
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -35,6 +43,16 @@ class Usage:
 class Call:
     name: str
     arguments: str
+
+
+def merged(deltas: Sequence[Delta]) -> Delta:
+    """One choice's consecutive deltas as one, which takes far less memory."""
+    events: list[Event] = []
+    for delta in deltas:
+        for event in delta.events:
+            append_event(events, event)
+    logprobs = [entry for delta in deltas for entry in delta.logprobs]
+    return replace(deltas[-1], events=events, logprobs=logprobs, prompt_logprobs=deltas[0].prompt_logprobs)
 
 
 def by_choice(deltas: Iterable[Delta]) -> list[list[Delta]]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Protocol
@@ -14,17 +15,18 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from fitserve.api.errors import STOPPED, Failure, failure_of
-from fitserve.api.generation.deltas import Delta, Usage
+from fitserve.api.generation.deltas import Delta, Usage, merged
 from fitserve.api.generation.run import Generation
-from fitserve.api.offload import offload
 from fitserve.api.wire import Json, dump, json_response
 from fitserve.core.errors import FitserveError, Unavailable
+from fitserve.core.offload import offload
 
 log = logging.getLogger(__name__)
 
 # A client that takes no bytes for this long is dropped, or it would keep its model loaded for ever.
 SEND_TIMEOUT_SECONDS = 120.0
 _FAREWELL_SECONDS = 0.5
+_MERGED_DELTAS = 32
 
 
 class Writer(Protocol):
@@ -49,8 +51,13 @@ def typed_event(event: Json) -> bytes:
 
 
 async def collected(generation: Generation, writer: Writer) -> Response:
-    deltas = [delta async for delta in generation]
-    size = len(deltas) + sum(map(_logprob_count, deltas))
+    deltas: list[Delta] = []
+    latest: defaultdict[int, list[Delta]] = defaultdict(list)
+    async for delta in generation:
+        latest[delta.index].append(delta)
+        if delta.finish or len(latest[delta.index]) == _MERGED_DELTAS:
+            deltas.append(merged(latest.pop(delta.index)))
+    size = generation.usage().completion + sum(map(_logprob_count, deltas))
     return json_response(await offload(size, lambda: dump(writer.whole(deltas, generation.usage()))))
 
 
@@ -82,7 +89,7 @@ async def _events(generation: Generation, writer: Writer) -> AsyncIterator[bytes
         if opening := writer.opening(generation.usage()):
             yield opening
         async for delta in generation:
-            if delta.prompt_logprobs:
+            if delta.prompt_logprobs or len(delta.logprobs) > _MERGED_DELTAS:
                 yield await offload(_logprob_count(delta), partial(writer.delta, delta))
             elif events := writer.delta(delta):
                 yield events

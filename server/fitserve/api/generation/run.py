@@ -30,6 +30,8 @@ class Generation:
 
     def __init__(self, model: ServedModel, prompts: Sequence[PreparedChat], order: Order) -> None:
         assert model.generator is not None
+        # As lists, so that a prompt's choices share its integers.
+        prompts = [replace(prompt, tokens=list(prompt.tokens)) for prompt in prompts]
         pairs = [(prompt, number) for prompt in prompts for number in range(order.n)]
         self._choices = [Choice(prompt.new_reader(order.stops)) for prompt, _ in pairs]
         self._n = order.n

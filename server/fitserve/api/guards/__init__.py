@@ -2,12 +2,12 @@
 
 from starlette.applications import Starlette
 
-from fitserve.api.guards.access import Access, Refuse, spare_ram
+from fitserve.api.guards.access import Access, Refuse
 from fitserve.api.guards.body import BodyGuard
 from fitserve.api.guards.keys import KeyGuard
 from fitserve.api.guards.sites import SiteGuard
 
-__all__ = ["Access", "Refuse", "install_guards", "spare_ram"]
+__all__ = ["Access", "Refuse", "install_guards"]
 
 
 def install_guards(app: Starlette, access: Access, refuse: Refuse) -> None:

@@ -1,14 +1,12 @@
 """Who may call, and how the others are told."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from starlette.responses import Response
 from starlette.types import Scope
 
-from fitserve.core.plan import spare_memory
-from fitserve.core.serving import ModelSource
+from fitserve.core.account import Account
 
 # (path, status, message, code) -> the error in the shape of that path's protocol.
 Refuse = Callable[[str, int, str, str], Response]
@@ -21,15 +19,9 @@ class Access:
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     max_body_bytes: int = 32 * 2**20
-    spare_ram: Callable[[], int] = lambda: sys.maxsize
-
-
-def spare_ram(source: ModelSource) -> int:
-    """What the loaded models' plans leave of the RAM budget."""
-    plans = [status.plan for status in source.statuses()]
-    loaded = [status.plan for status in source.statuses() if status.stats is not None]
-    # With none loaded, a request is about to load one.
-    return spare_memory(loaded or plans[:1]).get("host", 0)
+    account: Account = field(default_factory=Account)
+    # Until then the account has only the least size.
+    is_planned: Callable[[], bool] = lambda: True
 
 
 def route_path(scope: Scope) -> str:

@@ -1,83 +1,125 @@
-"""Bounds the memory that request bodies take, each alone and all together."""
+"""Gives each request with a body its reservation, and reads the body only once there is room for it."""
+
+import asyncio
+from contextlib import ExitStack
+from functools import partial
 
 from starlette.datastructures import Headers
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fitserve.api.errors import STOPPED, Failure, failure_of
 from fitserve.api.guards.access import Access, Refuse, route_path
 from fitserve.api.guards.early import answer_early
-from fitserve.api.guards.json_size import excess
+from fitserve.api.guards.json_size import parsed_bytes
+from fitserve.core.account import Reservation
+from fitserve.core.errors import FitserveError, RequestTooLarge, Unavailable
+from fitserve.core.offload import offload
 
-# At worst, a body and its parsed form take about this many times its size.
-_PARSED_GROWTH = 8
-# Even the tightest plan leaves a margin for this much.
-_LEAST_ROOM_BYTES = 4 * 2**20
-# Bodies up to this size pass however busy the server is, so that a few uploads cannot lock chats out.
-_SMALL_BYTES = 256 * 2**10
+# A body in pieces, joined, and as the scan copies it.
+_COPIES_WHILE_READ = 3
+# What a body without a declared length starts from, and the pieces in which a large reply leaves.
+_PIECE = 2**16
+# An upload holds its reservation, so it must keep moving: this long, and a second more for each piece.
+UPLOAD_SECONDS = 30.0
+# Scanning a byte costs about this much less than tokenizing one.
+_SCANNED_PER_CHARACTER = 64
+
+
+class _HungUp(Exception):
+    pass
 
 
 class BodyGuard:
     def __init__(self, app: ASGIApp, access: Access, refuse: Refuse) -> None:
         self._app = app
-        self._max_bytes = access.max_body_bytes
-        self._spare_ram = access.spare_ram
+        self._access = access
         self._refuse = refuse
-        # A body counts until its reply ends, since its parsed form lives that long.
-        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        # No route reads the body of a GET, and `/health` must answer however full the account is.
+        if scope["type"] != "http" or scope["method"] in ("GET", "HEAD"):
             return await self._app(scope, receive, send)
-        path = route_path(scope)
-        declared = Headers(scope=scope).get("content-length", "")
-        refusal = self._refusal(path, int(declared) if declared.isdecimal() else 0)
-        chunks: list[bytes] = []
-        size, unread = 0, True
-        try:
-            while unread and refusal is None:
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    return
-                chunks.append(message.get("body", b""))
-                unread = message.get("more_body", False)
-                size += len(chunks[-1])
-                self._held_bytes += len(chunks[-1])
-                refusal = self._refusal(path, size)
-            body = b"".join(chunks) if refusal is None else b""
-            chunks.clear()
-            if problem := excess(body):
-                refusal = self._refuse(path, 400, problem, "request_too_complex")
-            if refusal is None:
-                return await self._app(scope, _replay(body, receive), send)
-        finally:
-            self._held_bytes -= size
-        await (answer_early(refusal, receive, send) if unread else refusal(scope, receive, send))
+        upload = _Upload(receive, self._access.max_body_bytes)
+        with ExitStack() as held:
+            try:
+                header_bytes = sum(len(name) + len(value) + 128 for name, value in scope["headers"])
+                reservation = held.enter_context(self._access.account.reservation(header_bytes))
+                await upload.read(Headers(scope=scope).get("content-length", ""), reservation)
+            except _HungUp:
+                return
+            except (FitserveError, TimeoutError, asyncio.CancelledError) as error:
+                failure = self._failure(error)
+            else:
+                return await self._app(scope, upload.replay, partial(_send_in_pieces, send))
+        upload.body = None
+        refusal = self._refuse(route_path(scope), failure.status, failure.message, failure.code or "")
+        await (refusal(scope, receive, send) if upload.has_ended else answer_early(refusal, receive, send))
 
-    def _refusal(self, path: str, size: int) -> Response | None:
+    def _failure(self, error: BaseException) -> Failure:
+        if isinstance(error, TimeoutError):
+            rate = f"{UPLOAD_SECONDS:g} s, and a second more for each {_PIECE // 1024} KiB"
+            return Failure(408, f"The request body did not arrive in time. The limit is {rate}.", "timeout")
+        if isinstance(error, RequestTooLarge) and not self._access.is_planned():
+            error = Unavailable("The server is still starting. Try again shortly.")
+        return failure_of(error if isinstance(error, FitserveError) else Unavailable(STOPPED))
+
+
+class _Upload:
+    def __init__(self, receive: Receive, max_bytes: int) -> None:
+        self._receive = receive
+        self._max_bytes = max_bytes
+        self.has_ended = False
+        self.body: bytes | None = None
+
+    async def read(self, declared: str, reservation: Reservation) -> None:
+        """Leaves the reservation at the size of the body and its parsed form."""
+        expected = self._checked(int(declared)) if declared.isdecimal() else _PIECE
+        await reservation.grow(_COPIES_WHILE_READ * max(expected, 1))
+        pieces, size, allowed = [], 0, UPLOAD_SECONDS
+        clock = asyncio.get_running_loop().time
+        while not self.has_ended:
+            started = clock()
+            async with asyncio.timeout(allowed):
+                message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise _HungUp
+            pieces.append(message.get("body", b""))
+            self.has_ended = not message.get("more_body", False)
+            size = self._checked(size + len(pieces[-1]))
+            allowed += len(pieces[-1]) / _PIECE - (clock() - started)
+            if len(pieces) > 1 and len(pieces[-2]) < _PIECE // 16:
+                # A trickle of single bytes would take forty times its size.
+                pieces[-2:] = [b"".join(pieces[-2:])]
+            if size > expected:
+                await reservation.grow(_COPIES_WHILE_READ * (size - expected))
+                expected = size
+        self.body = b"".join(pieces)
+        pieces.clear()
+        parsed = await offload(size // _SCANNED_PER_CHARACTER, partial(parsed_bytes, self.body))
+        await reservation.grow(max(size + parsed - reservation.size, 0))
+        reservation.shrink(reservation.size - max(size + parsed, 1))
+
+    async def replay(self) -> Message:
+        """The body once, then the server's own messages, so that a hang-up is still heard."""
+        if self.body is None:
+            return await self._receive()
+        body, self.body = self.body, None
+        return {"type": "http.request", "body": body, "more_body": False}
+
+    def _checked(self, size: int) -> int:
         if size > self._max_bytes:
-            return self._too_large(path, f"{self._max_bytes:,} bytes", "a larger --max-body-size")
-        if size <= _SMALL_BYTES:
-            return None
-        room = max(self._spare_ram() // _PARSED_GROWTH, _LEAST_ROOM_BYTES)
-        if size > room:
-            limit = f"the {room:,} bytes that this server's spare memory can take"
-            return self._too_large(path, limit, "more memory or a smaller --ctx-size")
-        if self._held_bytes > room:
-            busy = self._refuse(path, 429, "Too many large requests are in progress. Retry.", "server_busy")
-            busy.headers["Retry-After"] = "1"
-            return busy
-        return None
-
-    def _too_large(self, path: str, limit: str, remedy: str) -> Response:
-        message = f"The request body is larger than {limit}. Split the request, or serve with {remedy}."
-        return self._refuse(path, 413, message, "request_too_large")
+            raise RequestTooLarge(
+                f"The request body is larger than {self._max_bytes:,} bytes. "
+                "Split the request, or serve with a larger --max-body-size."
+            )
+        return size
 
 
-def _replay(body: bytes, receive: Receive) -> Receive:
-    """The body once, then the server's own messages, so that a hang-up is still heard."""
-    pending: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
-
-    async def replayed() -> Message:
-        return pending.pop() if pending else await receive()
-
-    return replayed
+async def _send_in_pieces(send: Send, message: Message) -> None:
+    """The server would buffer a whole reply for a slow reader, after its reservation had been given back."""
+    body = message.get("body", b"")
+    if len(body) > _PIECE:
+        for start in range(0, len(body), _PIECE):
+            await send({**message, "body": body[start : start + _PIECE], "more_body": True})
+        message = {**message, "body": b""}
+    await send(message)

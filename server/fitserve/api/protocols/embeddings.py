@@ -11,19 +11,23 @@ from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import Encoded, Input, Inputs, as_list, check_ids, encode_each, encode_text, too_long
+from fitserve.api.inputs import Input, Inputs, as_list, check_ids, encode_each, encode_text, too_long
 from fitserve.api.limits import MAX_EMBEDDING_NUMBERS
 from fitserve.api.metrics import current_meter
-from fitserve.api.offload import offload
 from fitserve.api.routing import Post
 from fitserve.api.wire import ModelRequest, dump, json_response
+from fitserve.core.account import current_reservation
+from fitserve.core.encoding import Encoded
 from fitserve.core.errors import RequestError
+from fitserve.core.offload import offload, stop_if_abandoned
 from fitserve.core.serving import Passage, ServedModel
 from fitserve.core.tokenizer import SpecialTokens
 
 TRUNCATE_REMEDY = 'Shorten it, send "truncate": true, or serve with --truncate.'
 # Writing a number costs about this much less than tokenizing a character.
 _NUMBERS_PER_CHARACTER = 8
+# A number as text, in its item and in the whole reply.
+_WRITTEN_BYTES = {"float": 48, "base64": 16}
 
 
 class EmbeddingRequest(ModelRequest):
@@ -57,6 +61,8 @@ async def create(request: EmbeddingRequest, exchange: Exchange) -> Response:
     if numbers > MAX_EMBEDDING_NUMBERS:
         message = f"input makes {numbers:,} numbers, and the limit is {MAX_EMBEDDING_NUMBERS:,}. Split it."
         raise RequestError(message, "input")
+    written = (request.dimensions or width) * (tokens if request.pooling == "none" else len(inputs))
+    await current_reservation().settle(4 * numbers + _WRITTEN_BYTES[request.encoding_format] * written)
     current_meter().admitted(model.name, tokens)
     results = await model.embedder.embed([Passage(each) for each in inputs], per_token=bool(request.pooling))
     write = partial(_write, request, results, model.name, tokens)
@@ -68,7 +74,7 @@ def _encode(model: ServedModel, truncate: bool, item: Input, param: str) -> list
         encoded = encode_text(model, item, add_special=True, parse_markers=False)
     elif _has_own_frame(item, model.tokenizer.special):
         check_ids(model.tokenizer, item, param)
-        encoded = Encoded(item)
+        encoded = Encoded.of(item)
     else:
         raise RequestError(
             f"{param} holds token ids without this model's start and end tokens, so they are probably "
@@ -95,28 +101,29 @@ def _has_own_frame(ids: list[int], special: SpecialTokens) -> bool:
 def _write(
     request: EmbeddingRequest, results: Sequence[NDArray[np.float32]], name: str, tokens: int
 ) -> bytes:
-    """Item by item, since a number takes eight times the memory in a Python list."""
-    items = [
-        dump({"object": "embedding", "index": index, "embedding": _embedding(request, result)})
-        for index, result in enumerate(results)
-    ]
+    """Vector by vector, since a number takes eight times the memory in a Python list."""
+    parts = [b'{"object":"list","data":[']
+    for index, result in enumerate(results):
+        stop_if_abandoned()
+        parts.append(b'%b{"object":"embedding","index":%d,"embedding":' % (b"," * bool(index), index))
+        parts += [*_embedding(request, result), b"}"]
     usage = dump({"prompt_tokens": tokens, "total_tokens": tokens})
-    return b'{"object":"list","data":[%b],"model":%b,"usage":%b}' % (b",".join(items), dump(name), usage)
+    return b"".join([*parts, b'],"model":%b,"usage":%b}' % (dump(name), usage)])
 
 
-def _embedding(request: EmbeddingRequest, result: NDArray[np.float32]) -> object:
+def _embedding(request: EmbeddingRequest, result: NDArray[np.float32]) -> list[bytes]:
     result = result[..., : request.dimensions]
     if request.pooling == "none":
-        return [_encoded(row, request.encoding_format) for row in result]
+        return [b"[", b",".join([_encoded(row, request.encoding_format) for row in result]), b"]"]
     if request.pooling is not None:
         result = {"mean": result.mean(axis=0), "cls": result[0], "last": result[-1]}[request.pooling]
-    return _encoded(result / (np.linalg.norm(result) or 1.0), request.encoding_format)
+    return [_encoded(result / (np.linalg.norm(result) or 1.0), request.encoding_format)]
 
 
-def _encoded(vector: NDArray[np.floating], encoding_format: str) -> object:
+def _encoded(vector: NDArray[np.floating], encoding_format: str) -> bytes:
     if encoding_format == "base64":
-        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-    return vector.tolist()
+        return b'"%b"' % base64.b64encode(vector.astype("<f4").tobytes())
+    return dump(vector.tolist())
 
 
 ROUTES = (Post("/v1/embeddings", "Embeddings, as OpenAI's", "embed", EmbeddingRequest, create),)

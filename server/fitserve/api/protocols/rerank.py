@@ -12,13 +12,17 @@ from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import Encoded, Input, Several, encode_each, encode_text, too_long
+from fitserve.api.inputs import Input, Several, encode_each, encode_text, too_long
 from fitserve.api.metrics import current_meter
-from fitserve.api.offload import offload
 from fitserve.api.protocols.embeddings import TRUNCATE_REMEDY
 from fitserve.api.routing import Post
 from fitserve.api.wire import Json, ModelRequest, Wire, dump, json_response, new_id
+from fitserve.core.account import current_reservation
+from fitserve.core.encoding import Encoded
+from fitserve.core.offload import offload
 from fitserve.core.serving import Passage, ServedModel
+
+_RESULT_BYTES = 500
 
 
 class Document(Wire):
@@ -57,7 +61,11 @@ async def create(request: RerankRequest, exchange: Exchange) -> Response:
     assert model.embedder is not None
     frame = await offload(len(request.query), partial(_frame, model, request.query))
     texts = [document if isinstance(document, str) else document.text for document in request.documents]
-    pairs = await encode_each(texts, "documents", partial(_pair, model, request, frame))
+    framing = len(frame.before) + len(frame.after)
+    pairs = await encode_each(texts, "documents", partial(_pair, model, request, frame), besides=framing)
+    # The reply repeats at most what the request held.
+    reservation = current_reservation()
+    await reservation.settle(reservation.size if request.return_documents else _RESULT_BYTES * len(pairs))
     tokens = sum(map(len, pairs))
     current_meter().admitted(model.name, tokens)
     second_segment = len(frame.before) if model.card.rerank_template is None else None
@@ -90,7 +98,12 @@ def _frame(model: ServedModel, query: str) -> _Frame:
         between = end * 2 if [model.tokenizer.piece(token) for token in end] == [b"</s>"] else end
         frame = _Frame([*special.leading, *_plain(model, query).tokens, *between], end)
     if len(tokens := frame.before + frame.after) >= model.card.context_length:
-        raise too_long(model, Encoded(tokens, whole=False), "query", "It leaves no room for a document.")
+        raise too_long(
+            model,
+            Encoded(tokens, max(len(tokens), _plain(model, query).count), is_exact=False),
+            "query",
+            "It leaves no room for a document.",
+        )
     return frame
 
 
@@ -114,7 +127,8 @@ def _pair(model: ServedModel, request: RerankRequest, frame: _Frame, text: Input
     tokens = document.tokens[: request.max_tokens_per_doc]
     room = model.card.context_length - len(frame.before) - len(frame.after)
     if len(tokens) > room and not (model.options.truncate if request.truncate is None else request.truncate):
-        pair = Encoded(frame.before + tokens + frame.after, document.whole)
+        length = min(document.count, request.max_tokens_per_doc or document.count)
+        pair = Encoded(tokens, len(frame.before) + length + len(frame.after), document.is_exact)
         raise too_long(model, pair, param, f"That counts the query too. {TRUNCATE_REMEDY}")
     return frame.before + tokens[:room] + frame.after
 

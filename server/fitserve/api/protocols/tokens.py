@@ -1,5 +1,7 @@
 """A model's tokenizer, with llama-server's field names and vLLM's."""
 
+from array import array
+from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import FastAPI
@@ -7,13 +9,18 @@ from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import check_ids
+from fitserve.api.inputs import check_ids, decoded_bytes
 from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_TOKENIZE_LENGTH
-from fitserve.api.offload import offload
 from fitserve.api.routing import Post
 from fitserve.api.wire import Json, ModelRequest, TokenIds, dump, json_response
+from fitserve.core.account import current_reservation
+from fitserve.core.encoding import encode_stretches
+from fitserve.core.offload import offload, stop_if_abandoned
 from fitserve.core.serving import ModelSource
 from fitserve.core.tokenizer import Tokenizer
+
+# In a reply and its one copy: an id, the object round a piece, and a character that needs an escape.
+_ID_BYTES, _PIECE_BYTES, _TEXT_BYTES = 14, 40, 16
 
 
 class TokenizeRequest(ModelRequest):
@@ -28,19 +35,30 @@ class DetokenizeRequest(ModelRequest):
 
 
 async def tokenize(request: TokenizeRequest, exchange: Exchange) -> Response:
-    tokenizer = exchange.model.tokenizer
+    tokenizer, text, reservation = exchange.model.tokenizer, request.content, current_reservation()
 
-    def work() -> bytes:
-        ids = tokenizer.encode(
-            request.content, add_special=request.add_special, parse_markers=request.parse_special
+    def encode() -> list[Sequence[int]]:
+        stretches = encode_stretches(
+            tokenizer, text, add_special=request.add_special, parse_markers=request.parse_special
         )
+        return [array("i", tokens) for _, tokens in stretches if tokens]
+
+    def written(ids: Sequence[int]) -> bytes:
+        stop_if_abandoned()
         pieces = {token: _with_piece(tokenizer, token) for token in set(ids)} if request.with_pieces else {}
-        tokens = [pieces.get(token, token) for token in ids]
-        return dump(
-            {"tokens": tokens, "count": len(ids), "max_model_len": exchange.model.card.context_length}
-        )
+        return dump([pieces.get(token, token) for token in ids])[1:-1]
 
-    return json_response(await offload(len(request.content), work))
+    def write() -> bytes:
+        tokens, length = b",".join(map(written, stretches)), exchange.model.card.context_length
+        return b'{"tokens":[%b],"count":%d,"max_model_len":%d}' % (tokens, count, length)
+
+    # A byte has at most one token, and an id takes four bytes.
+    await reservation.grow(4 * len(text) * (1 if text.isascii() else 4))
+    stretches = await offload(len(text), encode)
+    count = sum(map(len, stretches))
+    pieces_bytes = _PIECE_BYTES * count + _TEXT_BYTES * len(text) if request.with_pieces else 0
+    await reservation.settle(_ID_BYTES * count + pieces_bytes)
+    return json_response(await offload(count, write))
 
 
 def _with_piece(tokenizer: Tokenizer, token: int) -> Json:
@@ -54,6 +72,7 @@ def _with_piece(tokenizer: Tokenizer, token: int) -> Json:
 async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Response:
     tokenizer = exchange.model.tokenizer
     check_ids(tokenizer, request.tokens, "tokens")
+    await current_reservation().settle(_TEXT_BYTES * await decoded_bytes(tokenizer, [request.tokens]))
     text = await offload(len(request.tokens), lambda: tokenizer.decode(request.tokens))
     return json_response(dump({"content": text, "prompt": text}))
 

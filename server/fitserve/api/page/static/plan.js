@@ -7,6 +7,7 @@ const MEMORY_PARTS = {
   kv_cache: "KV cache",
   compute: "compute",
   prompt_cache: "prompt cache",
+  requests: "requests",
   other: "other",
 };
 
@@ -15,7 +16,7 @@ function size(bytes) {
 }
 
 function value(plan, name) {
-  const chosen = name === "prompt_cache" ? size(plan.memory.host.prompt_cache) : plan[name];
+  const chosen = name in MEMORY_PARTS ? size(plan.memory.host[name]) : plan[name];
   if (typeof chosen === "boolean") return chosen ? "on" : "off";
   if (typeof chosen === "number") return number(chosen);
   return Array.isArray(chosen) ? chosen.map((each) => each.toLocaleString("en")).join(", ") : (chosen ?? "");

@@ -5,13 +5,16 @@ from functools import partial
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import as_list, encode_each
-from fitserve.api.offload import offload
+from fitserve.api.inputs import as_list, decoded_bytes, encode_each
 from fitserve.api.protocols.completions.prompts import encode_prompt
 from fitserve.api.protocols.completions.reply import CompletionWriter, echoes_of
 from fitserve.api.protocols.completions.request import CompletionRequest
 from fitserve.api.routing import Post
-from fitserve.chat.facade import PreparedChat
+from fitserve.core.account import current_reservation
+from fitserve.core.offload import offload
+
+# A character in a choice's text, and as JSON.
+_ECHO_BYTES = 8
 
 
 async def create(request: CompletionRequest, exchange: Exchange) -> Response:
@@ -22,11 +25,12 @@ async def create(request: CompletionRequest, exchange: Exchange) -> Response:
     encode = partial(encode_prompt, model, request)
     tokens = await encode_each(given, "prompt", encode, besides=len(request.suffix or ""))
     request.check_size(tokens)
-    new_constraint = await exchange.chat.constrain(output, param) if output else lambda: None
-    echoes = (
-        await offload(sum(map(len, tokens)), partial(echoes_of, model, given, tokens)) if request.echo else []
-    )
-    prompts = [PreparedChat(each, 0, new_constraint, exchange.chat.new_reader) for each in tokens]
+    echoes = []
+    if request.echo:
+        size = await decoded_bytes(model.tokenizer, given)
+        await current_reservation().grow(size * (4 + _ECHO_BYTES * request.n))
+        echoes = await offload(sum(map(len, tokens)), partial(echoes_of, model, given, tokens))
+    prompts = await exchange.chat.prepare_plain(tokens, output, param)
     return await exchange.generate(
         prompts, order, CompletionWriter(request, model, echoes), stream=request.stream
     )

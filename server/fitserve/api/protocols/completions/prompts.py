@@ -1,8 +1,9 @@
 """Prompts without a chat template, fill-in-the-middle included."""
 
-from fitserve.api.inputs import Encoded, Input, check_ids, encode_text, too_long
+from fitserve.api.inputs import Input, check_ids, encode_text, too_long
 from fitserve.api.protocols.completions.request import CompletionRequest
 from fitserve.api.wire import unsupported
+from fitserve.core.encoding import Encoded
 from fitserve.core.errors import RequestError
 from fitserve.core.serving import ServedModel
 
@@ -21,7 +22,7 @@ def encode_prompt(model: ServedModel, request: CompletionRequest, prompt: Input,
         encoded = encode_text(model, prompt, add_special=add_special, parse_markers=not fills)
     else:
         check_ids(model.tokenizer, prompt, param)
-        encoded = Encoded(prompt)
+        encoded = Encoded.of(prompt)
     if fills:
         encoded = _round_the_gap(model, encoded, request.suffix or "")
     if not encoded.tokens:
@@ -36,6 +37,6 @@ def _round_the_gap(model: ServedModel, before: Encoded, suffix: str) -> Encoded:
     special = model.tokenizer.special
     after = encode_text(model, suffix, add_special=False, parse_markers=False)
     tokens = (special.fim_prefix, *before.tokens, special.fim_suffix, *after.tokens, special.fim_middle)
-    return Encoded(
-        [*special.leading, *(token for token in tokens if token is not None)], before.whole and after.whole
-    )
+    framed = [*special.leading, *(token for token in tokens if token is not None)]
+    unkept = before.count - len(before.tokens) + after.count - len(after.tokens)
+    return Encoded(framed, len(framed) + unkept, before.is_exact and after.is_exact)

@@ -1,7 +1,7 @@
 """The items of a Responses input, and the messages that they mean."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -86,21 +86,21 @@ Item = Annotated[
 
 def messages_of(items: Sequence[Item]) -> list[Message]:
     """One assistant turn arrives as several items: its reasoning, its text and each of its calls."""
+    found = (_message(item, f"input[{index}]") for index, item in enumerate(items))
     messages: list[Message] = []
-    for index, item in enumerate(items):
-        message = _message(item, f"input[{index}]")
-        if message is None:
-            continue
-        if messages and messages[-1].role == message.role == "assistant":
-            earlier = messages.pop()
-            message = replace(
-                message,
-                text="\n".join(filter(None, (earlier.text, message.text))),
-                reasoning="\n".join(filter(None, (earlier.reasoning, message.reasoning))),
-                tool_calls=[*earlier.tool_calls, *message.tool_calls],
-            )
-        messages.append(message)
+    for is_assistant, run in groupby(filter(None, found), lambda message: message.role == "assistant"):
+        parts = list(run)
+        messages += [_one_turn(parts)] if is_assistant else parts
     return messages
+
+
+def _one_turn(parts: Sequence[Message]) -> Message:
+    return Message(
+        "assistant",
+        text="\n".join(part.text for part in parts if part.text),
+        reasoning="\n".join(part.reasoning for part in parts if part.reasoning),
+        tool_calls=[call for part in parts for call in part.tool_calls] or (),
+    )
 
 
 def _message(item: Item, param: str) -> Message | None:

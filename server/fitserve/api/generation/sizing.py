@@ -1,0 +1,43 @@
+"""The memory that a generation takes outside the KV cache, from its admission to its last byte."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fitserve.api.generation.run import Order
+from fitserve.chat.facade import PreparedChat
+from fitserve.core.serving import ServedModel
+
+# A choice's sequence, sampler, parser and deltas that are not yet merged.
+_CHOICE_BYTES = 32 * 2**10
+# A prompt's token as an integer, and in each choice's lists.
+_PROMPT_TOKEN_BYTES, _LISTED_TOKEN_BYTES = 40, 20
+# A generated token in the engine, as text and as JSON; and one logprob as a tuple, a dict and JSON.
+_TOKEN_BYTES, _LOGPROB_BYTES = 128, 700
+# Those hold for tokens of usual length. A bias can make every token the vocabulary's longest.
+_PER_PIECE_BYTE, _PER_LOGPROB_PIECE_BYTE = 4, 16
+_BIAS_BYTES = 12
+
+
+def sized(model: ServedModel, prompts: Sequence[PreparedChat], order: Order, room: int) -> tuple[Order, int]:
+    """The order and its bytes. A reply without `max_tokens` gets one that keeps it to half of `room`."""
+    bias = order.sampling.logit_bias
+    longest = max((len(model.tokenizer.piece(token)) for token in bias if bias[token] > 0), default=0)
+    logprobs = 0 if order.top_logprobs is None else 1 + order.top_logprobs
+    logprob_bytes = logprobs * _LOGPROB_BYTES + bool(logprobs) * longest * _PER_LOGPROB_PIECE_BYTE
+    per_token = order.n * (_TOKEN_BYTES + longest * _PER_PIECE_BYTE + logprob_bytes)
+    per_prompt_token = _PROMPT_TOKEN_BYTES + order.n * (
+        _LISTED_TOKEN_BYTES + order.prompt_logprobs * logprob_bytes
+    )
+    fixed = sum(
+        len(prompt.tokens) * per_prompt_token
+        + order.n * (_CHOICE_BYTES + len(bias) * _BIAS_BYTES + prompt.constraint_bytes)
+        for prompt in prompts
+    )
+    lengths = [max(model.card.context_length - len(prompt.tokens), 0) for prompt in prompts]
+    most = order.max_tokens
+    # Clients also write "no limit" as the whole context or more.
+    if most is None or most >= max(lengths):
+        affordable = (room - fixed) // 2 // (per_token * len(prompts))
+        most = affordable if 0 < affordable < max(lengths) else most
+    tokens = sum(length if most is None else min(length, most) for length in lengths)
+    return replace(order, max_tokens=most), fixed + tokens * per_token

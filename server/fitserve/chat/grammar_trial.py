@@ -1,0 +1,146 @@
+"""Has a helper process build a grammar before the server does.
+
+Nearly all grammars take the quick lane: a helper that stays, with a second and a little memory for each.
+One that needs more moves to the slow lane and a helper of its own, where it holds up only its like.
+"""
+
+import subprocess
+import sys
+import threading
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from anyio.to_thread import run_sync
+
+from fitserve.chat.reply import Reply
+from fitserve.core.account import current_reservation
+from fitserve.core.errors import RequestError, Unavailable
+from fitserve.core.offload import lane
+from fitserve.core.pipes import received, send, signal_name
+from fitserve.core.plan import GRAMMAR_HELPER_BYTES
+from fitserve.core.sizes import MIB, size_text
+
+# Half of what the server's threads have, so that what passes here is safe there.
+STACK_BYTES = 4 * MIB
+# A helper at rest. The plan holds one, with the quick lane's allowance.
+_PROCESS_BYTES = 24 * MIB
+_QUICK_BYTES, _QUICK_SECONDS = GRAMMAR_HELPER_BYTES - _PROCESS_BYTES, 1.0
+MOST_BYTES, MOST_SECONDS = 512 * MIB, 20.0
+# A helper that has grown by more than this is replaced, or it would hide what later grammars take.
+_WORN_BYTES = 2 * MIB
+_START_SECONDS = 60.0
+_CHARACTERS_PER_SECOND = 1e6
+_COMMAND = (sys.executable, "-P", "-m", "fitserve.chat.grammar_helper")
+
+_Excess = Literal["deep", "large", "slow"]
+
+
+@dataclass(frozen=True)
+class Tried:
+    grammar: str
+    # By how many bytes building it made the helper grow.
+    growth: int
+
+
+async def try_grammar(reply: Reply, param: str, characters: int) -> Tried:
+    """`param` names the field for a `RequestError`, and `characters` is the size of what the client sent."""
+    reservation, expected = current_reservation(), characters / _CHARACTERS_PER_SECOND
+    allowance = _QUICK_BYTES
+    async with lane("quick grammars").turn(expected):
+        helper = _resting.pop() if _resting and _resting[-1].is_alive() else _Helper(allowance)
+        outcome = await helper.ask(reply, param, _QUICK_SECONDS, stays=True)
+    # Half of the room at most, so that other requests go on meanwhile.
+    more = min(reservation.room // 2 - _PROCESS_BYTES, MOST_BYTES)
+    if outcome == "slow" or (outcome == "large" and more > allowance):
+        allowance = max(more, allowance)
+        async with AsyncExitStack() as held:
+            with reservation.elsewhere():
+                await held.enter_async_context(lane("slow grammars").turn(expected))
+            await held.enter_async_context(reservation.borrowing(_PROCESS_BYTES + allowance))
+            outcome = await _Helper(allowance).ask(reply, param, MOST_SECONDS, stays=False)
+    if isinstance(outcome, Tried):
+        return outcome
+    raise _refusal(outcome, "tools" if reply.output is None else param, allowance)
+
+
+def _refusal(excess: _Excess, param: str, allowance: int) -> RequestError:
+    remedy = ", or serve with a larger --request-ram" * (allowance < MOST_BYTES)
+    problem = {
+        "deep": f"its references or rules nest deeper than the limit, a stack of {size_text(STACK_BYTES)}. "
+        "About 200 in a chain fit. Flatten it",
+        "large": f"building its grammar takes more than the limit of {size_text(allowance)}. "
+        f"Simplify it{remedy}",
+        "slow": f"building its grammar takes longer than the limit of {MOST_SECONDS:g} s. Simplify it",
+    }[excess]
+    return RequestError(f"{param} cannot be enforced: {problem}.", param, "grammar_too_complex")
+
+
+class _Helper:
+    """It ends when its stdin closes, and so with the server."""
+
+    def __init__(self, allowance: int) -> None:
+        self._process = subprocess.Popen(
+            [*_COMMAND, str(allowance)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        assert self._process.stdout is not None
+        self._answers = received(self._process.stdout)
+        self._is_ready = False
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    async def ask(self, reply: Reply, param: str, seconds: float, *, stays: bool) -> Tried | _Excess:
+        outcome = None
+        try:
+            outcome = await run_sync(self._exchange, (reply, param), seconds, abandon_on_cancel=True)
+        finally:
+            is_fresh = isinstance(outcome, RequestError) or (
+                isinstance(outcome, Tried) and outcome.growth <= _WORN_BYTES
+            )
+            if stays and is_fresh:
+                _resting[:] = [self]
+            else:
+                self._process.kill()
+                self._process.wait()
+        if isinstance(outcome, RequestError):
+            raise outcome
+        return outcome
+
+    def _exchange(self, question: object, seconds: float) -> Tried | RequestError | _Excess:
+        if not self._is_ready and self._answer(None, _START_SECONDS) != "ready":
+            raise Unavailable("The process that checks grammars could not start.")
+        self._is_ready = True
+        answer: Tried | RequestError | _Excess = self._answer(question, seconds)  # type: ignore[assignment]
+        return answer
+
+    def _answer(self, question: object, seconds: float) -> object:
+        process, is_late = self._process, threading.Event()
+        assert process.stdin is not None and process.stdout is not None
+
+        def give_up() -> None:
+            is_late.set()
+            process.kill()
+
+        timer = threading.Timer(seconds, give_up)
+        timer.start()
+        if question is not None:
+            send(process.stdin, question)
+        answer = next(self._answers, None)
+        timer.cancel()
+        if answer is not None:
+            return answer
+        status = process.wait()
+        process.stdout.close()
+        with suppress(OSError):
+            process.stdin.close()
+        if is_late.is_set():
+            return "slow"
+        return "deep" if signal_name(status) in ("SIGSEGV", "SIGBUS") else "large"
+
+
+# The quick lane's helper, between two grammars.
+_resting: list[_Helper] = []

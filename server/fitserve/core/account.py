@@ -1,0 +1,241 @@
+"""The one account of the memory that requests take: bodies, token lists, grammars and replies.
+
+A request reserves before it allocates, and waits while there is no room. It is *preparing* while it may
+still ask for more, and *settled* once it has reserved its reply, after which it never waits again.
+
+Waiting while holding could deadlock. So the preparing requests, apart from the largest, share half of the
+account, which leaves the other half for that one to settle in. Small and large requests have separate
+parts of that half and separate queues, so that uploads cannot lock chats out.
+"""
+
+import asyncio
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from itertools import count
+
+from fitserve.core.errors import QueueFull, RequestTooLarge
+from fitserve.core.sizes import MIB, size_text
+
+# The parts of the plan's `requests` line. Reservations get the rest.
+CONNECTIONS_SHARE, GRAMMARS_SHARE = 1 / 4, 1 / 8
+# What the server and the framework hold for a request in progress, beside its headers.
+REQUEST_BYTES = 16 * 2**10
+# Of what can be reserved: for small and for large requests while they prepare.
+_SMALL_SHARE, _LARGE_SHARE = 1 / 8, 3 / 8
+# A request that waits for room lets this many smaller ones pass, and then no more.
+_MOST_OVERTAKES = 64
+
+
+class Reservation:
+    """One request's bytes. Its coroutines raise `RequestTooLarge` for what can never fit."""
+
+    def __init__(self, account: "Account", number: int) -> None:
+        self.account = account
+        self.number = number
+        self.size = 0
+        self.is_settled = False
+        # For good, or by shrinking it would enter the small ones' share unasked.
+        self.is_large = False
+        # While it waits: for how much, whether that settles it, and how many have passed it.
+        self.wanted = 0
+        self.settles = False
+        self.overtaken = 0
+        self.granted: asyncio.Future[None] | None = None
+        self.waits_elsewhere = False
+
+    @property
+    def room(self) -> int:
+        """The most that it could ever add."""
+        return self.account.limit - self.size
+
+    async def grow(self, size: int) -> None:
+        await self.account.reserve(self, size, settles=False)
+
+    async def settle(self, size: int) -> None:
+        """Reserve the last bytes that the request will need."""
+        await self.account.reserve(self, size, settles=True)
+
+    def shrink(self, size: int) -> None:
+        self.account.release(self, size)
+
+    @asynccontextmanager
+    async def borrowing(self, size: int) -> AsyncIterator[None]:
+        await self.grow(size)
+        try:
+            yield
+        finally:
+            self.shrink(size)
+
+    @contextmanager
+    def elsewhere(self) -> Iterator[None]:
+        """Round a wait for other requests, which must then not be kept waiting for this one."""
+        self.waits_elsewhere = True
+        self.account.grant()
+        try:
+            yield
+        finally:
+            self.waits_elsewhere = False
+
+
+class Account:
+    """It lives on the event loop. `capacity` gives the plan's `requests` line, which a new plan changes."""
+
+    def __init__(self, capacity: Callable[[], int] = lambda: sys.maxsize) -> None:
+        self.capacity = capacity
+        self.reserved = 0
+        self._overhead = 0
+        self._numbers = count()
+        # Those that prepare, with the sum of the small ones' sizes.
+        self._small: set[Reservation] = set()
+        self._large: set[Reservation] = set()
+        self._small_bytes = 0
+        # Those that wait: for more, and for their first bytes, the small before the large.
+        self._growing: set[Reservation] = set()
+        self._queues: tuple[deque[Reservation], ...] = deque(), deque()
+
+    @property
+    def limit(self) -> int:
+        """The most that all reservations, or one, may hold."""
+        return int(self.capacity() * (1 - CONNECTIONS_SHARE - GRAMMARS_SHARE))
+
+    @property
+    def waiting(self) -> int:
+        return len(self._growing) + sum(map(len, self._queues))
+
+    @contextmanager
+    def reservation(self, header_bytes: int = 0) -> Iterator[Reservation]:
+        """An empty one, which `current_reservation` gives meanwhile. Raises `QueueFull`."""
+        overhead, most = REQUEST_BYTES + header_bytes, self.capacity() * CONNECTIONS_SHARE
+        if self._overhead + overhead > most:
+            raise QueueFull(
+                f"About {most // REQUEST_BYTES:,.0f} requests are in progress or waiting, which is all that "
+                "this server has memory for. Try again shortly, or serve with a larger --request-ram."
+            )
+        reservation = Reservation(self, next(self._numbers))
+        self._overhead += overhead
+        token = _CURRENT.set(reservation)
+        try:
+            yield reservation
+        finally:
+            _CURRENT.reset(token)
+            self._overhead -= overhead
+            self.release(reservation, reservation.size)
+
+    async def reserve(self, reservation: Reservation, size: int, *, settles: bool) -> None:
+        if size > reservation.room:
+            raise RequestTooLarge(
+                f"This request needs about {size_text(reservation.size + size)} of memory, and the limit is "
+                f"{size_text(self.limit)}. Split it or ask for less, or serve with a larger --request-ram."
+            )
+        reservation.wanted, reservation.settles, reservation.overtaken = size, settles, 0
+        reservation.granted = granted = asyncio.get_running_loop().create_future()
+        if reservation.size:
+            self._growing.add(reservation)
+        else:
+            self._queues[self._is_large(size)].append(reservation)
+        try:
+            self.grant()
+            await granted
+        finally:
+            if reservation.granted is not None:
+                self._stop_waiting(reservation)
+                self.grant()
+
+    def release(self, reservation: Reservation, size: int) -> None:
+        self._resize(reservation, reservation.size - size)
+        self.grant()
+
+    def grant(self) -> None:
+        """Serve whoever can be served now."""
+        while self.waiting and (chosen := self._next()):
+            granted = self._stop_waiting(chosen)
+            if not granted.cancelled():
+                self._resize(chosen, chosen.size + chosen.wanted, settles=chosen.settles)
+                granted.set_result(None)
+
+    def _next(self) -> Reservation | None:
+        growing = sorted(self._growing, key=lambda each: each.number)
+        free = self.limit - self.reserved
+        blocked = None
+        for each in (*growing, *(queue[0] for queue in self._queues if queue)):
+            if not self._keeps_share(each):
+                continue
+            if each.wanted <= free or not self.reserved:
+                if blocked:
+                    blocked.overtaken += 1
+                return each
+            blocked = blocked or each
+            if blocked.overtaken >= _MOST_OVERTAKES:
+                break
+        return self._break_deadlock(growing, free, blocked) if growing else None
+
+    def _break_deadlock(
+        self, growing: list[Reservation], free: int, blocked: Reservation | None
+    ) -> Reservation | None:
+        """Where no request can go on, the shares give way. If that is not enough, the newest does."""
+        preparing = self._small | self._large
+        if not all(each.granted or each.waits_elsewhere for each in preparing):
+            return None
+        if blocked and self.reserved > sum(each.size for each in preparing):
+            # A settled request will end.
+            return None
+        fitting = next((each for each in growing if each.wanted <= free), None)
+        if fitting is None and self.reserved == sum(each.size for each in preparing):
+            refused = self._stop_waiting(growing[-1])
+            if not refused.cancelled():
+                refused.set_exception(
+                    QueueFull(
+                        f"Other large requests hold the {size_text(self.limit)} of memory that this one "
+                        "needs most of. Try again shortly, or serve with a larger --request-ram."
+                    )
+                )
+        return fitting
+
+    def _keeps_share(self, reservation: Reservation) -> bool:
+        size = reservation.size + reservation.wanted
+        if reservation.settles:
+            return True
+        if not (reservation.is_large or self._is_large(size)):
+            return self._small_bytes + reservation.wanted <= self.limit * _SMALL_SHARE
+        sizes = [size, *(each.size for each in self._large if each is not reservation)]
+        return sum(sizes) - max(sizes) <= self.limit * _LARGE_SHARE
+
+    def _is_large(self, size: int) -> bool:
+        return size > min(4 * MIB, self.limit * _SMALL_SHARE / 4)
+
+    def _stop_waiting(self, reservation: Reservation) -> asyncio.Future[None]:
+        if reservation in self._growing:
+            self._growing.remove(reservation)
+        else:
+            next(queue for queue in self._queues if reservation in queue).remove(reservation)
+        granted, reservation.granted = reservation.granted, None
+        assert granted is not None
+        return granted
+
+    def _resize(self, reservation: Reservation, size: int, *, settles: bool = False) -> None:
+        if reservation in self._small:
+            self._small.remove(reservation)
+            self._small_bytes -= reservation.size
+        self._large.discard(reservation)
+        self.reserved += size - reservation.size
+        reservation.size = size
+        reservation.is_settled |= settles
+        if reservation.is_settled or not size:
+            return
+        reservation.is_large |= self._is_large(size)
+        if reservation.is_large:
+            self._large.add(reservation)
+        else:
+            self._small.add(reservation)
+            self._small_bytes += size
+
+
+_CURRENT: ContextVar[Reservation | None] = ContextVar("reservation", default=None)
+
+
+def current_reservation() -> Reservation:
+    """That of the request being answered; outside a request, one without a limit."""
+    return _CURRENT.get() or Reservation(Account(), 0)

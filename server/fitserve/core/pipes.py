@@ -1,0 +1,37 @@
+"""Messages between our own processes, over a child's stdin and stdout."""
+
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+
+def send(stream: IO[bytes], message: object) -> None:
+    """If the other side has died, `received` is what finds out."""
+    with suppress(OSError):
+        stream.write(pickle.dumps(message))
+        stream.flush()
+
+
+def received(stream: IO[bytes]) -> Iterator[Any]:
+    """Ends when the other side does."""
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            yield pickle.load(stream)
+
+
+def become_child() -> IO[bytes]:
+    """The stream to the parent. Whatever a library prints goes to the log instead."""
+    # Ctrl-C reaches every process of the terminal, and the launcher decides what it means.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    stream = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return stream
+
+
+def signal_name(status: int) -> str | None:
+    """Of the signal that ended a child with this status, if one did."""
+    return next((each.name for each in signal.Signals if each == -status), None)

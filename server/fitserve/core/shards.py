@@ -1,0 +1,33 @@
+"""The names of a model's shards, as in `model-00001-of-00003.gguf`."""
+
+import re
+from pathlib import Path
+
+_SHARD = re.compile(r"(?P<before>.*)-\d{5}-of-(?P<count>\d{5})(?P<after>\.[^/]*)")
+
+# Each shard's size and time of change.
+FileStamp = tuple[tuple[int, int], ...]
+
+
+def without_shard_number(name: str) -> str:
+    return _SHARD.sub(r"\g<before>\g<after>", name)
+
+
+def shard_names(name: str) -> tuple[str, ...]:
+    """All the shards that this one belongs with, in order; or the name alone, if it is no shard's."""
+    if not (match := _SHARD.fullmatch(name)) or not int(match["count"]):
+        return (name,)
+    before, count, after = match.groups()
+    return tuple(f"{before}-{number:05}-of-{count}{after}" for number in range(1, int(count) + 1))
+
+
+def shard_paths(first: Path) -> list[Path]:
+    return [first.with_name(name) for name in shard_names(first.name)]
+
+
+def file_stamp(first: Path) -> FileStamp:
+    """Changes when any shard is replaced. Empty if one is missing."""
+    try:
+        return tuple((state.st_size, state.st_mtime_ns) for state in map(Path.stat, shard_paths(first)))
+    except OSError:
+        return ()
