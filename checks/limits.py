@@ -16,6 +16,7 @@ from checks.limit_cases import CONTEXT, PASSAGE, VOCABULARY, Case, all_cases
 from fitserve.core.sizes import MIB
 from tests.support.crowd import Answer, encoded, send_at_once, statuses, watching
 from tests.support.generated_models import tiny_model
+from tests.support.real_models import ms_marco
 from tests.support.server import Server, running_server
 
 HEALTH_SECONDS, REFUSAL_SECONDS = 1.0, 3.0
@@ -69,7 +70,7 @@ def write_config(folder: Path) -> Path:
     models = {
         "chat": {"model": str(tiny_model(folder, layers=1, context=CONTEXT, vocabulary=VOCABULARY))},
         "embed": {"model": str(tiny_model(folder, "encoder", layers=1, context=PASSAGE))},
-        "rerank": {"model": str(tiny_model(folder, "reranker", layers=1, context=PASSAGE))},
+        "rerank": {"model": str(ms_marco("q8_0")), "parallel": 8},
     }
     config = folder / "models.yaml"
     config.write_text(json.dumps({"calibrate": False, "threads": 1, "models": models}))
@@ -78,7 +79,7 @@ def write_config(folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ram", type=int, nargs="+", default=[320, 2048], metavar="MIB")
+    parser.add_argument("--ram", type=int, nargs="+", default=[384, 2048], metavar="MIB")
     parser.add_argument("--crowd", type=int, default=12, help="requests at once")
     parser.add_argument("--only", default="", help="a part of the route and name of the cases to run")
     options = parser.parse_args()

@@ -129,3 +129,10 @@ def test_a_mistake_is_one_line_that_names_it(read, content, said):
         read(content)
     assert said in str(raised.value)
     assert "models.yaml" in str(raised.value) and "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("value", ["!!int", "!!int x", "!!bool x", "!!timestamp x", "!!set [a]"])
+def test_a_tag_that_does_not_suit_its_value_is_one_line(tmp_path, value):
+    (path := tmp_path / "models.yaml").write_text(f"port: {value}")
+    with pytest.raises(SettingsError, match=r"models\.yaml"):
+        load_settings({"config": path}, {})

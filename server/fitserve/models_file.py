@@ -88,6 +88,11 @@ def _parse(path: Path) -> Any:
         elif "escape" in problem:
             problem += "; write a Windows path without double quotes"
         raise SettingsError(f"{path}{line}: {problem}.") from None
+    except (ValueError, LookupError, AttributeError, TypeError):
+        # PyYAML converts a tagged value without checking it.
+        raise SettingsError(
+            f"{path}: a tag such as !!int does not suit its value. Leave the tag out."
+        ) from None
     except RecursionError:
         raise SettingsError(f"{path} is nested too deeply.") from None
 

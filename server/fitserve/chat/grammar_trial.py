@@ -50,8 +50,8 @@ async def try_grammar(reply: Reply, param: str, characters: int) -> Tried:
     async with lane("quick grammars").turn(expected):
         helper = _resting.pop() if _resting and _resting[-1].is_alive() else _Helper(allowance)
         outcome = await helper.ask(reply, param, _QUICK_SECONDS, stays=True)
-    # Half of the room at most, so that other requests go on meanwhile.
-    more = min(reservation.room // 2 - _PROCESS_BYTES, MOST_BYTES)
+    # Half of the account at most, so that other requests go on meanwhile.
+    more = min(reservation.account.limit // 2 - reservation.size - _PROCESS_BYTES, MOST_BYTES)
     if outcome == "slow" or (outcome == "large" and more > allowance):
         allowance = max(more, allowance)
         async with AsyncExitStack() as held:
