@@ -1,5 +1,6 @@
 """What a protocol's handler may do for one request. All that it takes is given back when the reply ends."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -13,9 +14,11 @@ from fitserve.chat.facade import Chat, PreparedChat
 from fitserve.chat.grammar_cache import GrammarCache
 from fitserve.core.account import current_reservation
 from fitserve.core.errors import RequestError
+from fitserve.core.offload import lane
 from fitserve.core.plan import Task
 from fitserve.core.serving import ModelSource, ServedModel
 
+_MANY_CHOICES, _PAUSE_SECONDS = 256, 0.02
 _IS_FOR: dict[Task, str] = {
     "generate": "generates text",
     "embed": "makes embeddings",
@@ -69,6 +72,10 @@ class Exchange:
         reservation = current_reservation()
         order, size = sized(self.model, prompts, order, reservation.room)
         await reservation.settle(size)
+        if len(prompts) * order.n > _MANY_CHOICES:
+            # Building so many takes the event loop for a while, so they start apart.
+            async with lane("many choices").turn(0):
+                await asyncio.sleep(_PAUSE_SECONDS)
         generation = Generation(self.model, prompts, order)
         self._held.callback(generation.cancel)
         if stream:
