@@ -15,10 +15,10 @@ import numpy as np
 from benchmarks import machine, tables
 from benchmarks.results import Results
 from fitserve.core.kernels import STOCK
+from fitserve.llama.bindings.extension import instruction_sets, kernel_library, using_kernels
+from fitserve.llama.bindings.tensor_types import quantize, type_numbers
 from fitserve.llama.devices import cpu_device
-from fitserve.llama.extension import instruction_sets, kernel_library, using_kernels
-from fitserve.llama.graph import Blocks, Graph, Tensor
-from fitserve.llama.tensor_types import quantize, type_numbers
+from fitserve.llama.measuring.graph import Blocks, Graph, Tensor
 
 SIDE = 2048
 # Well above the caches, as a model's weights are.

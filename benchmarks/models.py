@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fitserve.core.paths import cache_dir
+from fitserve.core.files import cache_dir
 from fitserve.llama.header import read_header
 from tests.support.generated_models import REAL, write_model
 from tests.support.real_models import MINILM, SMOLLM2, imported

@@ -14,7 +14,7 @@ from shutil import which
 
 from benchmarks import machine
 from benchmarks.client import Endpoint, ServerError
-from fitserve.core.paths import cache_dir
+from fitserve.core.files import cache_dir
 from tests.support.server import free_port
 
 # A smaller -b always shortens the gap, and slows the long prompt. `mixed` shows that price.

@@ -1,4 +1,4 @@
-"""fitserve from 1 client to many, and with its KV pool full of cached prefixes."""
+"""fitserve from 1 client to many, and with its KV cache full of cached prefixes."""
 
 import argparse
 import shlex
@@ -113,7 +113,7 @@ def race_full_against_fresh(turns: dict[str, Turn], rounds: int) -> tuple[str, o
         ]
         for name in turns
     ]
-    heads = ["KV pool", "`single`, tokens/s", "Against fresh", "Python, ms a step"]
+    heads = ["KV cache", "`single`, tokens/s", "Against fresh", "Python, ms a step"]
     return tables.table(heads, rows), race.measurements
 
 

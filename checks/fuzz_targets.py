@@ -13,15 +13,15 @@ import numpy as np
 from fitserve.api.guards.json_size import MAX_DEPTH, parsed_bytes
 from fitserve.api.limits import MAX_SCHEMA_BYTES
 from fitserve.chat.conversation import Grammar, JsonSchema, Regex, Tool
-from fitserve.chat.families import FAMILIES, THINKING, known_markers
-from fitserve.chat.grammar import reply_grammar
-from fitserve.chat.parser import ReplyParser
-from fitserve.chat.reply import Reply
-from fitserve.chat.schemas import Parameters
+from fitserve.chat.formats.families import FAMILIES, THINKING, known_markers
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.formats.schemas import Parameters
+from fitserve.chat.grammars.reply_grammar import reply_grammar
+from fitserve.chat.parsing.parser import ReplyParser
+from fitserve.config.settings import load_settings
 from fitserve.core.errors import FitserveError, RequestError
 from fitserve.core.options import ALL_FLAGS, ModelOptions
 from fitserve.models import Target, open_source
-from fitserve.settings import load_settings
 from tests.chat.small_templates import TEMPLATES, TOOLS
 from tests.support.checkpoints import KINDS, write_checkpoint
 from tests.support.large_inputs import chain_of_references, optional_properties

@@ -15,12 +15,12 @@ import jsonschema
 import numpy as np
 
 from fitserve.chat.conversation import Message, Tool, ToolCall
-from fitserve.chat.dialect import Dialect
-from fitserve.chat.history import History
-from fitserve.chat.markers import MarkerGuard
-from fitserve.chat.parser import ReplyParser
-from fitserve.chat.reply import Reply
-from fitserve.chat.template import Template
+from fitserve.chat.formats.markers import MarkerGuard
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.parsing.parser import ReplyParser
+from fitserve.chat.templates.dialect import Dialect
+from fitserve.chat.templates.history import History
+from fitserve.chat.templates.jinja import Template
 from fitserve.core.errors import RequestError
 from tests.support.scripted_chat import MARKER, ScriptedChat, SmallTokenizer, collect
 

@@ -21,7 +21,7 @@ using ggml::Tensor;
 constexpr int64_t kBatchPairs = 96;
 // Each pass reads the weights again, and more threads would soon wait for memory.
 constexpr int64_t kPassTokensPerThread = 8;
-// launch/memory.py counts on this limit of a pass's rounded activations.
+// planner/memory.py counts on this limit of a pass's rounded activations.
 constexpr size_t kMostPassBytes = 8 << 20;
 // So few activations are rounded by every thread for itself, which is quicker than a barrier.
 constexpr int64_t kMostOwnActivations = 8192;

@@ -26,16 +26,16 @@ def create_app(
     Settings go by their names in models.yaml: `create_app("x.gguf", ctx_size=8192)`. The models are
     fetched and planned now, and loaded when the application starts.
     """
-    from fitserve.app import embedded_application
-    from fitserve.settings import load_settings
+    from fitserve.config.settings import load_settings
+    from fitserve.serving.app import embedded_application
 
     return embedded_application(load_settings({"model": model, **settings}))
 
 
 def plan(model: str | PathLike[str], **settings: object) -> Plan:
     """What `serve plan` shows, as in `plan("x.gguf", ram="16GB").n_ctx`. It loads nothing."""
-    from fitserve.prepare import plan_models
-    from fitserve.settings import load_settings
+    from fitserve.config.settings import load_settings
+    from fitserve.probe import plan_models
 
     asked = load_settings({"model": [model], **settings})
     [chosen] = plan_models(asked.models, asked.machine, build=False).values()

@@ -2,7 +2,7 @@
 
 import sys
 
-from fitserve.prepare.probe import start_ahead
+from fitserve.probe.process import start_ahead
 
 
 def main() -> None:

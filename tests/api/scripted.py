@@ -10,9 +10,9 @@ import numpy as np
 
 from fitserve.core.cost import StepCost
 from fitserve.core.errors import ContextOverflow, ModelNotFound
-from fitserve.core.generation import Output, TokenLogprobs
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Memory, MemoryUse, Plan, Prediction
+from fitserve.core.request import Output, TokenLogprobs
 from fitserve.core.serving import EngineStats, ModelCard, ModelStatus, ServedModel
 from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens
 
@@ -181,7 +181,7 @@ class Stage:
     async def lease(self, name, task):
         name = name or next(model.name for model in self._models.values() if task in (None, model.task))
         if name not in self._models:
-            raise ModelNotFound(f"No {name}. This server has: {', '.join(self._models)}.", "model")
+            raise ModelNotFound(name, self._models)
         script, self._lent = self.script, self._models[name]
         script.leases += 1
         try:

@@ -8,9 +8,9 @@ import pytest
 
 import fitserve
 from fitserve.cli import serve
-from fitserve.cli.log import start_log
 from fitserve.cli.terminal import progress_bars
-from fitserve.settings import load_settings
+from fitserve.config.settings import load_settings
+from fitserve.processes.log import start_log
 
 
 @pytest.fixture(autouse=True)

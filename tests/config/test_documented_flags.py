@@ -7,7 +7,7 @@ from fitserve.cli.main import app
 
 
 def test_the_manuals_tables_hold_every_flag_and_no_other():
-    manual = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
     documented = {
         flag
         for cell in re.findall(r"^\| (`-.*?) \|", manual, re.MULTILINE)

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import fitserve
+from fitserve.config.settings import load_settings
 from fitserve.core.errors import SettingsError
-from fitserve.settings import load_settings
 
 CLEAN = "port: 8081\nmodels:\n  café:\n    model: weights/a.gguf\n    ctx_size: 4096\n    flash_attn: off\n"
 
@@ -54,8 +54,8 @@ def test_a_file_of_the_first_release_still_opens(tmp_path):
 
 
 def test_the_packaged_file_is_the_one_in_the_repository():
-    packaged = Path(fitserve.__file__).with_name("models.yaml")
-    assert packaged.read_text() == (Path(__file__).parents[1] / "models.yaml").read_text()
+    packaged = Path(fitserve.__file__).with_name("config") / "models.yaml"
+    assert packaged.read_text() == (Path(__file__).parents[2] / "models.yaml").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
+from fitserve.config.settings import load_settings, with_keys_from_file
 from fitserve.core.errors import SettingsError
-from fitserve.settings import load_settings, with_keys_from_file
 
 
 @pytest.fixture(autouse=True)

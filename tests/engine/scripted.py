@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from fitserve.core.cost import StepCost
-from fitserve.core.generation import Request, Sampling
+from fitserve.core.request import Request, Sampling
 from fitserve.core.runner import Capacity
 from fitserve.core.tokenizer import SpecialTokens
-from fitserve.engine.costs import Costs
 from fitserve.engine.execution import execute
-from fitserve.engine.picking import Picker
-from fitserve.engine.scheduler import Policy, Scheduler
-from fitserve.engine.sequence import Sequence
-from fitserve.engine.shaping import Shaper
+from fitserve.engine.sampling.verifier import Verifier
+from fitserve.engine.scheduling.batch_builder import BatchBuilder
+from fitserve.engine.scheduling.cost_model import CostModel
+from fitserve.engine.scheduling.scheduler import Policy, Scheduler
+from fitserve.engine.scheduling.sequence import Sequence
 from tests.support.engine import EAGER_COST, Reply
 
 VOCABULARY = 8
@@ -127,18 +127,20 @@ class Rig:
             **{"cells": 4096, "slots": 8, "rows": 512, "outputs": 64, "token_bytes": 1} | capacity
         )
         self.runner = ScriptedRunner(self.capacity, script)
-        self._shaper = Shaper(self.capacity, Costs(cost), gap_seconds)
+        self._builder = BatchBuilder(self.capacity, CostModel(cost), gap_seconds)
         self.policy = Policy(**{"parallel": self.capacity.slots} | (policy or {}))
-        self.scheduler = Scheduler(self.capacity, self.policy, self._shaper)
+        self.scheduler = Scheduler(self.capacity, self.policy, self._builder)
         self.replies = {}
 
-    def add(self, prompt, max_tokens, sampling=GREEDY, guesser=None, **more):
+    def add(self, prompt, max_tokens, sampling=GREEDY, proposer=None, **more):
         request = Request(prompt, max_tokens, sampling, **more)
         limit = min(len(prompt) + max_tokens, self.capacity.cells)
-        picker = Picker(request, SPECIAL, guesser)
-        sequence = Sequence(request, 0, print, picker, list(prompt), len(prompt), limit)
+        verifier = Verifier(request, SPECIAL, proposer)
+        sequence = Sequence(
+            request, 0, print, verifier, list(prompt), len(prompt), limit, [proposer] if proposer else []
+        )
         self.replies[sequence] = Reply()
-        self.scheduler.add(sequence, sequence.picker.opening(limit - len(prompt)))
+        self.scheduler.add(sequence, sequence.verifier.opening(limit - len(prompt)))
         self._collect()
         return sequence
 
@@ -150,7 +152,7 @@ class Rig:
         step = self.scheduler.schedule(share)
         result = execute(step, self.runner)
         for batch in result.batches:
-            batch.seconds = self._shaper.seconds(batch.chunks)
+            batch.seconds = self._builder.seconds(batch.chunks)
         self.scheduler.update(result)
         self._collect()
         return step

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 from fitserve.core.errors import ContextOverflow, EngineError, RequestError, Unavailable
-from fitserve.core.generation import Request, Sampling
 from fitserve.core.options import ModelOptions
+from fitserve.core.request import Request, Sampling
 from fitserve.core.runner import Capacity, LoadedModel
 from fitserve.core.serving import ModelCard, Passage
-from fitserve.engine import generation, thread
-from fitserve.engine.gap import Gap
+from fitserve.engine import generation_worker as generation
+from fitserve.engine import thread
 from fitserve.engine.hosting import host
+from fitserve.engine.scheduling.gap import Gap
 from fitserve.engine.thread import EngineThread
 from tests.engine.scripted import GREEDY, SPECIAL, VOCABULARY, ScriptedRunner, continuation
 from tests.support.engine import generate, plan_for

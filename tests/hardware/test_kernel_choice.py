@@ -3,9 +3,9 @@ import sys
 import httpx
 import pytest
 
-from fitserve.launch import kernel_choice
-from fitserve.launch.kernel_choice import kernels_for
-from fitserve.launch.store import Store
+from fitserve.hardware import kernel_choice
+from fitserve.hardware.kernel_choice import kernels_for
+from fitserve.hardware.store import Store
 from tests.support.kernels import best_set
 from tests.support.server import running_server
 

@@ -5,10 +5,10 @@ import pytest
 from fitserve.core.hardware import FoundDevice
 from fitserve.core.options import MachineOptions
 from fitserve.core.sizes import GIB
-from fitserve.launch.budgets import Free, budgets_for
-from fitserve.launch.cores import choose_threads, linux_topology
-from fitserve.launch.ram import room_in_cgroups
-from fitserve.launch.system import has_gpu_backend
+from fitserve.hardware.budgets import Free, budgets_for
+from fitserve.hardware.cores import choose_threads, linux_topology
+from fitserve.hardware.ram import room_in_cgroups
+from fitserve.hardware.system import has_gpu_backend
 
 USED, CACHED = int(7.5 * GIB), 7 * GIB
 

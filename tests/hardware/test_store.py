@@ -1,5 +1,5 @@
 from fitserve.core.hardware import Rate
-from fitserve.launch.store import Store
+from fitserve.hardware.store import Store
 
 FACT = Rate(1.0, 2.0)
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from fitserve.core.account import REQUEST_BYTES, Account
 from fitserve.core.errors import QueueFull, RequestTooLarge
+from fitserve.limits.account import REQUEST_BYTES, Account
 
 CAPACITY = 64 * 2**20
 

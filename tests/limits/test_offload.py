@@ -4,7 +4,7 @@ import time
 
 import anyio
 
-from fitserve.core.offload import Lane, offload, stop_if_abandoned
+from fitserve.limits.offload import Lane, offload, stop_if_abandoned
 
 
 def test_small_work_passes_large_and_one_that_leaves_loses_no_turn():

@@ -7,10 +7,11 @@ from fitserve.core.errors import ModelError
 from fitserve.core.model_info import HOST
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.sizes import GIB, MIB
+from fitserve.llama.bindings.library import transcript
 from fitserve.llama.context import Context
 from fitserve.llama.dry_run import DryRuns, from_log
-from fitserve.llama.library import transcript
 from fitserve.llama.model import Model
+from fitserve.planner.kinds import kind_of
 from tests.support.generated_models import REAL, TINY, tiny_model, write_model
 
 # The log rounds each buffer to a hundredth of a mebibyte.
@@ -77,7 +78,7 @@ def test_a_decoder_that_states_a_pooling_embeds(runs, tmp_path):
     # The writer takes a number for signed, and llama.cpp wants this one unsigned.
     path.write_bytes(path.read_bytes().replace(b"pooling_type\x05", b"pooling_type\x04"))
     info = runs.describe(path)
-    assert info.task == "embed" and info.reads_whole
+    assert info.task == "embed" and not kind_of(info, None).reads_in_chunks
 
 
 def test_shards_are_summed(runs, tmp_path):

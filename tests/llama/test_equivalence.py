@@ -11,7 +11,7 @@ import pytest
 
 from fitserve.chat.conversation import JsonSchema
 from fitserve.chat.facade import Chat
-from fitserve.core.generation import Request, Sampling
+from fitserve.core.request import Request, Sampling
 from fitserve.llama.context import Context
 from fitserve.llama.loading import load
 from fitserve.llama.model import Model

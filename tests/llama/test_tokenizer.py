@@ -4,9 +4,9 @@ import pydoc_data.topics
 
 import pytest
 
-from fitserve.core import encoding
 from fitserve.core.errors import RequestError
 from fitserve.core.tokenizer import TOKEN_BREAK
+from fitserve.limits import encoding
 from fitserve.llama.tokenizer import load_tokenizer
 from tests.support.generated_models import MARKER_IDS, TINY, write_model
 from tests.support.real_models import flan_t5, minilm, smollm2

@@ -10,7 +10,7 @@ from gguf import GGUFReader, quants
 
 from fitserve.core.errors import ModelError
 from fitserve.core.options import ModelOptions
-from fitserve.llama.library import native, transcript
+from fitserve.llama.bindings.library import native, transcript
 from fitserve.llama.quantize import FILE_TYPES
 from fitserve.models import Target, open_source
 from fitserve.models.precision import PRECISIONS

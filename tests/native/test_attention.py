@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, quants
 
-from fitserve.llama.graph import Blocks
-from fitserve.llama.library import bind
+from fitserve.llama.bindings.library import bind
+from fitserve.llama.measuring.graph import Blocks
 from tests.support.kernels import our_graph
 
 HEAD_SIZES = [

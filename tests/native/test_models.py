@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fitserve.core.plan import LlamaSettings
+from fitserve.llama.bindings.extension import kernel_library
 from fitserve.llama.dry_run import DryRuns
-from fitserve.llama.extension import kernel_library
 from tests.support.generated_models import TINY, write_model
 from tests.support.kernels import best_set
 from tests.support.raw_outputs import encoded, opened, relative_error

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from fitserve.llama.graph import Blocks
+from fitserve.llama.measuring.graph import Blocks
 from tests.support.kernels import our_graph
 
 FLOATS = ["F32", "F16", "BF16"]

@@ -5,7 +5,7 @@ from ctypes import c_size_t
 import numpy as np
 import pytest
 
-from fitserve.llama.tensor_types import F16
+from fitserve.llama.bindings.tensor_types import F16
 from tests.support.kernels import our_graph
 
 

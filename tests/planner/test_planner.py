@@ -3,12 +3,12 @@ import pytest
 from fitserve.core.calibration import Attention, Calibration
 from fitserve.core.errors import SettingsError
 from fitserve.core.sizes import GIB, MIB
-from fitserve.launch.planner import make_plan, sized_of
-from fitserve.launch.reasons import PINS
-from fitserve.launch.refusal import refusal_for
-from fitserve.launch.replanning import changes, smaller_than
-from fitserve.launch.shapes import FLOOR_CONTEXT
-from fitserve.launch.tuning import calibrated
+from fitserve.planner.calibration.choices import calibrated
+from fitserve.planner.planner import make_plan, sized_of
+from fitserve.planner.reasons import PINS
+from fitserve.planner.refusal import refusal_for
+from fitserve.planner.replanning import changes, smaller_than
+from fitserve.planner.shapes import FLOOR_CONTEXT
 from tests.support.imagined import encoder, gpu, model, problem, worker
 
 DENSE = model()

@@ -7,11 +7,11 @@ from fitserve.core.calibration import Calibration
 from fitserve.core.errors import SettingsError
 from fitserve.core.plan import fit_together
 from fitserve.core.sizes import GIB, MIB
-from fitserve.launch.planner import make_plan, sized_of
-from fitserve.launch.reasons import PINS
-from fitserve.launch.shapes import lean_shape
-from fitserve.launch.together import plan_together
-from fitserve.launch.tuning import calibrated, choices_for
+from fitserve.planner.calibration.choices import calibrated, choices_for
+from fitserve.planner.planner import make_plan, sized_of
+from fitserve.planner.reasons import PINS
+from fitserve.planner.shapes import lean_shape
+from fitserve.planner.together import plan_together
 from tests.support.imagined import encoder, gpu, model, problem, worker
 
 seeded = settings(

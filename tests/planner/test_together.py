@@ -1,7 +1,7 @@
 from fitserve.core.plan import fit_together
 from fitserve.core.sizes import GIB
-from fitserve.launch.planner import make_plan
-from fitserve.launch.together import plan_together
+from fitserve.planner.planner import make_plan
+from fitserve.planner.together import plan_together
 from tests.support.imagined import encoder, gpu, model, problem
 
 

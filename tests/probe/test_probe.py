@@ -12,9 +12,9 @@ import pytest
 from fitserve.core.errors import DoesNotFit, ModelError
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.sizes import GIB, MIB
-from fitserve.launch.memory import PROBE
-from fitserve.launch.store import planning_folder
-from fitserve.prepare import compare_precisions, plan_models, replan_models
+from fitserve.hardware.budgets import PROBE
+from fitserve.hardware.store import planning_folder
+from fitserve.probe import compare_precisions, plan_models, replan_models
 from tests.support.checkpoints import write_checkpoint
 from tests.support.generated_models import REAL, TINY, tiny_model, write_model
 
@@ -83,7 +83,7 @@ def test_a_replaced_file_is_read_again(tmp_path):
 
 def test_a_second_plan_needs_no_dry_run_and_no_timing(tiny_chat):
     script = (
-        "import io, sys; from fitserve.core.options import *; from fitserve.prepare import jobs, probe;"
+        "import io, sys; from fitserve.core.options import *; from fitserve.probe import jobs, probe;"
         "models = {'m': ModelOptions(model=sys.argv[1])};"
         "jobs.for_serving(models, MachineOptions(calibrate=False), probe.Reporter(io.BytesIO()));"
         "print(any(f'fitserve.llama.{name}' in sys.modules for name in ('dry_run', 'kernels')))"

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from fitserve.core.errors import SettingsError
-from fitserve.launch.listener import is_loopback, listen, url_of
+from fitserve.processes.listener import is_loopback, listen, url_of
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "localhost", "::1", "[::1]"])

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
+from fitserve.config.settings import load_settings
 from fitserve.core.errors import DoesNotFit, FitserveError, Unavailable
-from fitserve.launch.supervisor import RestartPolicy, Supervisor
-from fitserve.settings import load_settings
+from fitserve.processes.supervisor import RestartPolicy, Supervisor
 
 STAND_IN = """
 import os, sys
-from fitserve.core.pipes import received, send
-from fitserve.launch.messages import *
+from fitserve.core.children import received, send
+from fitserve.processes.messages import *
 for order in received(sys.stdin.buffer):
     if isinstance(order, Stop):
         break

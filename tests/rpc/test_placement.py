@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fitserve.core.options import MachineOptions, ModelOptions
-from fitserve.prepare import plan_models
+from fitserve.probe import plan_models
 from tests.support.generated_models import TINY, tiny_model
 from tests.support.generated_models.logits import last_logits
 from tests.support.workers import running_worker

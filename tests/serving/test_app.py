@@ -4,7 +4,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import fitserve
-import fitserve.app
+import fitserve.serving.app
 from fitserve.core.errors import AllocationError
 
 REQUEST = {"prompt": "a", "max_tokens": 3, "logit_bias": {ord("x"): 100}}
@@ -36,7 +36,7 @@ def test_a_mounted_application_loads_on_demand(tiny_chat):
 
 
 def test_a_failed_allocation_is_planned_again_smaller_and_said(tiny_chat, monkeypatch, caplog):
-    tried, load = [], fitserve.app.load
+    tried, load = [], fitserve.serving.app.load
 
     def load_second_time(plan, *more):
         tried.append(plan.memory.host.total)
@@ -44,7 +44,7 @@ def test_a_failed_allocation_is_planned_again_smaller_and_said(tiny_chat, monkey
             raise AllocationError("The memory has gone.")
         return load(plan, *more)
 
-    monkeypatch.setattr(fitserve.app, "load", load_second_time)
+    monkeypatch.setattr(fitserve.serving.app, "load", load_second_time)
     with local(fitserve.create_app(tiny_chat, calibrate=False)) as http:
         assert http.post("/v1/completions", json=REQUEST).status_code == 200
         assert str(tried[1]) in http.get("/plan").text

@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from fitserve import registry as registry_module
 from fitserve.core.errors import ModelError, ModelNotFound, Unavailable
 from fitserve.core.serving import EngineStats
-from fitserve.registry import ModelRegistry, Resident
+from fitserve.serving import registry as registry_module
+from fitserve.serving.registry import ModelRegistry, Resident
 from tests.support.engine import plan_for
 
 

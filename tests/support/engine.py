@@ -7,8 +7,8 @@ from unittest.mock import patch
 from fitserve.core.cost import StepCost
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Memory, MemoryUse, Plan, Prediction
-from fitserve.engine.costs import Costs
 from fitserve.engine.hosting import host
+from fitserve.engine.scheduling.cost_model import CostModel
 from fitserve.engine.thread import EngineThread
 from fitserve.llama.loading import load
 
@@ -34,7 +34,7 @@ async def hosted(path, options=None, **settings):
     plan = plan_for(path, **settings)
     engine = EngineThread()
     # What is drafted would otherwise depend on this machine's timings.
-    unlearning = patch.object(Costs, "observe", lambda *_: None)
+    unlearning = patch.object(CostModel, "observe", lambda *_: None)
     unlearning.start()
     try:
         model = await host(engine, "model", load(plan), plan, ModelOptions(model=str(path), **options or {}))

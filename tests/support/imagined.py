@@ -4,7 +4,7 @@ from fitserve.core.hardware import Cores, Device, Hardware, Kernels, Rate
 from fitserve.core.model_info import HOST, Allocation, Buffers, Layer, ModelInfo, Tensors
 from fitserve.core.options import ModelOptions
 from fitserve.core.sizes import GIB, MIB
-from fitserve.launch.problem import Problem
+from fitserve.planner.problem import Problem
 
 _KV_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32}
 _KV_WIDTH, _WINDOW = 1024, 1024

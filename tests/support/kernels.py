@@ -10,10 +10,10 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from fitserve.core.paths import cache_dir
+from fitserve.core.files import cache_dir
+from fitserve.llama.bindings.extension import KernelLibrary, instruction_sets, kernel_library
 from fitserve.llama.devices import cpu_device
-from fitserve.llama.extension import KernelLibrary, instruction_sets, kernel_library
-from fitserve.llama.graph import Graph
+from fitserve.llama.measuring.graph import Graph
 
 SOURCE = Path(__file__).parents[2] / "native"
 CMAKE = Path(sys.executable).with_name("cmake")

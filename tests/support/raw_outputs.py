@@ -7,8 +7,8 @@ import numpy as np
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.serving import Passage
 from fitserve.llama.context import Context, pooling_of
-from fitserve.llama.encoder import LlamaEncoder
 from fitserve.llama.model import Model
+from fitserve.llama.runners.encoder import LlamaEncoder
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fitserve.chat.conversation import Conversation, Message
-from fitserve.chat.events import Reasoning, Text, ToolArguments, ToolCallBroken, ToolCallStart
 from fitserve.chat.facade import Chat
+from fitserve.chat.parsing.events import Reasoning, Text, ToolArguments, ToolCallBroken, ToolCallStart
 from fitserve.core.options import ModelOptions
 from fitserve.core.serving import ModelCard, ServedModel
 from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens

@@ -41,7 +41,7 @@ class Server:
         """The child that holds the models and answers requests."""
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
-                if "fitserve.cli.server_process" in process.cmdline():
+                if "fitserve.processes.server_process" in process.cmdline():
                     return process
         raise LookupError("The launcher has no server process at the moment.")
 

@@ -1,7 +1,6 @@
 """Joins the routes, guards, metrics and page into one ASGI application."""
 
 from functools import cache
-from typing import Any
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
@@ -10,13 +9,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Lifespan
 
-from fitserve.api.errors import Failure, failure_of, refuse
-from fitserve.api.exchange import Chats, Service
+from fitserve.api.errors import Failure
+from fitserve.api.exchange import Chats, Shared
 from fitserve.api.guards import Access, install_guards
 from fitserve.api.guards.access import route_path
 from fitserve.api.metrics import current_meter, install_metrics
 from fitserve.api.openapi import complete_description
 from fitserve.api.page import install_page
+from fitserve.api.protocol import WireProtocol
 from fitserve.api.protocols import (
     chat_completions,
     completions,
@@ -27,21 +27,15 @@ from fitserve.api.protocols import (
     tokens,
 )
 from fitserve.api.protocols.status import install_status
-from fitserve.api.routing import Post, add_post
-from fitserve.core.account import Account
+from fitserve.api.routing import add_post
 from fitserve.core.errors import FitserveError
 from fitserve.core.options import ServerOptions
 from fitserve.core.plan import LEAST_REQUEST_BYTES
 from fitserve.core.serving import ModelSource
+from fitserve.limits.account import Account
 
-_POSTS: list[Post[Any]] = [
-    *chat_completions.ROUTES,
-    *completions.ROUTES,
-    *responses.ROUTES,
-    *messages.ROUTES,
-    *embeddings.ROUTES,
-    *rerank.ROUTES,
-    *tokens.ROUTES,
+_PROTOCOLS: list[WireProtocol] = [
+    each.PROTOCOL for each in (chat_completions, completions, responses, messages, embeddings, rerank, tokens)
 ]
 
 
@@ -56,9 +50,10 @@ def build_application(
         redoc_url=None,
         exception_handlers={HTTPException: _no_such_route, FitserveError: _failed, Exception: _failed},
     )
-    service = Service(source, Chats(source), options.sse_keep_alive)
-    for post in _POSTS:
-        add_post(app, post, service)
+    shared = Shared(source, Chats(source), options.sse_keep_alive)
+    for protocol in _PROTOCOLS:
+        for post in protocol.routes:
+            add_post(app, post, protocol.framing, shared)
     install_status(app, source)
     tokens.install_tokenizer_info(app, source)
     install_page(app, source)
@@ -71,16 +66,23 @@ def build_application(
         account,
         lambda: source.request_memory() > 0,
     )
-    install_guards(app, access, refuse)
+    install_guards(app, access, _refuse)
     install_metrics(app, source, account, json_log=options.log_format == "json")
-    app.openapi = cache(lambda: complete_description(app, _POSTS))  # type: ignore[method-assign]
+    app.openapi = cache(lambda: complete_description(app, _PROTOCOLS))  # type: ignore[method-assign]
     return app
+
+
+def _protocol_at(path: str) -> WireProtocol:
+    return next((each for each in _PROTOCOLS if each.prefix and path.startswith(each.prefix)), _PROTOCOLS[0])
+
+
+def _refuse(path: str, status: int, message: str, code: str) -> Response:
+    return _protocol_at(path).refusal(Failure(status, message, code))
 
 
 async def _failed(request: Request, error: Exception) -> Response:
     current_meter().error = type(error).__name__
-    path = route_path(request.scope)
-    return failure_of(error, path).response(path)
+    return _protocol_at(route_path(request.scope)).refusal(error)
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
@@ -92,4 +94,4 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
         for method in route.methods or ()
     )
     message = f"There is no route {request.method} {path[:200]}. The routes are: {routes}. See /docs."
-    return Failure(error.status_code, message, "unknown_route").response(path, error.headers)
+    return _protocol_at(path).refusal(Failure(error.status_code, message, "unknown_route"), error.headers)

@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from fitserve.api.errors import Failure
 from fitserve.api.generation.replying import SEND_TIMEOUT_SECONDS
 from fitserve.api.wire import dump
-from fitserve.core.account import CONNECTIONS_SHARE
+from fitserve.limits.account import CONNECTIONS_SHARE
 
 MAX_HEAD_BYTES, MAX_HEADERS = 32 * 2**10, 128
 MAX_PIPELINED = 16

@@ -1,13 +1,9 @@
-"""Failures, in the shape and wording of the protocol that was asked."""
+"""Failures, with their HTTP status. Each protocol words them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from starlette.responses import Response
-
-from fitserve.api.wire import Json, dump, json_response
+from fitserve.api.wire import Json
 from fitserve.core.errors import (
-    ContextOverflow,
     FitserveError,
     ModelNotFound,
     QueueFull,
@@ -23,13 +19,6 @@ _OPENAI_TYPES = {
     500: "server_error",
     503: "server_error",
 }
-_ANTHROPIC_TYPES = _OPENAI_TYPES | {
-    404: "not_found_error",
-    413: "request_too_large",
-    500: "api_error",
-    503: "overloaded_error",
-}
-
 # For the requests that the server cancels when its grace period is over.
 STOPPED = "The server stopped before this reply was finished."
 
@@ -41,27 +30,16 @@ class Failure:
     code: str | None = None
     param: str | None = None
 
+    @property
+    def kind(self) -> str:
+        return _OPENAI_TYPES.get(self.status, "invalid_request_error")
+
     def openai(self) -> Json:
-        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
-
-    def anthropic(self) -> Json:
-        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        # This shape has no field for the parameter.
-        named = self.param is None or self.param in self.message
-        message = self.message if named else f"{self.param}: {self.message}"
-        return {"type": "error", "error": {"type": kind, "message": message}}
-
-    def response(self, path: str, headers: Mapping[str, str] | None = None) -> Response:
-        body = self.anthropic() if _is_anthropic(path) else self.openai()
-        retry = {"Retry-After": "1"} if self.status in (429, 503) else {}
-        return json_response(dump(body), self.status, {**retry, **(headers or {})})
+        return {"error": {"message": self.message, "type": self.kind, "param": self.param, "code": self.code}}
 
 
-def failure_of(error: Exception, path: str = "") -> Failure:
+def failure_of(error: Exception) -> Failure:
     match error:
-        case ContextOverflow():
-            return _overflow(error, path)
         case RequestTooLarge():
             return Failure(413, str(error), error.code)
         case RequestError():
@@ -75,22 +53,3 @@ def failure_of(error: Exception, path: str = "") -> Failure:
         case FitserveError():
             return Failure(500, str(error), "engine_error")
     return Failure(500, "The server failed on this request. Its log has the cause.", "internal_error")
-
-
-def refuse(path: str, status: int, message: str, code: str) -> Response:
-    return Failure(status, message, code).response(path)
-
-
-def _overflow(error: ContextOverflow, path: str) -> Failure:
-    """Agents shorten their history when they read their own vendor's words."""
-    if _is_anthropic(path):
-        return Failure(400, f"prompt is too long: {error.prompt_tokens} tokens > {error.limit} maximum")
-    if path.startswith("/v1/responses"):
-        return Failure(
-            400, f"Your input exceeds the context window of this model. {error}", error.code, "input"
-        )
-    return Failure(400, str(error), error.code, error.param)
-
-
-def _is_anthropic(path: str) -> bool:
-    return path.startswith("/v1/messages")

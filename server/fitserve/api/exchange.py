@@ -1,22 +1,23 @@
 """What a protocol's handler may do for one request. All that it takes is given back when the reply ends."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.responses import Response
 
-from fitserve.api.generation.replying import Streamed, Writer, collected
+from fitserve.api.generation.replying import Framing, Writer, collected
 from fitserve.api.generation.run import Generation, Order
 from fitserve.api.generation.sizing import sized
 from fitserve.chat.facade import Chat, PreparedChat
-from fitserve.chat.grammar_cache import GrammarCache
-from fitserve.core.account import current_reservation
+from fitserve.chat.grammars.cache import GrammarCache
 from fitserve.core.errors import RequestError
-from fitserve.core.offload import lane
 from fitserve.core.plan import Task
 from fitserve.core.serving import ModelSource, ServedModel
+from fitserve.limits.account import current_reservation
+from fitserve.limits.offload import lane
 
 _MANY_CHOICES, _PAUSE_SECONDS = 256, 0.02
 _IS_FOR: dict[Task, str] = {
@@ -51,7 +52,7 @@ class Chats:
 
 
 @dataclass(frozen=True)
-class Service:
+class Shared:
     """What all requests share."""
 
     source: ModelSource
@@ -63,7 +64,7 @@ class Service:
 class Exchange:
     model: ServedModel
     chat: Chat
-    _service: Service
+    _stream: Callable[[Generation, Writer], Response]
     _held: AsyncExitStack
 
     async def generate(
@@ -78,17 +79,15 @@ class Exchange:
                 await asyncio.sleep(_PAUSE_SECONDS)
         generation = Generation(self.model, prompts, order)
         self._held.callback(generation.cancel)
-        if stream:
-            return Streamed(generation, writer, self._service.keep_alive_seconds)
-        return await collected(generation, writer)
+        return self._stream(generation, writer) if stream else await collected(generation, writer)
 
 
 async def open_exchange(
-    service: Service, name: str | None, task: Task | None, held: AsyncExitStack
+    shared: Shared, name: str | None, task: Task | None, framing: Framing, held: AsyncExitStack
 ) -> Exchange:
     with current_reservation().elsewhere():
-        model = await held.enter_async_context(service.source.lease(name, task))
-    exchange = Exchange(model, service.chats.of(model), service, held)
+        model = await held.enter_async_context(shared.source.lease(name, task))
+    exchange = Exchange(model, shared.chats.of(model), partial(framing, shared.keep_alive_seconds), held)
     # A whole T5 generates, and its encoder embeds.
     embeds_too = task == "embed" and model.task == "generate" and model.embedder is not None
     if task is not None and task != model.task and not embeds_too:

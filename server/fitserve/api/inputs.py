@@ -8,12 +8,12 @@ from pydantic import Field
 
 from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_INPUTS
 from fitserve.api.wire import Items, TokenIds
-from fitserve.core.account import current_reservation
-from fitserve.core.encoding import Encoded, encode_within
-from fitserve.core.errors import RequestError
-from fitserve.core.offload import offload, stop_if_abandoned
+from fitserve.core.errors import RequestError, overflow_message
 from fitserve.core.serving import ServedModel
 from fitserve.core.tokenizer import Tokenizer
+from fitserve.limits.account import current_reservation
+from fitserve.limits.encoding import Encoded, encode_within
+from fitserve.limits.offload import offload, stop_if_abandoned
 
 T = TypeVar("T")
 Input = str | list[int]
@@ -67,18 +67,7 @@ async def decoded_bytes(tokenizer: Tokenizer, inputs: Sequence[Input]) -> int:
     return await offload(sum(map(len, inputs)) // 8, lambda: sum(map(length, inputs)))
 
 
-def check_ids(tokenizer: Tokenizer, ids: Sequence[int], param: str) -> None:
-    if (highest := max(ids, default=0)) >= tokenizer.vocabulary_size:
-        last = tokenizer.vocabulary_size - 1
-        raise RequestError(f"{param} has the token id {highest}, but this model's ids end at {last}.", param)
-
-
 def too_long(model: ServedModel, encoded: Encoded, param: str, remedy: str) -> RequestError:
-    """Starts as `ContextOverflow` does, for the clients that match its wording."""
     count = f"{'' if encoded.is_exact else 'about '}{encoded.count}"
-    return RequestError(
-        f"This model's maximum context length is {model.card.context_length} tokens. "
-        f"However, {param} has {count} tokens. {remedy}",
-        param,
-        "context_length_exceeded",
-    )
+    message = overflow_message(model.card.context_length, param, count, remedy)
+    return RequestError(message, param, "context_length_exceeded")

@@ -1,13 +1,12 @@
 """The OpenAPI description. The routes parse their own bodies, so FastAPI cannot see those."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from fitserve.api.generation.fields import GenerationRequest
-from fitserve.api.routing import Post
+from fitserve.api.protocol import WireProtocol
 from fitserve.api.wire import Json
 
 _TEXT = {"type": "string"}
@@ -33,7 +32,8 @@ _FAILED = {
 }
 
 
-def complete_description(app: FastAPI, posts: Sequence[Post[Any]]) -> Json:
+def complete_description(app: FastAPI, protocols: Sequence[WireProtocol]) -> Json:
+    posts = [post for protocol in protocols for post in protocol.routes]
     description = FastAPI.openapi(app)
     references, definitions = models_json_schema(
         [(post.body, "validation") for post in posts], ref_template="#/components/schemas/{model}"

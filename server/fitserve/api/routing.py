@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Generic
+from typing import Annotated, Any
 
 import anyio
 from fastapi import Depends, FastAPI
@@ -13,26 +12,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from fitserve.api.errors import STOPPED
-from fitserve.api.exchange import Exchange, Service, open_exchange
+from fitserve.api.exchange import Shared, open_exchange
+from fitserve.api.generation.replying import Framing
 from fitserve.api.metrics.observer import HUNG_UP
-from fitserve.api.wire import Body, parse_body
-from fitserve.core.account import current_reservation
+from fitserve.api.protocol import Post
+from fitserve.api.wire import parse_body
 from fitserve.core.errors import Unavailable
-from fitserve.core.offload import offload
-from fitserve.core.plan import Task
+from fitserve.limits.account import current_reservation
+from fitserve.limits.offload import offload
 
 # Making this many bytes of parsed objects takes as long as tokenizing a character.
 _PARSED_PER_CHARACTER = 64
-
-
-@dataclass(frozen=True)
-class Post(Generic[Body]):
-    path: str
-    summary: str
-    # What the model must do. None takes any model.
-    task: Task | None
-    body: type[Body]
-    handler: Callable[[Body, Exchange], Awaitable[Response]]
 
 
 async def _held_until_sent() -> AsyncIterator[AsyncExitStack]:
@@ -40,7 +30,7 @@ async def _held_until_sent() -> AsyncIterator[AsyncExitStack]:
         yield held
 
 
-def add_post(app: FastAPI, post: Post[Any], service: Service) -> None:
+def add_post(app: FastAPI, post: Post[Any], framing: Framing, shared: Shared) -> None:
     async def endpoint(
         request: Request, held: Annotated[AsyncExitStack, Depends(_held_until_sent)]
     ) -> Response:
@@ -50,7 +40,7 @@ def add_post(app: FastAPI, post: Post[Any], service: Service) -> None:
             body = await offload(
                 current_reservation().size // _PARSED_PER_CHARACTER, partial(parse_body, post.body, raw)
             )
-            return await post.handler(body, await open_exchange(service, body.model, post.task, held))
+            return await post.handler(body, await open_exchange(shared, body.model, post.task, framing, held))
 
         return await _until_hang_up(request, answer)
 

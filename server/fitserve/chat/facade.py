@@ -6,19 +6,19 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from fitserve.chat.conversation import Conversation, OutputFormat
-from fitserve.chat.grammar_cache import GrammarCache
-from fitserve.chat.markers import hidden_tokens
-from fitserve.chat.prompt import Prompt, PromptWriter, uses_tools, writing_bytes
-from fitserve.chat.reader import ReplyReader
-from fitserve.chat.reply import Reply
-from fitserve.core.account import current_reservation
+from fitserve.chat.formats.markers import hidden_tokens
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.grammars.cache import GrammarCache
+from fitserve.chat.parsing.reader import ReplyReader
+from fitserve.chat.templates.prompt import Prompt, PromptWriter, uses_tools, writing_bytes
 from fitserve.core.errors import RequestError
-from fitserve.core.generation import Constraint
-from fitserve.core.offload import INLINE_SIZE, offload
+from fitserve.core.request import Constraint
 from fitserve.core.serving import ServedModel
+from fitserve.limits.account import current_reservation
+from fitserve.limits.offload import INLINE_SIZE, offload
 
 if TYPE_CHECKING:
-    from fitserve.chat.constraint import Compiler
+    from fitserve.chat.grammars.constraint import Compiler
 
 __all__ = ["Chat", "PreparedChat", "ReplyReader"]
 
@@ -101,7 +101,7 @@ class Chat:
     @cached_property
     def _compiler(self) -> "Compiler":
         # Imported here so that a server pays for llguidance only once a request needs it.
-        from fitserve.chat.constraint import Compiler
+        from fitserve.chat.grammars.constraint import Compiler
 
         return Compiler(self._model.tokenizer, self._hidden)
 

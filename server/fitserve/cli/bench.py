@@ -17,14 +17,14 @@ from rich.table import Table
 from fitserve.cli.plan_view import rate_text
 from fitserve.cli.serve import SERVER_PROCESS
 from fitserve.cli.terminal import progress_bars
+from fitserve.config.settings import Settings
 from fitserve.core.errors import FitserveError
 from fitserve.core.options import ServerOptions
 from fitserve.core.plan import Plan, Prediction
-from fitserve.launch.child import Child
-from fitserve.launch.listener import listen
-from fitserve.launch.messages import Load, Ready
-from fitserve.prepare import Progress, plan_models
-from fitserve.settings import Settings
+from fitserve.probe import Progress, plan_models
+from fitserve.processes.child import Child
+from fitserve.processes.listener import listen
+from fitserve.processes.messages import Load, Ready
 
 PROMPT_TOKENS = 512
 REPLY_TOKENS = 64

@@ -10,16 +10,16 @@ import typer
 
 from fitserve.cli import models
 from fitserve.cli.flags import given_flags, takes_settings
-from fitserve.cli.log import start_log
 from fitserve.cli.plan_view import plans_view, precisions_view
 from fitserve.cli.serve import serve
 from fitserve.cli.terminal import progress_bars, show
 from fitserve.cli.usage import Command, Commands
+from fitserve.config.settings import Settings, load_settings
 from fitserve.core.errors import DoesNotFit, FitserveError, SettingsError
 from fitserve.core.options import ALL_FLAGS, DEFAULT_WORKER_PORT, KernelsWanted, ServerOptions
 from fitserve.core.plan import fit_together
-from fitserve.prepare import compare_precisions, plan_models
-from fitserve.settings import Settings, load_settings
+from fitserve.probe import compare_precisions, plan_models
+from fitserve.processes.log import start_log
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON; sizes are bytes.")]
 

@@ -26,7 +26,7 @@ def list_models(as_json: AsJson = False) -> None:
     """List what is cached."""
     from rich.table import Table
 
-    from fitserve.core.paths import cache_dir
+    from fitserve.core.files import cache_dir
     from fitserve.models.inventory import stored_models
 
     items = stored_models()

@@ -8,20 +8,20 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import NoReturn
 
-from fitserve.cli.log import start_log
 from fitserve.cli.plan_view import plans_view
 from fitserve.cli.terminal import progress_bars, show
+from fitserve.config.settings import Settings, with_keys_from_file
 from fitserve.core.errors import SettingsError
 from fitserve.core.options import ServerOptions
-from fitserve.launch.listener import is_loopback, listen, url_of
-from fitserve.launch.supervisor import Plans, Supervisor
-from fitserve.prepare import plan_models, replan_models
-from fitserve.settings import Settings, with_keys_from_file
+from fitserve.probe import plan_models, replan_models
+from fitserve.processes.listener import is_loopback, listen, url_of
+from fitserve.processes.log import start_log
+from fitserve.processes.supervisor import Plans, Supervisor
 
 log = logging.getLogger(__name__)
 
 # -P keeps files in the working directory from standing in for our imports.
-SERVER_PROCESS = (sys.executable, "-P", "-m", "fitserve.cli.server_process")
+SERVER_PROCESS = (sys.executable, "-P", "-m", "fitserve.processes.server_process")
 
 
 def serve(settings: Settings) -> None:

@@ -6,12 +6,12 @@ import signal
 import threading
 from queue import Empty, SimpleQueue
 
-from fitserve.launch.cores import usable_cores
-from fitserve.launch.kernel_choice import kernels_for
-from fitserve.launch.listener import is_loopback
-from fitserve.launch.system import machine_store
-from fitserve.llama.extension import using_kernels
+from fitserve.hardware.cores import usable_cores
+from fitserve.hardware.kernel_choice import kernels_for
+from fitserve.hardware.system import machine_store
+from fitserve.llama.bindings.extension import using_kernels
 from fitserve.llama.rpc import lendable_devices, serve_devices
+from fitserve.processes.listener import is_loopback
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from fitserve.config.models_file import PACKAGED_FILE, ModelsFile, default_models_file, read_models_file
 from fitserve.core.errors import SettingsError
+from fitserve.core.files import without_shard_number
 from fitserve.core.options import (
     ALL_FLAGS,
     MachineOptions,
@@ -21,8 +23,6 @@ from fitserve.core.options import (
     flag_spelling,
     variable_spelling,
 )
-from fitserve.core.shards import without_shard_number
-from fitserve.models_file import PACKAGED_FILE, ModelsFile, default_models_file, read_models_file
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Literal
 from fitserve.core.cost import StepCost
 from fitserve.core.plan import KvType
 
-# A small pool is quick to make and to fill, and attention's time grows in line with its size.
-POOL_CELLS = 4096
+# A small KV cache is quick to make and to fill, and attention's time grows in line with its size.
+TIMED_CELLS = 4096
 
 ThreadSetting = Literal["n_threads", "n_threads_batch"]
 
@@ -21,7 +21,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Choices:
+class Alternatives:
     """Values that the pins and the planned memory allow. The first of each is the planner's guess."""
 
     n_threads: tuple[int, ...]

@@ -1,5 +1,7 @@
 """Failures that users see. Each message is one line that names the cause."""
 
+from collections.abc import Iterable
+
 
 class FitserveError(Exception):
     """Shown as it is, without a traceback."""
@@ -41,22 +43,31 @@ class RequestTooLarge(RequestError):
         super().__init__(message, code="request_too_large")
 
 
+LARGER_CONTEXT = "Shorten it, or serve with a larger --ctx-size."
+
+
+def overflow_message(limit: int, subject: str, count: object, remedy: str) -> str:
+    """Clients such as LiteLLM match this wording."""
+    opening = f"This model's maximum context length is {limit} tokens."
+    return f"{opening} However, {subject} has {count} tokens. {remedy}"
+
+
 class ContextOverflow(RequestError):
-    """The prompt leaves no room in the context. Clients such as LiteLLM match this wording."""
+    """The prompt leaves no room in the context."""
 
     def __init__(self, prompt_tokens: int, limit: int, param: str | None = None) -> None:
-        super().__init__(
-            f"This model's maximum context length is {limit} tokens. However, your prompt has "
-            f"{prompt_tokens} tokens. Shorten it, or serve with a larger --ctx-size.",
-            param,
-            "context_length_exceeded",
-        )
+        message = overflow_message(limit, "your prompt", prompt_tokens, LARGER_CONTEXT)
+        super().__init__(message, param, "context_length_exceeded")
         self.prompt_tokens = prompt_tokens
         self.limit = limit
 
 
 class ModelNotFound(RequestError):
     """The request names a model that is not served."""
+
+    def __init__(self, name: str, served: Iterable[str]) -> None:
+        message = f"The model {name[:200]!r} does not exist. This server has: {', '.join(served)}."
+        super().__init__(message, "model", "model_not_found")
 
 
 class QueueFull(FitserveError):

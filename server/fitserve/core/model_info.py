@@ -91,11 +91,6 @@ class ModelInfo:
     def tensor_types(self) -> set[str]:
         return {kind for layer in self.layers for kind in (*layer.dense.bytes, *layer.experts.bytes)}
 
-    @property
-    def reads_whole(self) -> bool:
-        """Whether an input must pass through the kernels in one piece."""
-        return self.task != "generate" or self.has_encoder
-
     def homes(self, settings: LlamaSettings) -> list[tuple[str, str]]:
         """For each layer, the pools that llama.cpp gives its dense tensors and its experts."""
         offloaded = min(settings.n_gpu_layers, len(self.layers)) if settings.devices else 0

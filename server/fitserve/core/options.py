@@ -142,7 +142,7 @@ class ModelOptions(_Options):
         str | None, Flag("Folder or repository with the tokenizer of a lone safetensors file.", "REF")
     ] = None
     ctx_size: Annotated[
-        Tokens, _auto_for("0"), Flag("Tokens in the KV pool, which all requests share.", "N", ("-c",))
+        Tokens, _auto_for("0"), Flag("Tokens in the KV cache, which all requests share.", "N", ("-c",))
     ] = None
     gpu_layers: Annotated[
         NonNegativeInt | Literal["auto", "all"],
@@ -175,7 +175,7 @@ class ModelOptions(_Options):
     cache_type_k: Annotated[CacheType, Flag("Number format of cached keys.", "TYPE", ("-ctk",))] = None
     cache_type_v: Annotated[CacheType, Flag("Number format of cached values.", "TYPE", ("-ctv",))] = None
     cache_ram: Annotated[
-        Size | None, Flag("RAM for prompts that the KV pool has evicted; 0 keeps none.", "SIZE", ("-cram",))
+        Size | None, Flag("RAM for prompts that the KV cache has evicted; 0 keeps none.", "SIZE", ("-cram",))
     ] = None
     request_ram: Annotated[
         Annotated[Size, AfterValidator(_enough_for_requests)] | None,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fitserve.core.cost import StepCost
+from fitserve.core.files import FileStamp
 from fitserve.core.kernels import STOCK
-from fitserve.core.shards import FileStamp
 from fitserve.core.sizes import MIB
 
 Task = Literal["generate", "embed", "rerank"]
@@ -90,7 +90,7 @@ class Prediction:
 @dataclass(frozen=True, kw_only=True)
 class Plan(LlamaSettings):
     fits: bool
-    # The most tokens that one request may hold: the pool, or the trained length if that is less.
+    # The most tokens that one request may hold: the KV cache, or the trained length if that is less.
     context_length: int
     memory: Memory
     predicted: Prediction

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import ne
 from typing import Literal, Protocol
 
 import numpy as np
@@ -95,3 +97,7 @@ class Output:
         self.tokens = [*self.tokens, *later.tokens]
         self.logprobs = [*self.logprobs, *later.logprobs]
         self.finish, self.error = later.finish, later.error
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))

@@ -11,13 +11,13 @@ from fitserve.core.serving import ModelCard, Passage
 from fitserve.core.tokenizer import Tokenizer
 
 # How far a sequence can be cut back: to any length; to where its latest batch began, as with a
-# sliding window; or not at all, as with a recurrent state. Further back it needs a checkpoint.
+# sliding window; or not at all, as with a recurrent state. Further back it needs a state snapshot.
 Rewind = Literal["any", "batch", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    # Tokens in the KV pool, and sequence ids, which the engine calls slots.
+    # Tokens in the KV cache, and sequence ids, which the engine calls slots.
     cells: int
     slots: int
     # Tokens, and rows of logits, in one batch.
@@ -51,7 +51,7 @@ class Run(Protocol):
 
 
 class Runner(Protocol):
-    """A generating model and its KV pool. Failures raise `EngineError`."""
+    """A generating model and its KV cache. Failures raise `EngineError`."""
 
     @property
     def capacity(self) -> Capacity: ...
@@ -86,12 +86,16 @@ class Encoder(Protocol):
         """One pass over all the passages. The results are those of `Embedder.embed`."""
 
 
+# A decoder has the first, an encoder the second, and a whole T5 both.
+Runners = tuple[Runner | None, Encoder | None]
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     card: ModelCard
     tokenizer: Tokenizer
     # Computes a little, so the engine thread calls it: a second thread that computes would bring a
     # second OpenMP team, and the two would slow each other.
-    start: Callable[[], tuple[Runner | None, Encoder | None]]
+    start: Callable[[], Runners]
     native_seconds: Callable[[], float]
     close: Callable[[], None]

@@ -8,9 +8,9 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.core.generation import Output, Request, Sampling
 from fitserve.core.options import ModelOptions
-from fitserve.core.plan import Plan, Task
+from fitserve.core.plan import Plan, Pooling, Task
+from fitserve.core.request import Output, Request, Sampling
 from fitserve.core.tokenizer import Tokenizer
 
 Health = Literal["ok", "loading", "stuck", "stopping"]
@@ -40,6 +40,11 @@ class Passage:
     tokens: Sequence[int]
     # For a reranker: where the document starts, after the query and its separator.
     second_segment: int | None = None
+
+
+def pooled(vectors: NDArray[np.float32], pooling: Pooling) -> NDArray[np.float32]:
+    """One vector for a passage, from those of its tokens. It is a copy."""
+    return np.array(vectors.mean(axis=0) if pooling == "mean" else vectors[0 if pooling == "cls" else -1])
 
 
 class Embedder(Protocol):

@@ -1,8 +1,10 @@
 """What the rest of the program needs from a vocabulary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+from fitserve.core.errors import RequestError
 
 # `Tokenizer.encode` drops this noncharacter and lets no token span it. Put inside a marker that
 # a user typed, it keeps the marker as text.
@@ -14,7 +16,6 @@ class SpecialTokens:
     end_of_generation: frozenset[int] = frozenset()
     bos: int | None = None
     eos: int | None = None
-    sep: int | None = None
     # What `encode(add_special=True)` puts round a text: BOS, [CLS], [SEP], </s> or nothing.
     leading: tuple[int, ...] = ()
     trailing: tuple[int, ...] = ()
@@ -56,3 +57,13 @@ class Tokenizer(Protocol):
 def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
     """Tokens for text in mid-reply. Without something before it, SentencePiece would add a space."""
     return tokenizer.encode(f".{TOKEN_BREAK}{text}")[len(tokenizer.encode(".")) :]
+
+
+def check_ids(ids: Collection[int], vocabulary_size: int, param: str) -> None:
+    """llama.cpp aborts on an id out of range."""
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocabulary_size:
+            last = vocabulary_size - 1
+            raise RequestError(
+                f"{param} has the token id {token}, but this model's ids end at {last}.", param
+            )

@@ -14,10 +14,10 @@ from fitserve.core.cost import StepCost
 from fitserve.core.errors import ContextOverflow, EngineError, FitserveError, RequestError, Unavailable
 from fitserve.core.runner import Encoder
 from fitserve.core.serving import EngineStats, Passage
-from fitserve.engine.admission import check_tokens
+from fitserve.core.tokenizer import check_ids
 from fitserve.engine.execution import request_failure
-from fitserve.engine.gap import Gap
 from fitserve.engine.packing import Unpacked
+from fitserve.engine.scheduling.gap import Gap
 from fitserve.engine.thread import EngineThread
 
 Vector = NDArray[np.float32]
@@ -157,7 +157,7 @@ class QueuedEmbedder:
                 raise RequestError(f"Input {place} is empty.", "input")
             if lengths[place] > self._context_length:
                 raise ContextOverflow(lengths[place], self._context_length, "input")
-            check_tokens(passage.tokens, self._vocabulary_size, "input")
+            check_ids(passage.tokens, self._vocabulary_size, "input")
         if not passages:
             return []
         call = _Call(passages, per_token, asyncio.get_running_loop().create_future(), Unpacked(lengths))

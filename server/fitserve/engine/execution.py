@@ -1,4 +1,4 @@
-"""Carrying out a step on a runner."""
+"""Runs a step on the model: its moves in the KV cache, its batches, and sampling."""
 
 import logging
 import time
@@ -8,18 +8,9 @@ from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError, FitserveError
 from fitserve.core.runner import Runner
-from fitserve.engine.step import (
-    BatchResult,
-    Chunk,
-    Move,
-    Picked,
-    Restore,
-    Save,
-    Share,
-    Step,
-    StepResult,
-    Truncate,
-)
+from fitserve.engine.kv_cache.moves import Move, Restore, Save, Share, Truncate
+from fitserve.engine.sampling.verifier import Sampled
+from fitserve.engine.scheduling.step import BatchResult, Chunk, Step, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +53,9 @@ def _move(move: Move, runner: Runner) -> None:
         case Truncate(slot, length):
             runner.truncate(slot, length)
         case Save(slot, snapshot):
-            snapshot.state = runner.save(slot, partial=snapshot.partial)
+            snapshot.save(runner, slot)
         case Restore(slot, snapshot):
-            runner.restore(slot, snapshot.state, partial=snapshot.partial)
+            snapshot.restore(runner, slot)
 
 
 def _compute(chunks: list[Chunk], runner: Runner) -> BatchResult:
@@ -73,34 +64,34 @@ def _compute(chunks: list[Chunk], runner: Runner) -> BatchResult:
     result = BatchResult(chunks, [], time.perf_counter() - started)
     row = 0
     for chunk in chunks:
-        picked = _pick(chunk, logits[row : row + chunk.outputs])
+        sampled = _sample(chunk, logits[row : row + chunk.outputs])
         row += chunk.outputs
-        result.picked.append(picked)
-        if picked.accepted < chunk.drafted:
+        result.sampled.append(sampled)
+        if sampled.accepted < chunk.drafted:
             # At once: the next batch could recycle the window's cells that this falls back on.
-            runner.truncate(chunk.slot, chunk.start + len(chunk.tokens) - chunk.drafted + picked.accepted)
+            runner.truncate(chunk.slot, chunk.start + len(chunk.tokens) - chunk.drafted + sampled.accepted)
     return result
 
 
-def _pick(chunk: Chunk, logits: NDArray[np.float32]) -> Picked:
+def _sample(chunk: Chunk, logits: NDArray[np.float32]) -> Sampled:
     """A failure here is this request's alone."""
-    sequence, picked = chunk.sequence, Picked()
+    sequence, result = chunk.sequence, Sampled()
     known = len(chunk.tokens) - chunk.drafted
     try:
         if sequence.unscored:
             first = chunk.start + len(chunk.tokens) - chunk.outputs + 1
             following = sequence.tokens[first : min(first + chunk.outputs, sequence.prompt_length)]
-            picked.prompt_logprobs = sequence.picker.score(logits, following)
+            result.prompt_logprobs = sequence.verifier.score(logits, following)
         if chunk.start + known == len(sequence.tokens):
             room = sequence.limit - len(sequence.tokens)
             yielded = iter(logits[len(chunk.silent) - 1 - chunk.drafted :])
             rows = [
                 None if at in chunk.silent else next(yielded) for at in range(known - 1, len(chunk.tokens))
             ]
-            sequence.picker.pick(rows, chunk.tokens[known:], room, picked)
+            sequence.verifier.verify(rows, chunk.tokens[known:], room, result)
     except Exception as error:
-        return Picked(error=request_failure(error))
-    return picked
+        return Sampled(error=request_failure(error))
+    return result
 
 
 def request_failure(error: Exception) -> FitserveError:

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 
 from fitserve.core.errors import EngineError, Unavailable
-from fitserve.core.generation import Output
+from fitserve.core.request import Output
 from fitserve.core.runner import Runner
 from fitserve.engine.execution import execute, request_failure
-from fitserve.engine.gap import Gap
-from fitserve.engine.scheduler import Scheduler
-from fitserve.engine.sequence import Sequence
-from fitserve.engine.step import Picked
+from fitserve.engine.sampling.verifier import Sampled
+from fitserve.engine.scheduling.gap import Gap
+from fitserve.engine.scheduling.scheduler import Scheduler
+from fitserve.engine.scheduling.sequence import Sequence
 
 # Waking the event loop takes a core from the kernels, and all their threads then wait for that one.
 # So tokens that come faster than this are sent together. A first or last one is never held back.
@@ -45,9 +45,9 @@ class GenerationWorker:
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             try:
-                opening = sequence.picker.opening(sequence.limit - sequence.prompt_length)
+                opening = sequence.verifier.opening(sequence.limit - sequence.prompt_length)
             except Exception as error:
-                opening = Picked(error=request_failure(error))
+                opening = Sampled(error=request_failure(error))
             self._scheduler.add(sequence, opening)
         self.stats.waiting += len(sequences)
         self._collect()
@@ -84,7 +84,7 @@ class GenerationWorker:
     def _collect(self) -> None:
         urgent = False
         for sequence, output in self._scheduler.take_outputs():
-            urgent = urgent or output.finish is not None or sequence.reported == len(output.tokens)
+            urgent = urgent or output.finish is not None or sequence.reported.tokens == len(output.tokens)
             if (earlier := self._unsent.setdefault(sequence, output)) is not output:
                 earlier.extend(output)
         if urgent or (self._unsent and time.perf_counter() > self._sent_at + _SEND_SECONDS):

@@ -1,4 +1,4 @@
-"""The event loop's side of generation."""
+"""The event loop's side of generation. It refuses whatever llama.cpp would abort on."""
 
 import asyncio
 from collections import deque
@@ -7,13 +7,12 @@ from collections.abc import Sequence as Several
 from functools import partial
 
 from fitserve.core.errors import ContextOverflow, RequestError, Unavailable
-from fitserve.core.generation import Output, Request
-from fitserve.core.tokenizer import Tokenizer
-from fitserve.engine.admission import check_tokens
-from fitserve.engine.generation import GenerationWorker
-from fitserve.engine.guessing import Fields, Guesser
-from fitserve.engine.picking import Picker
-from fitserve.engine.sequence import Sequence
+from fitserve.core.request import Output, Request
+from fitserve.core.tokenizer import Tokenizer, check_ids
+from fitserve.engine.generation_worker import GenerationWorker
+from fitserve.engine.sampling.verifier import Verifier
+from fitserve.engine.scheduling.sequence import Sequence
+from fitserve.engine.speculative.grammar import Fields, GrammarProposer
 from fitserve.engine.thread import EngineThread
 
 _MERGED_TOKENS = 64
@@ -37,7 +36,7 @@ class QueuedGenerator:
             self._check(request)
         # A request's choices share one.
         for bias in {id(each.sampling.logit_bias): each.sampling.logit_bias for each in requests}.values():
-            check_tokens(bias, self._tokenizer.vocabulary_size, "logit_bias")
+            check_ids(bias, self._tokenizer.vocabulary_size, "logit_bias")
         job = QueuedJob(lambda sequences: self._engine.post(partial(self._worker.cancel, sequences)))
         sequences = [self._sequence(request, index, job) for index, request in enumerate(requests)]
         job.unfinished = dict(enumerate(sequences))
@@ -53,16 +52,21 @@ class QueuedGenerator:
             raise ContextOverflow(len(request.prompt), self._context_length)
         if request.prompt_logprobs and not self._worker.capacity.causal:
             raise RequestError("An encoder-decoder model gives no logprobs for its prompt.", "echo")
-        check_tokens(request.prompt, self._tokenizer.vocabulary_size, "prompt")
+        check_ids(request.prompt, self._tokenizer.vocabulary_size, "prompt")
 
     def _sequence(self, request: Request, index: int, job: "QueuedJob") -> Sequence:
         length = len(request.prompt)
         limit = self._context_length
         if request.max_tokens is not None:
             limit = min(limit, length + request.max_tokens)
-        guesser = Guesser(self._fields, self._tokenizer, request.prompt) if request.constraint else None
-        picker = Picker(request, self._tokenizer.special, guesser)
-        return Sequence(request, index, job.receive, picker, list(request.prompt), length, limit)
+        proposer = (
+            GrammarProposer(self._fields, self._tokenizer, request.prompt) if request.constraint else None
+        )
+        verifier = Verifier(request, self._tokenizer.special, proposer)
+        tokens = list(request.prompt)
+        return Sequence(
+            request, index, job.receive, verifier, tokens, length, limit, [proposer] if proposer else []
+        )
 
 
 class QueuedJob:

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
-from fitserve.core.runner import Encoder, LoadedModel, Runner
+from fitserve.core.runner import LoadedModel, Runner, Runners
 from fitserve.core.serving import EngineStats, ServedModel
-from fitserve.engine.costs import Costs
 from fitserve.engine.embedding import EmbeddingWorker, QueuedEmbedder
-from fitserve.engine.generation import GenerationWorker
-from fitserve.engine.jobs import QueuedGenerator
-from fitserve.engine.scheduler import Policy, Scheduler
-from fitserve.engine.shaping import Shaper
+from fitserve.engine.generation_worker import GenerationWorker
+from fitserve.engine.generator import QueuedGenerator
+from fitserve.engine.scheduling.batch_builder import BatchBuilder
+from fitserve.engine.scheduling.cost_model import CostModel
+from fitserve.engine.scheduling.scheduler import Policy, Scheduler
 from fitserve.engine.thread import EngineThread
 
 _CLOSING_SECONDS = 2.0
@@ -23,32 +23,27 @@ async def host(
 ) -> "HostedModel":
     """Takes the model over, and closes it if it cannot start."""
     try:
-        runner, encoder = await engine.call(loaded.start)
+        runners = await engine.call(loaded.start)
     except BaseException:
         engine.post(loaded.close)
         raise
-    return HostedModel(engine, name, loaded, plan, options, runner, encoder)
+    served = ServedModel(name, plan.task, loaded.card, options, loaded.tokenizer)
+    return HostedModel(engine, loaded, plan, served, runners)
 
 
 class HostedModel:
     def __init__(
-        self,
-        engine: EngineThread,
-        name: str,
-        loaded: LoadedModel,
-        plan: Plan,
-        options: ModelOptions,
-        runner: Runner | None,
-        encoder: Encoder | None,
+        self, engine: EngineThread, loaded: LoadedModel, plan: Plan, served: ServedModel, runners: Runners
     ) -> None:
         self._engine = engine
         self._loaded = loaded
+        runner, encoder = runners
         self._workers: list[GenerationWorker | EmbeddingWorker] = []
         length = loaded.card.context_length
         patience_seconds = 60 + 10 * plan.cost.prefill_seconds(plan.n_batch, length)
         generator = embedder = None
         if runner is not None:
-            scheduler = _scheduler(runner, plan, options)
+            scheduler = _scheduler(runner, plan, served.options)
             generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds)
             generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
             self._workers.append(generation)
@@ -60,7 +55,7 @@ class HostedModel:
         self._doors = [door for door in (generator, embedder) if door is not None]
         for worker in self._workers:
             engine.add(worker)
-        self.model = ServedModel(name, plan.task, loaded.card, options, loaded.tokenizer, generator, embedder)
+        self.model = replace(served, generator=generator, embedder=embedder)
 
     def stats(self) -> EngineStats:
         return replace(self._workers[0].stats, native_seconds=self._loaded.native_seconds())
@@ -92,4 +87,4 @@ def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
         continuous=options.cont_batching,
     )
     gap_seconds = options.target_gap_ms / 1000 if options.target_gap_ms else None
-    return Scheduler(capacity, policy, Shaper(capacity, Costs(plan.cost), gap_seconds))
+    return Scheduler(capacity, policy, BatchBuilder(capacity, CostModel(plan.cost), gap_seconds))

@@ -1,4 +1,4 @@
-"""Choosing the passage that a batch takes next."""
+"""Packs passages of different lengths into an encoder's batch."""
 
 from collections.abc import Iterable
 

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from fitserve.engine.gap import Gap
+from fitserve.engine.scheduling.gap import Gap
 
 Result = TypeVar("Result")
 

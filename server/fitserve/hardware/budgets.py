@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 
 from fitserve.core.hardware import FoundDevice
 from fitserve.core.options import MachineOptions
-from fitserve.core.sizes import GIB, size_text
+from fitserve.core.sizes import GIB, MIB, size_text
 
+# The launcher and the server with their libraries, serving. benchmarks/ holds these against the outcome.
+PROCESSES = 132 * MIB
+# The probe, which runs beside them while it measures.
+PROBE = 70 * MIB
 # Of free memory; the rest is for the kernel's own tables and for other programs' small changes.
 _USABLE_SHARE = 0.97
 # A worker reports what its machine has, and needs some of that to run.

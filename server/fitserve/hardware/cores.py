@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from fitserve.core.hardware import Cores
-from fitserve.launch.cgroups import groups, read_words
+from fitserve.hardware.cgroups import groups, read_words
 
 # A core under this share of the fastest one's capacity is an efficient one.
 _FAST_SHARE = 0.7

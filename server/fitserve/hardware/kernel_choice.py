@@ -6,9 +6,9 @@ import sys
 from pydantic import TypeAdapter
 
 from fitserve.core.kernels import KernelChoice
-from fitserve.launch.store import DOUBTFUL_LIFETIME, Store
+from fitserve.hardware.store import DOUBTFUL_LIFETIME, Store
 
-_CHECK = (sys.executable, "-P", "-m", "fitserve.llama.kernel_check")
+_CHECK = (sys.executable, "-P", "-m", "fitserve.llama.measuring.kernel_check")
 _PATIENCE_SECONDS = 120
 
 

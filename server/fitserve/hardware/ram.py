@@ -4,7 +4,7 @@ from pathlib import Path
 
 import psutil
 
-from fitserve.launch.cgroups import groups, read_counts, read_words
+from fitserve.hardware.cgroups import groups, read_counts, read_words
 
 _FILES = (
     # The limit, the usage, and the part of it that the kernel would drop before it ran out.

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from fitserve.core.paths import cache_dir
+from fitserve.core.files import cache_dir
 
 _Fact = TypeVar("_Fact")
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from fitserve.core.hardware import Device, FoundDevice, Hardware, Kernels, Rate
 from fitserve.core.options import MachineOptions
 from fitserve.core.sizes import MIB, size_text
-from fitserve.launch import system
-from fitserve.launch.budgets import Free, budgets_for
-from fitserve.launch.cores import usable_cores
-from fitserve.launch.kernel_choice import kernels_for
-from fitserve.launch.memory import PROBE, PROCESSES
-from fitserve.launch.ram import usable_ram
-from fitserve.launch.store import DOUBTFUL_LIFETIME
+from fitserve.hardware import system
+from fitserve.hardware.budgets import PROBE, PROCESSES, Free, budgets_for
+from fitserve.hardware.cores import usable_cores
+from fitserve.hardware.kernel_choice import kernels_for
+from fitserve.hardware.ram import usable_ram
+from fitserve.hardware.store import DOUBTFUL_LIFETIME
 
 # Timed together on first use, so that the next model is planned at once.
 _COMMON_TYPES = {"f32", "f16", "bf16", "q8_0", "q6_K", "q5_K", "q5_0", "q4_K", "q4_0"}
@@ -79,11 +78,11 @@ class Survey:
         known = self.store.get(Kernels, key)
         if known and kinds <= known.rates.keys():
             return known
-        from fitserve.llama.contention import Contention
+        from fitserve.llama.bindings.extension import using_kernels
         from fitserve.llama.devices import cpu_device
-        from fitserve.llama.extension import using_kernels
+        from fitserve.llama.measuring.contention import Contention
+        from fitserve.llama.measuring.rates import time_kernels
         from fitserve.llama.placement import find_devices
-        from fitserve.llama.rates import time_kernels
 
         is_remote = device is not None and device.kind == "worker"
         room = device.free // 2 if device else min(self.budgets.ram, self._free.ram) - PROCESSES - PROBE

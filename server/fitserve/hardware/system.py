@@ -11,7 +11,7 @@ import psutil
 
 from fitserve.core.kernels import native_folder
 from fitserve.core.sizes import GIB
-from fitserve.launch.store import Store, planning_folder
+from fitserve.hardware.store import Store, planning_folder
 
 _PLAIN_BACKENDS = {"base", "cpu", "rpc", "blas"}
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fitserve.core.offload import stop_if_abandoned
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
+from fitserve.limits.offload import stop_if_abandoned
 
 _STRETCH = 2**14
 # Where a stretch may end, the safest first. No tokenizer joins anything across the first two.

@@ -1,31 +1,30 @@
-"""A llama.cpp context: the KV pool, the compute buffers and one batch. One thread uses it at a time."""
+"""A llama.cpp context: the KV cache, the compute buffers and one batch. One thread uses it at a time."""
 
 import ctypes
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError
 from fitserve.core.plan import LlamaSettings, Pooling
-from fitserve.llama.extension import using_kernels
-from fitserve.llama.library import native, transcript
+from fitserve.llama.bindings.extension import using_kernels
+from fitserve.llama.bindings.library import native, transcript
+from fitserve.llama.bindings.tensor_types import type_numbers
 from fitserve.llama.model import Model, load_failure
 from fitserve.llama.thread_trial import ThreadTrial
 
-_KV_TYPES = {
-    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30,
-}  # fmt: skip
-_POOLINGS: dict[Pooling, int] = {"mean": 1, "cls": 2, "last": 3}
-_NO_POOLING, _RANK_POOLING = 0, 4
+POOLINGS: dict[Pooling, int] = {
+    each: getattr(native, f"LLAMA_POOLING_TYPE_{each.upper()}") for each in get_args(Pooling)
+}
 _NO_ROOM = 1
 
 
 def pooling_of(model: Model, settings: LlamaSettings) -> Pooling:
     own = model.metadata(f"{model.architecture}.pooling_type")
-    return settings.pooling or next((name for name, code in _POOLINGS.items() if str(code) == own), "mean")
+    return settings.pooling or next((name for name, code in POOLINGS.items() if str(code) == own), "mean")
 
 
 class Context:
@@ -44,14 +43,14 @@ class Context:
         params.n_threads = settings.n_threads
         params.n_threads_batch = settings.n_threads_batch
         params.flash_attn_type = int(settings.flash_attn)
-        params.type_k = _KV_TYPES[settings.type_k]
-        params.type_v = _KV_TYPES[settings.type_v]
+        params.type_k = type_numbers()[settings.type_k]
+        params.type_v = type_numbers()[settings.type_v]
         params.kv_unified = True
         params.swa_full = False
         params.no_perf = True
         if settings.task == "generate":
             params.n_outputs_max = max(settings.n_outputs_max, settings.n_seq_max)
-            params.pooling_type = _NO_POOLING
+            params.pooling_type = native.LLAMA_POOLING_TYPE_NONE
         else:
             params.embeddings = True
             params.pooling_type = self._native_pooling(settings)
@@ -74,8 +73,12 @@ class Context:
 
     def _native_pooling(self, settings: LlamaSettings) -> int:
         if settings.task == "rerank":
-            return _RANK_POOLING
-        return _NO_POOLING if self.yields_token_vectors else _POOLINGS[pooling_of(self.model, settings)]
+            return int(native.LLAMA_POOLING_TYPE_RANK)
+        return (
+            native.LLAMA_POOLING_TYPE_NONE
+            if self.yields_token_vectors
+            else POOLINGS[pooling_of(self.model, settings)]
+        )
 
     def close(self) -> None:
         if self.handle:
@@ -95,6 +98,13 @@ class Context:
         self.encodings += 1
         self._compute(native.llama_encode)
 
+    def read_passages(self) -> None:
+        """Compute a batch of whole inputs. T5's encoder has a call of its own; BERT runs as a decoder."""
+        if self.model.has_encoder:
+            return self.encode()
+        self.clear()
+        self.decode()
+
     def _compute(self, call: Any) -> None:
         rows, trial = self.batch.struct.n_tokens, self.thread_trial
         if trial:
@@ -108,7 +118,7 @@ class Context:
         if trial:
             trial.observe(rows, seconds)
         if status:
-            cause = "the KV pool has no room" if status == _NO_ROOM else f"status {status}"
+            cause = "the KV cache has no room" if status == _NO_ROOM else f"status {status}"
             raise EngineError(f"llama.cpp could not compute a batch: {cause}.")
 
     def logits(self, rows: int) -> NDArray[np.float32]:

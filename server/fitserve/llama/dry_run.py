@@ -1,25 +1,27 @@
 """Sizes from llama.cpp itself: it builds the model and its context, and allocates neither."""
 
-import ctypes
 import re
 from collections import Counter
-from ctypes import c_char_p, c_void_p
 from dataclasses import replace
 from pathlib import Path
 
 from fitserve.core.model_info import HOST, Allocation, Buffers, ModelInfo
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.sizes import MIB
+from fitserve.llama.bindings.extension import memory_breakdown
+from fitserve.llama.bindings.ggml import ggml
+from fitserve.llama.bindings.library import native, transcript
 from fitserve.llama.context import Context
-from fitserve.llama.extension import memory_breakdown
 from fitserve.llama.header import read_header, summarize
-from fitserve.llama.library import bind, native, transcript
 from fitserve.llama.model import Model
 from fitserve.llama.placement import find_devices
 
 _CACHED_LAYER = re.compile(r"layer +(\d+): dev = ")
 _CACHE_SIZE = re.compile(r": size = +([\d.]+) MiB \( *\d+ cells")
 _COMPUTE_SIZE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
+# The settings that a model is opened with. The others belong to its context.
+_OF_WEIGHTS = ("path", "load_mode", "kernels", "left_to_stock")
+_OF_PLACEMENT = ("rpc", "devices", "n_gpu_layers", "n_cpu_moe", "tensor_split", "split_mode")
 
 
 class DryRuns:
@@ -48,22 +50,8 @@ class DryRuns:
             self._open = None
 
     def _model(self, settings: LlamaSettings, architecture: str, tokens: int) -> Model:
-        placed = LlamaSettings(
-            path=settings.path,
-            load_mode=settings.load_mode,
-            kernels=settings.kernels,
-            left_to_stock=settings.left_to_stock,
-        )
-        if settings.devices:
-            placed = replace(
-                placed,
-                rpc=settings.rpc,
-                devices=settings.devices,
-                n_gpu_layers=settings.n_gpu_layers,
-                n_cpu_moe=settings.n_cpu_moe,
-                tensor_split=settings.tensor_split,
-                split_mode=settings.split_mode,
-            )
+        names = (*_OF_WEIGHTS, *(_OF_PLACEMENT if settings.devices else ()))
+        placed = LlamaSettings(**{name: getattr(settings, name) for name in names})
         if self._open is None or self._open[0] != placed:
             self.close()
             overrides = _blank_vocabulary(architecture, tokens) if tokens else None
@@ -89,9 +77,9 @@ def _reported(context: Context, settings: LlamaSettings) -> dict[str, Buffers] |
     names = dict(zip(find_devices(settings.devices, settings.rpc), settings.devices, strict=True))
     pools: dict[str, Buffers] = {}
     for buffer_type, sizes in breakdown.items():
-        device = bind("ggml_backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
+        device = ggml.backend_buft_get_device(buffer_type)
         # A GPU's pinned buffers belong to it, yet lie in RAM.
-        on_host = bind("ggml_backend_buft_is_host", ctypes.c_bool, c_void_p)(buffer_type)
+        on_host = ggml.backend_buft_is_host(buffer_type)
         name = HOST if on_host else names.get(device, HOST)
         pools[name] = pools.get(name, Buffers()) + Buffers(*sizes)
     return pools
@@ -122,5 +110,5 @@ def from_log(lines: list[str], info: ModelInfo, settings: LlamaSettings) -> dict
 
 
 def _buffer_name(device: int) -> str:
-    buffer_type = bind("ggml_backend_dev_buffer_type", c_void_p, c_void_p)(device)
-    return str(bind("ggml_backend_buft_name", c_char_p, c_void_p)(buffer_type).decode())
+    buffer_type = ggml.backend_dev_buffer_type(device)
+    return str(ggml.backend_buft_name(buffer_type).decode())

@@ -6,12 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import (
     POINTER,
-    Structure,
     c_bool,
-    c_char_p,
-    c_int,
     c_int64,
-    c_size_t,
     c_uint32,
     c_void_p,
     create_string_buffer,
@@ -23,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from fitserve.core.errors import ModelError
-from fitserve.llama.library import bind, transcript
+from fitserve.llama.bindings.ggml import OpenParams, ggml, gguf
+from fitserve.llama.bindings.library import transcript
 
 ALIGNMENT = 32
 
@@ -62,10 +59,6 @@ class TensorTable:
     metadata: dict[str, Any]
 
 
-class _OpenParams(Structure):
-    _fields_ = (("no_alloc", c_bool), ("tensors", POINTER(c_void_p)))
-
-
 def read_table(shards: Sequence[Path]) -> TensorTable:
     """The files need hold no more than their headers."""
     tables = [_read_shard(path) for path in shards]
@@ -78,23 +71,20 @@ def retyped_header(shards: Sequence[Path], types: Mapping[str, int], file_type: 
     """The header of one GGUF with the same metadata and tensors, in the same order but other types."""
     with ExitStack() as stack:
         opened = [stack.enter_context(_opened(path)) for path in shards]
-        header = bind("gguf_init_empty", c_void_p)()
-        stack.callback(bind("gguf_free", None, c_void_p), header)
-        bind("gguf_set_kv", None, c_void_p, c_void_p)(header, opened[0][0])
+        header = gguf.init_empty()
+        stack.callback(gguf.free, header)
+        gguf.set_kv(header, opened[0][0])
         for key in _LAYOUT_KEYS:
-            bind("gguf_remove_key", c_int64, c_void_p, c_char_p)(header, key)
-        set_number = bind("gguf_set_val_u32", None, c_void_p, c_char_p, c_uint32)
-        set_number(header, b"general.file_type", file_type)
-        set_number(header, b"general.quantization_version", _QUANTIZATION_VERSION)
+            gguf.remove_key(header, key)
+        gguf.set_val_u32(header, b"general.file_type", file_type)
+        gguf.set_val_u32(header, b"general.quantization_version", _QUANTIZATION_VERSION)
         for handle, tensors in opened:
             for name in _names(handle):
-                tensor = bind("ggml_get_tensor", c_void_p, c_void_p, c_char_p)(tensors, name)
-                bind("gguf_add_tensor", None, c_void_p, c_void_p)(header, tensor)
-                bind("gguf_set_tensor_type", None, c_void_p, c_char_p, c_int)(
-                    header, name, types[name.decode()]
-                )
-        data = create_string_buffer(bind("gguf_get_meta_size", c_size_t, c_void_p)(header))
-        bind("gguf_get_meta_data", None, c_void_p, c_void_p)(header, data)
+                tensor = ggml.get_tensor(tensors, name)
+                gguf.add_tensor(header, tensor)
+                gguf.set_tensor_type(header, name, types[name.decode()])
+        data = create_string_buffer(gguf.get_meta_size(header))
+        gguf.get_meta_data(header, data)
         return data.raw
 
 
@@ -102,52 +92,47 @@ def retyped_header(shards: Sequence[Path], types: Mapping[str, int], file_type: 
 def _opened(path: Path) -> Iterator[tuple[int, c_void_p]]:
     tensors = c_void_p()
     with transcript() as logged:
-        open_file = bind("gguf_init_from_file", c_void_p, c_char_p, _OpenParams)
-        handle = open_file(os.fsencode(path), _OpenParams(True, pointer(tensors)))
+        handle = gguf.init_from_file(os.fsencode(path), OpenParams(True, pointer(tensors)))
     if not handle:
         cause = logged.errors[0].partition(": ")[2] if logged.errors else "no reason given"
         raise ModelError(f"{path.name} is truncated or damaged ({cause}). Download it again.")
     try:
         yield handle, tensors
     finally:
-        bind("gguf_free", None, c_void_p)(handle)
-        bind("ggml_free", None, c_void_p)(tensors)
+        gguf.free(handle)
+        ggml.free(tensors)
 
 
 def _read_shard(path: Path) -> TensorTable:
     with _opened(path) as (handle, _):
-        start = bind("gguf_get_data_offset", c_size_t, c_void_p)(handle)
+        start = gguf.get_data_offset(handle)
         tensors = []
         for index, name in enumerate(_names(handle)):
-            row_length, *outer = _entry(handle, "tensor_ne", POINTER(c_int64), index)[:4]
-            kind = _entry(handle, "tensor_type", c_int, index)
-            offset = start + _entry(handle, "tensor_offset", c_size_t, index)
-            size = _entry(handle, "tensor_size", c_size_t, index)
+            row_length, *outer = gguf.get_tensor_ne(handle, index)[:4]
+            kind = gguf.get_tensor_type(handle, index)
+            offset = start + gguf.get_tensor_offset(handle, index)
+            size = gguf.get_tensor_size(handle, index)
             label = name.decode(errors="replace")
             tensors.append(StoredTensor(label, kind, row_length, prod(outer), path, offset, size))
-        count = bind("gguf_get_n_kv", c_int64, c_void_p)(handle)
-        keys = [_entry(handle, "key", c_char_p, index).decode(errors="replace") for index in range(count)]
+        count = gguf.get_n_kv(handle)
+        keys = [gguf.get_key(handle, index).decode(errors="replace") for index in range(count)]
         metadata = {key: _value(handle, index) for index, key in enumerate(keys)}
     architecture, file_type = metadata.get("general.architecture"), metadata.get("general.file_type")
     return TensorTable(architecture, file_type, start, tuple(tensors), metadata)
 
 
 def _names(handle: int) -> list[bytes]:
-    count = bind("gguf_get_n_tensors", c_int64, c_void_p)(handle)
-    return [_entry(handle, "tensor_name", c_char_p, index) for index in range(count)]
-
-
-def _entry(handle: int, field: str, result: Any, index: int) -> Any:
-    return bind(f"gguf_get_{field}", result, c_void_p, c_int64)(handle, index)
+    count = gguf.get_n_tensors(handle)
+    return [gguf.get_tensor_name(handle, index) for index in range(count)]
 
 
 def _value(handle: int, index: int) -> Any:
-    kind = _entry(handle, "kv_type", c_int, index)
+    kind = gguf.get_kv_type(handle, index)
     if kind == _STRING:
-        return _entry(handle, "val_str", c_char_p, index).decode(errors="replace")
+        return gguf.get_val_str(handle, index).decode(errors="replace")
     if kind != _ARRAY:
-        return _entry(handle, "val_data", POINTER(_NUMBERS[kind]), index)[0]
-    kind, length = _entry(handle, "arr_type", c_int, index), _entry(handle, "arr_n", c_size_t, index)
+        return ctypes.cast(gguf.get_val_data(handle, index), POINTER(_NUMBERS[kind]))[0]
+    kind, length = gguf.get_arr_type(handle, index), gguf.get_arr_n(handle, index)
     if kind not in _NUMBERS or not 0 < length <= _LONGEST_LIST:
         return range(length)
-    return _entry(handle, "arr_data", POINTER(_NUMBERS[kind]), index)[:length]
+    return ctypes.cast(gguf.get_arr_data(handle, index), POINTER(_NUMBERS[kind]))[:length]

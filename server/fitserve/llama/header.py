@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from fitserve.core.errors import ModelError
+from fitserve.core.files import file_stamp, shard_paths
 from fitserve.core.model_info import Layer, ModelInfo
 from fitserve.core.plan import Task
-from fitserve.core.shards import file_stamp, shard_paths
 from fitserve.core.sizes import size_text
+from fitserve.llama.bindings.library import native
+from fitserve.llama.bindings.tensor_types import type_name
+from fitserve.llama.context import POOLINGS
 from fitserve.llama.gguf_file import StoredTensor, TensorTable, read_table
 from fitserve.llama.model import Model
 from fitserve.llama.placement import EXPERT_TENSORS
 from fitserve.llama.quantize import precision_of
-from fitserve.llama.tensor_types import type_name
 
 _BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
 _LOOKUP = re.compile(r"((per_layer_)?token_embd|position_embd|token_types)\.")
-_POOLED, _RANKED = (1, 2, 3), 4
 # For the few architectures that state none.
 _ASSUMED_CONTEXT = 2048
 
@@ -89,11 +90,11 @@ def _table(path: Path, _version: object) -> TensorTable:
 
 def _task(table: TensorTable, model: Model) -> Task:
     pooling = table.metadata.get(f"{table.architecture}.pooling_type")
-    if pooling in _POOLED:
+    if pooling in POOLINGS.values():
         return "embed"
     names = [tensor.name for tensor in table.tensors]
     # Older rerankers state no pooling, and show only by their scoring head.
-    if pooling == _RANKED or any(name.startswith("cls.") for name in names):
+    if pooling == native.LLAMA_POOLING_TYPE_RANK or any(name.startswith("cls.") for name in names):
         return "rerank"
     has_decoder = any(name.startswith("dec.") for name in names) and table.architecture != "t5encoder"
     return "embed" if model.reads_both_ways and not has_decoder else "generate"

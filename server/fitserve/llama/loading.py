@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from fitserve.core.calibration import ThreadSetting
-from fitserve.core.generation import Sampling
 from fitserve.core.plan import Plan
-from fitserve.core.runner import Encoder, LoadedModel, Runner
+from fitserve.core.request import Sampling
+from fitserve.core.runner import LoadedModel, Runners
 from fitserve.core.serving import ModelCard
 from fitserve.llama.context import Context, pooling_of
-from fitserve.llama.encoder import LlamaEncoder
 from fitserve.llama.model import Model
-from fitserve.llama.runner import LlamaRunner
-from fitserve.llama.seq2seq import Seq2SeqRunner
+from fitserve.llama.runners.decoder import LlamaRunner
+from fitserve.llama.runners.encoder import LlamaEncoder
+from fitserve.llama.runners.encoder_decoder import Seq2SeqRunner
 from fitserve.llama.thread_trial import ThreadTrial
 from fitserve.llama.tokenizer import LlamaTokenizer
 
@@ -56,7 +56,7 @@ def load(
             sampling=_own_sampling(model),
         )
 
-        def start() -> tuple[Runner | None, Encoder | None]:
+        def start() -> Runners:
             if plan.task == "generate" and not model.has_encoder:
                 return LlamaRunner(context), None
             encoder = LlamaEncoder(context, plan.task, pooling_of(model, plan))

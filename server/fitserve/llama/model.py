@@ -10,12 +10,10 @@ from typing import Any, Self
 from fitserve.core.errors import AllocationError, FitserveError, ModelError
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.runner import Rewind
-from fitserve.llama.extension import using_kernels
-from fitserve.llama.library import Transcript, native, return_freed_memory, transcript
+from fitserve.llama.bindings.extension import using_kernels
+from fitserve.llama.bindings.library import Transcript, native, return_freed_memory, transcript
 from fitserve.llama.placement import place
 
-_SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
-_LOAD_MODES = {"none": 0, "mmap": 1}
 _OUT_OF_MEMORY = re.compile(r"out of memory|(failed|unable) to alloc|bad_alloc|insufficient memory", re.I)
 
 
@@ -35,10 +33,11 @@ class Model:
         # Its weights are laid out for these, so its contexts must use them too.
         self.kernels = settings.kernels, settings.left_to_stock
         with transcript() as logged, using_kernels(*self.kernels):
+            is_mapped = settings.load_mode == "mmap" and not dry_run
             params = native.llama_model_default_params()
             params.n_gpu_layers = settings.n_gpu_layers
-            params.split_mode = _SPLIT_MODES[settings.split_mode]
-            params.load_mode = _LOAD_MODES["none" if dry_run else settings.load_mode]
+            params.split_mode = getattr(native, f"LLAMA_SPLIT_MODE_{settings.split_mode.upper()}")
+            params.load_mode = native.LLAMA_LOAD_MODE_MMAP if is_mapped else native.LLAMA_LOAD_MODE_NONE
             # Repacked weights are a second copy in RAM, which a model paged from disk has no room for.
             params.use_extra_bufts = settings.load_mode == "none"
             params.no_alloc = dry_run

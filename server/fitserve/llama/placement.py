@@ -6,8 +6,9 @@ from typing import Any
 
 from fitserve.core.errors import AllocationError
 from fitserve.core.plan import LlamaSettings
+from fitserve.llama.bindings.ggml import ggml
+from fitserve.llama.bindings.library import native
 from fitserve.llama.devices import local_gpus
-from fitserve.llama.library import bind, native
 from fitserve.llama.rpc import worker_devices
 
 # Routed experts. Shared ones end in `shexp` and stay with the attention.
@@ -39,6 +40,6 @@ def place(params: Any, settings: LlamaSettings) -> object:
     if handles and settings.n_cpu_moe:
         layers = "|".join(map(str, range(settings.n_cpu_moe)))
         overrides[0].pattern = rf"^blk\.({layers})\.{EXPERT_TENSORS}".encode()
-        overrides[0].buffer_type = bind("ggml_backend_cpu_buffer_type", c_void_p)()
+        overrides[0].buffer_type = ggml.backend_cpu_buffer_type()
         params.tensor_buft_overrides = ctypes.addressof(overrides)
     return devices, shares, overrides

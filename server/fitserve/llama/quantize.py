@@ -11,21 +11,17 @@ from collections.abc import Sequence
 from ctypes import byref
 from pathlib import Path
 
+from fitserve.llama.bindings.library import native, transcript
+from fitserve.llama.bindings.tensor_types import F32, traits, type_name, type_numbers
 from fitserve.llama.gguf_file import StoredTensor, TensorTable
-from fitserve.llama.library import native, transcript
 from fitserve.llama.model import load_failure
-from fitserve.llama.tensor_types import F32, traits, type_name, type_numbers
 
-_Q8_0, _MXFP4 = 8, 39
-
-# llama.cpp's `llama_ftype`.
+_Q8_0, _MXFP4 = native.GGML_TYPE_Q8_0, native.GGML_TYPE_MXFP4
 FILE_TYPES = {
-    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9, "q2_k": 10, "q3_k_s": 11,
-    "q3_k_m": 12, "q3_k_l": 13, "q4_k_s": 14, "q4_k_m": 15, "q5_k_s": 16, "q5_k_m": 17, "q6_k": 18,
-    "iq2_xxs": 19, "iq2_xs": 20, "q2_k_s": 21, "iq3_xs": 22, "iq3_xxs": 23, "iq1_s": 24, "iq4_nl": 25,
-    "iq3_s": 26, "iq3_m": 27, "iq2_s": 28, "iq2_m": 29, "iq4_xs": 30, "iq1_m": 31, "bf16": 32, "mxfp4": 38,
-}  # fmt: skip
-
+    match[1].lower(): number
+    for name, number in vars(native).items()
+    if (match := re.fullmatch(r"LLAMA_FTYPE_(?:ALL|MOSTLY)_(\w+?)(?:_MOE)?", name))
+}
 # A dry run reports its choices only in the log: a tensor's name, and later "-> 1.5 MiB (q4_K)" if it changes.
 _CHOICE = re.compile(r"\[ *\d+/ *\d+\] (\S+) +- \[[^]]*\][^[]*-> +[\d.]+ MiB \((\w+)\)")
 

@@ -8,8 +8,9 @@ from ctypes import c_char_p, c_size_t, c_void_p
 from typing import Any, NoReturn
 
 from fitserve.core.errors import SettingsError, Unavailable
+from fitserve.llama.bindings.ggml import ggml
+from fitserve.llama.bindings.library import start, transcript
 from fitserve.llama.devices import backend_function, cpu_device, local_gpus
-from fitserve.llama.library import bind, start, transcript
 
 # Of the pinned llama.cpp. A worker may be of a lower minor version.
 PROTOCOL = (10, 0)
@@ -96,15 +97,13 @@ def _devices_at(endpoint: str) -> list[int]:
         backend = add_server(endpoint.encode())
     if not backend:
         raise Unavailable(f"The worker at {endpoint} has gone, or lends no device.")
-    count = bind("ggml_backend_reg_dev_count", c_size_t, c_void_p)(backend)
-    return [
-        bind("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)(backend, at) for at in range(count)
-    ]
+    count = ggml.backend_reg_dev_count(backend)
+    return [ggml.backend_reg_dev_get(backend, at) for at in range(count)]
 
 
 def _rpc_function(name: str, result: Any, *arguments: Any) -> Any:
     start()
-    backend = bind("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"RPC")
+    backend = ggml.backend_reg_by_name(b"RPC")
     if not backend:
         raise SettingsError(
             "This build of llama.cpp has no RPC. Add it with: CMAKE_ARGS=-DGGML_RPC=ON "

@@ -9,14 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from fitserve.core.errors import ModelError, RequestError
+from fitserve.core.errors import ModelError
 from fitserve.core.plan import LlamaSettings
-from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens
-from fitserve.llama.library import native
+from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens, check_ids
+from fitserve.llama.bindings.library import native
 from fitserve.llama.model import Model
 
-_NO_VOCABULARY, _SENTENCEPIECE, _BPE, _WORDPIECE = 0, 1, 2, 3
-_UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
+_SENTENCEPIECE, _BPE = native.LLAMA_VOCAB_TYPE_SPM, native.LLAMA_VOCAB_TYPE_BPE
+_CONTROL = native.LLAMA_TOKEN_ATTR_CONTROL
+_MARKED = _CONTROL | native.LLAMA_TOKEN_ATTR_UNKNOWN | native.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 # BPE splits words with std::regex, which recurses per character and overflows the stack on a word of
 # some 20,000. A window of text in which no word surely ends gets a cut.
@@ -42,7 +43,7 @@ class LlamaTokenizer:
         self._model = model
         self._vocab = native.llama_model_get_vocab(model.handle)
         self._kind = native.llama_vocab_type(self._vocab)
-        if self._kind == _NO_VOCABULARY:
+        if self._kind == native.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError(f"{Path(model.path).name} has no vocabulary, so it cannot read text.")
         self.vocabulary_size = model.vocabulary_size
         self._normal_form = self._find_normal_form()
@@ -51,7 +52,7 @@ class LlamaTokenizer:
         marked = {
             token: attributes
             for token in range(self.vocabulary_size)
-            if (attributes := get_attributes(self._vocab, token)) & (_UNKNOWN | _CONTROL | _USER_DEFINED)
+            if (attributes := get_attributes(self._vocab, token)) & _MARKED
         }
         self.markers: Mapping[str, int] = {
             text: token
@@ -69,7 +70,7 @@ class LlamaTokenizer:
         def setting(name: str) -> str | None:
             return self._model.metadata(f"tokenizer.ggml.{name}")
 
-        if self._kind == _WORDPIECE:
+        if self._kind == native.LLAMA_VOCAB_TYPE_WPM:
             strips_accents = setting("normalizer.strip_accents") or setting("normalizer.lowercase")
             return None if strips_accents == "false" else "NFD"
         return "NFC" if setting("normalizer.nfc") == "true" or setting("pre") in ("qwen2", "qwen35") else None
@@ -88,7 +89,6 @@ class LlamaTokenizer:
             end_of_generation=frozenset(t for t in candidates if native.llama_vocab_is_eog(self._vocab, t)),
             bos=bos,
             eos=eos,
-            sep=role("sep"),
             leading=around[:1] if starts else (),
             trailing=around[1:] if starts else around,
             fim_prefix=role("fim_pre"),
@@ -156,7 +156,7 @@ class LlamaTokenizer:
     def piece(self, token: int) -> bytes:
         piece = self._pieces.get(token)
         if piece is None:
-            self._check(token)
+            check_ids([token], self.vocabulary_size, "The text")
             size = -native.llama_token_to_piece(self._vocab, token, None, 0, 0, True)
             buffer = ctypes.create_string_buffer(size)
             native.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
@@ -168,7 +168,3 @@ class LlamaTokenizer:
         text = b"".join(map(self.piece, tokens)).decode(errors="replace")
         adds_space = self._newline is not None or self._kind not in (_SENTENCEPIECE, _BPE)
         return text.removeprefix(" ") if adds_space else text
-
-    def _check(self, token: int) -> None:
-        if not 0 <= token < self.vocabulary_size:
-            raise RequestError(f"Token id {token} is outside the vocabulary of {self.vocabulary_size}.")

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fitserve.core.errors import ModelError
-from fitserve.core.paths import cache_dir
-from fitserve.core.shards import file_stamp
+from fitserve.core.files import cache_dir, file_stamp
 from fitserve.models.disk import PARTIAL, replacing, writing_to
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fitserve.core.errors import ModelError
-from fitserve.core.shards import shard_names
+from fitserve.core.files import shard_names
 
 
 class Files(Protocol):

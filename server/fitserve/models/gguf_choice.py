@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from fitserve.core.errors import ModelError
-from fitserve.core.shards import without_shard_number
+from fitserve.core.files import without_shard_number
 from fitserve.models.conversion import Conversion
 from fitserve.models.files import Files, shards_of
 from fitserve.models.gguf_model import GgufModel

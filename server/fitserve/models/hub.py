@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from fitserve.core.paths import cache_dir
+from fitserve.core.files import cache_dir
 from fitserve.models.cache import read_record, write_record
 from fitserve.models.disk import require_space
 from fitserve.models.files import read_part

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fitserve.core.errors import ModelError
-from fitserve.core.shards import without_shard_number
+from fitserve.core.files import without_shard_number
 from fitserve.models.cache import IMPORTER_VERSION, Entry, stored_entries
 from fitserve.models.disk import writing_to
 from fitserve.models.gguf_choice import tag_of

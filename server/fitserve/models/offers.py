@@ -45,11 +45,14 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True)
-class OfferedSource:
+class Source:
+    """The methods may call llama.cpp, so they belong in the probe process. They raise `ModelError`."""
+
     weights: Weights
     precision: str
 
     def candidates(self, target: Target) -> Iterator[Candidate]:
+        """What the options allow, best first and at least one. Stop at the first that fits."""
         if self.precision != "auto":
             yield _candidate(self.weights.offer(self.precision), f"--precision asks for {self.precision}.")
             return
@@ -76,13 +79,16 @@ class OfferedSource:
             yield smallest
 
     def alternatives(self) -> Iterator[Candidate]:
+        """Every precision that `--precision` could ask for, largest first."""
         candidates = [_candidate(offer, f"--precision {offer.precision}") for offer in self.weights.offers()]
         return iter(sorted(candidates, key=lambda candidate: -candidate.size))
 
     def header(self, candidate: Candidate, folder: Path) -> Path:
+        """A GGUF to dry-run: the real one, or else its header with a hole, written under `folder`."""
         return candidate.path or self.weights.offer(candidate.precision).header(folder)
 
     def build(self, candidate: Candidate, threads: int, progress: Progress | None = None) -> Path:
+        """Download and convert what is missing, in less memory than serving the result takes."""
         offer = self.weights.offer(candidate.precision)
         return offer.path or offer.build(threads, progress or (lambda _task, _done: None))
 

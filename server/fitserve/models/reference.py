@@ -14,9 +14,8 @@ from fitserve.models.files import Files, LocalFiles, Subfolder, read_part, shard
 from fitserve.models.gguf_choice import GgufChoice, choice_among, gguf_names, select, tag_of
 from fitserve.models.gguf_model import MAGIC, GgufModel, require_gguf
 from fitserve.models.hub import open_repository
-from fitserve.models.offers import OfferedSource, Weights
+from fitserve.models.offers import Source, Weights
 from fitserve.models.precision import PRECISIONS
-from fitserve.models.source import Source
 
 _HUB_SITE = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?)/?(:(?P<selector>.+))?", re.ASCII)
@@ -68,7 +67,7 @@ def open_source(options: ModelOptions) -> Source:
         weights = _lone_file(reference.place, options)
     else:
         weights, precision = _collection(_files_at(reference.place), reference.selector, options)
-    return OfferedSource(weights, precision)
+    return Source(weights, precision)
 
 
 def _files_at(place: Path | str) -> Files:

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import ModelError
-from fitserve.llama import quantize, tensor_types
+from fitserve.llama import quantize
+from fitserve.llama.bindings import tensor_types
 from fitserve.llama.gguf_file import ALIGNMENT, StoredTensor, read_table, retyped_header
 from fitserve.models.files import read_part
 

@@ -1,9 +1,8 @@
-"""One model, and the precisions at which it can be served. Everything here can be pickled."""
+"""What the planner asks of a model's source, and what it is offered."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 # A task's label, and how much of it is done, from 0 to 1.
 Progress = Callable[[str, float], None]
@@ -32,25 +31,3 @@ class Candidate:
     path: Path | None = None
     # Changes with the files that it is made from, so what is known of it can be cached before it is built.
     fingerprint: str = ""
-
-
-class Source(Protocol):
-    """The methods may call llama.cpp, so they belong in the probe process. They raise `ModelError`."""
-
-    def candidates(self, target: Target) -> Iterator[Candidate]:
-        """What the options allow, best first and at least one. Stop at the first that fits."""
-
-    def alternatives(self) -> Iterator[Candidate]:
-        """Every precision that `--precision` could ask for, largest first."""
-
-    def header(self, candidate: Candidate, folder: Path) -> Path:
-        """A GGUF to dry-run: the real one if it exists, else its header with a hole for the weights.
-
-        The latter is written under `folder`, which the caller removes.
-        """
-
-    def build(self, candidate: Candidate, threads: int, progress: Progress | None = None) -> Path:
-        """Download and convert what is missing. A download draws its own bar on stderr.
-
-        Tensors pass through a few rows at a time, so this takes less memory than serving the result.
-        """

@@ -1,1 +1,1 @@
-"""From a machine and a model to a plan, and supervision of the server."""
+"""Chooses llama.cpp's settings for a model on a machine. A pure function: it does no I/O."""

@@ -2,23 +2,20 @@
 
 from dataclasses import dataclass, replace
 
-from fitserve.core.calibration import POOL_CELLS
+from fitserve.core.calibration import TIMED_CELLS
 from fitserve.core.hardware import Device, DeviceKind
 from fitserve.core.kernels import STOCK
 from fitserve.core.model_info import HOST, Buffers
 from fitserve.core.plan import GRAMMAR_HELPER_BYTES, LEAST_REQUEST_BYTES, LlamaSettings, Memory, MemoryUse
 from fitserve.core.sizes import GIB, MIB
-from fitserve.launch.problem import Problem
+from fitserve.hardware.budgets import PROBE, PROCESSES
+from fitserve.planner.problem import Problem
 
-# The launcher and the server with their libraries, serving. benchmarks/ holds these against the outcome.
-PROCESSES = 132 * MIB
-# The probe, which runs beside them while it measures.
-PROBE = 70 * MIB
 # For each entry of the vocabulary and each merge rule.
 _PER_TOKEN, _PER_MERGE = 190, 80
 # The grammar engine, from the first request with tools or a schema.
 _GRAMMAR, _GRAMMAR_PER_TOKEN = 6 * MIB, 400
-# The nodes of a layer's graphs, and the bookkeeping for a cell of the KV pool.
+# The nodes of a layer's graphs, and the bookkeeping for a cell of the KV cache.
 _PER_TENSOR, _PER_CELL = 10_000, 160
 # For our kernels, by the model's width: a token's rounded activations in the widest layer, up to the limit
 # in native/matmul/product.cpp, and a thread's panel of weights.
@@ -33,8 +30,8 @@ _RUNTIME: dict[DeviceKind, int] = {
 _DRIVER_RAM = 512 * MIB
 # Requests get an eighth of the budget up to the most. The prompt cache yields to the first of it.
 _REQUESTS_SHARE, _FIRST_FOR_REQUESTS, _MOST_FOR_REQUESTS = 8, 128 * MIB, GIB
-# Ten chats on a pool that holds two: eight lie in RAM, and a ninth while two change places.
-_CACHED_POOLS = 5
+# Ten chats on a KV cache that holds two: eight lie in RAM, and a ninth while two change places.
+_KV_CACHES_KEPT = 5
 # Weights that are paged from disk need at least this much to pass through.
 _PAGING_WINDOW = 256 * MIB
 
@@ -95,6 +92,7 @@ def device_compute(problem: Problem, settings: LlamaSettings, device: Device) ->
 
 
 def runtime(problem: Problem, device: Device) -> int:
+    """What a device needs for itself, which no dry run shows."""
     # A worker receives each tensor whole, and its allocator keeps a freed block of up to this size.
     received = min(problem.model.largest_tensor, 32 * MIB) if device.kind == "worker" else 0
     return _RUNTIME[device.kind] + received
@@ -103,7 +101,7 @@ def runtime(problem: Problem, device: Device) -> int:
 def calibrating_peak(problem: Problem, sized: Sized) -> int:
     """The probe holds the model with a short context, while the launcher and the server wait."""
     host = sized.memory.host
-    timed = 1 if problem.model.reads_whole else min(POOL_CELLS / sized.settings.n_ctx, 1)
+    timed = min(TIMED_CELLS / sized.settings.n_ctx, 1) if problem.kind.has_kv_cache else 1
     later = host.prompt_cache + host.requests + _grammar(problem) + _grammar_helper(problem)
     return host.total + PROBE - later - int(host.kv_cache * (1 - timed))
 
@@ -121,31 +119,26 @@ def with_spare_ram_spent(problem: Problem, sized: Sized) -> Sized:
         first = min(wanted_for_requests(problem), spare)
         most = min(problem.hardware.ram_budget // _REQUESTS_SHARE, _MOST_FOR_REQUESTS)
         size = max(min(LEAST_REQUEST_BYTES + first + (spare - first) // 2, most), LEAST_REQUEST_BYTES)
-        sized = set_request_memory(sized, size // MIB * MIB)
+        sized = with_host(sized, requests=size // MIB * MIB)
     return _with_prompt_cache(problem, sized)
 
 
-def set_request_memory(sized: Sized, size: int) -> Sized:
-    return replace(
-        sized, memory=replace(sized.memory, host=_totalled(replace(sized.memory.host, requests=size)))
-    )
-
-
 def _with_prompt_cache(problem: Problem, sized: Sized) -> Sized:
-    """Several pools' worth, but not much more than the model itself, and only from what is spare."""
-    if problem.options.cache_ram is not None or problem.model.reads_whole or problem.frugal:
+    """Several KV caches' worth, but not much more than the model itself, and only from what is spare."""
+    if problem.options.cache_ram is not None or not problem.kind.has_kv_cache or problem.frugal:
         return sized
     if sized.settings.load_mode == "mmap":
         return sized
     kv_cache = sum(problem.dry_run(on_host(sized.settings)).kv_by_layer)
-    wanted = min(_CACHED_POOLS * kv_cache, max(GIB, 2 * problem.model.size), problem.hardware.ram_budget // 4)
-    return set_prompt_cache(sized, max(min(wanted, sized.spare_ram), 0) // MIB * MIB)
-
-
-def set_prompt_cache(sized: Sized, size: int) -> Sized:
-    return replace(
-        sized, memory=replace(sized.memory, host=_totalled(replace(sized.memory.host, prompt_cache=size)))
+    wanted = min(
+        _KV_CACHES_KEPT * kv_cache, max(GIB, 2 * problem.model.size), problem.hardware.ram_budget // 4
     )
+    return with_host(sized, prompt_cache=max(min(wanted, sized.spare_ram), 0) // MIB * MIB)
+
+
+def with_host(sized: Sized, **parts: int) -> Sized:
+    """With other sizes for these parts of the RAM."""
+    return replace(sized, memory=replace(sized.memory, host=_totalled(replace(sized.memory.host, **parts))))
 
 
 def _largest_host_layer(problem: Problem, settings: LlamaSettings) -> int:
@@ -156,6 +149,7 @@ def _largest_host_layer(problem: Problem, settings: LlamaSettings) -> int:
 
 
 def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers]) -> Sized:
+    """Add to llama.cpp's buffers all else that each memory pool must hold."""
     in_ram, other, devices = pools[HOST], _host_other(problem, settings), []
     for device in problem.hardware.devices:
         used = device.name in settings.devices
@@ -165,13 +159,15 @@ def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers])
             in_ram, other = in_ram + buffers, other + devices[-1].other
     has_driver = any(problem.device(name).kind in ("gpu", "imagined") for name in settings.devices)
     processes = PROCESSES + _grammar_helper(problem) + has_driver * _DRIVER_RAM
-    cache = 0 if problem.model.reads_whole else int(problem.options.cache_ram or 0)
+    cache = int(problem.options.cache_ram or 0) * problem.kind.has_kv_cache
     if settings.devices:
         # A tensor passes through RAM on its way, before the context takes its place.
         context = in_ram.kv_cache + in_ram.compute + _output(problem, settings)
         other += max(problem.model.largest_tensor - context, 0)
-    host = _use(HOST, in_ram, other + processes, problem.hardware.ram_budget, cache)
-    host = _totalled(replace(host, requests=int(problem.options.request_ram or LEAST_REQUEST_BYTES)))
+    requests = int(problem.options.request_ram or LEAST_REQUEST_BYTES)
+    host = _use(
+        HOST, in_ram, other + processes, problem.hardware.ram_budget, prompt_cache=cache, requests=requests
+    )
     if settings.load_mode == "mmap":
         resident = max(host.budget - (host.total - host.weights), _PAGING_WINDOW)
         host = _totalled(replace(host, weights=min(host.weights, resident)))
@@ -179,17 +175,12 @@ def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers])
 
 
 def _host_other(problem: Problem, settings: LlamaSettings) -> int:
+    """The RAM that the model takes beside its buffers and our processes."""
     model = problem.model
     tensors = sum(layer.dense.count + layer.experts.count for layer in model.layers)
-    vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges
-    vocabulary += _grammar(problem)
-    return (
-        _kernel_scratch(problem, settings)
-        + _output(problem, settings)
-        + vocabulary
-        + _PER_TENSOR * tensors
-        + _PER_CELL * settings.n_ctx
-    )
+    vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges + _grammar(problem)
+    buffers = _kernel_scratch(problem, settings) + _output(problem, settings)
+    return buffers + vocabulary + _PER_TENSOR * tensors + _PER_CELL * settings.n_ctx
 
 
 def _kernel_scratch(problem: Problem, settings: LlamaSettings) -> int:
@@ -199,13 +190,13 @@ def _kernel_scratch(problem: Problem, settings: LlamaSettings) -> int:
     model = problem.model
     rounded = min(settings.n_ubatch * model.width * _ROUNDED_PER_WIDTH, _MOST_ROUNDED)
     # A query that shares a prefix has two, as floats.
-    partial = 2 * 4 * settings.n_outputs_max * model.width * (not model.reads_whole)
+    partial = 2 * 4 * settings.n_outputs_max * model.width * problem.kind.has_kv_cache
     threads = max(settings.n_threads, settings.n_threads_batch)
     return max(rounded, partial) + threads * _THREAD_SCRATCH_PER_WIDTH * model.width
 
 
 def _grammar(problem: Problem) -> int:
-    return 0 if problem.model.reads_whole else _GRAMMAR + _GRAMMAR_PER_TOKEN * problem.model.vocabulary
+    return (_GRAMMAR + _GRAMMAR_PER_TOKEN * problem.model.vocabulary) * (problem.model.task == "generate")
 
 
 def _grammar_helper(problem: Problem) -> int:
@@ -214,23 +205,11 @@ def _grammar_helper(problem: Problem) -> int:
 
 def _output(problem: Problem, settings: LlamaSettings) -> int:
     """The buffer of logits or vectors, which llama.cpp's breakdown leaves out."""
-    model = problem.model
-    row = model.vocabulary * (model.task == "generate") + model.width * model.reads_whole
-    return 4 * row * settings.n_outputs_max
+    return 4 * problem.kind.output_width() * settings.n_outputs_max
 
 
-def _use(name: str, buffers: Buffers, other: int, budget: int, prompt_cache: int = 0) -> MemoryUse:
-    return _totalled(
-        MemoryUse(
-            name=name,
-            weights=buffers.weights,
-            kv_cache=buffers.kv_cache,
-            compute=buffers.compute,
-            prompt_cache=prompt_cache,
-            other=other,
-            budget=budget,
-        )
-    )
+def _use(name: str, buffers: Buffers, other: int, budget: int, **filling: int) -> MemoryUse:
+    return _totalled(MemoryUse(name=name, **vars(buffers), other=other, budget=budget, **filling))
 
 
 def _totalled(use: MemoryUse) -> MemoryUse:

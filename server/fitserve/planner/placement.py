@@ -1,4 +1,8 @@
-"""Which layers go to which device, for a given context and batch."""
+"""Layer placement: which layers and experts go to which device, for a given context and batch.
+
+llama.cpp offloads the last `n_gpu_layers` layers, and keeps the experts of the first `n_cpu_moe` on the
+host. For each group of devices we find the most that fits, and predicted speed chooses among the groups.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -6,16 +10,17 @@ from dataclasses import replace
 
 from fitserve.core.hardware import Device
 from fitserve.core.plan import LlamaSettings
-from fitserve.launch.memory import Sized, device_compute, estimate, on_host, runtime
-from fitserve.launch.problem import Problem
-from fitserve.launch.shapes import pinned_cpu_moe
-from fitserve.launch.speed import tokens_per_s
+from fitserve.planner.memory import Sized, device_compute, estimate, on_host, runtime
+from fitserve.planner.problem import Problem
+from fitserve.planner.shapes import pinned_cpu_moe
+from fitserve.planner.speed import tokens_per_s
 
 # Layers on devices, and leading layers whose experts stay on the host.
 _Offload = tuple[int, int]
 
 
 def pinned_layers(problem: Problem) -> int | None:
+    """How many layers --gpu-layers puts on devices. None leaves it open."""
     asked, layers = problem.options.gpu_layers, len(problem.model.layers)
     if not problem.hardware.devices:
         return 0
@@ -49,6 +54,7 @@ def nearest(problem: Problem, base: LlamaSettings) -> Sized:
 
 
 def _fullest_of_each_group(problem: Problem, base: LlamaSettings) -> Iterator[LlamaSettings]:
+    """By bisection, since each order runs from the most on devices to the least."""
     if pinned_layers(problem) == 0:
         return
     orders = [_experts_first(problem)]
@@ -95,7 +101,7 @@ def _experts_first(problem: Problem) -> list[_Offload]:
 def _spread(
     problem: Problem, base: LlamaSettings, offload: _Offload, group: list[Device]
 ) -> LlamaSettings | None:
-    """None if the devices cannot hold this much."""
+    """Fill the devices with the offloaded layers, from the last. None if they cannot hold that much."""
     if shares := problem.options.tensor_split if len(group) > 1 else None:
         settings = _settings(problem, base, offload, group, shares)
         return (

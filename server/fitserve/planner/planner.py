@@ -1,16 +1,21 @@
-"""Hardware, a model and the user's pins in; a plan out."""
+"""The planner's entry: hardware, a model and the user's pins in; a plan out. Invariants:
+
+- A plan that fits keeps every memory pool within its budget, by a dry run of those very settings.
+- A pin is obeyed, or refused by name. It is never changed silently.
+- The same problem gives the same plan. All that is measured comes in through `Problem`.
+"""
 
 from dataclasses import fields, replace
 
 from fitserve.core.model_info import ModelInfo
 from fitserve.core.plan import LlamaSettings, Plan
 from fitserve.core.sizes import size_text
-from fitserve.launch.memory import Sized, with_spare_ram_spent
-from fitserve.launch.problem import Problem
-from fitserve.launch.reasons import has_unasked_kv_type, notes_for, reasons_for
-from fitserve.launch.search import search
-from fitserve.launch.shapes import check_pins, contexts, floor_context, longest_request
-from fitserve.launch.speed import predict, step_cost
+from fitserve.planner.memory import Sized, with_spare_ram_spent
+from fitserve.planner.problem import Problem
+from fitserve.planner.reasons import has_unasked_kv_type, notes_for, reasons_for
+from fitserve.planner.search import search
+from fitserve.planner.shapes import check_pins, floor_context
+from fitserve.planner.speed import predict, step_cost
 
 
 def make_plan(problem: Problem) -> Plan:
@@ -26,9 +31,9 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
     return Plan(
         **vars(settings),
         fits=sized.fits,
-        context_length=longest_request(problem, settings),
+        context_length=problem.kind.longest_request(settings),
         memory=sized.memory,
-        predicted=predict(model, settings, cost),
+        predicted=predict(problem, settings, cost),
         cost=cost,
         reasons=reasons_for(problem, sized),
         notes=(*problem.hardware.notes, *notes_for(problem, sized)),
@@ -41,7 +46,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
 
 def is_comfortable(problem: Problem, plan: Plan) -> bool:
     """Whether it fits at the floor context or more, without paging or a quantized cache."""
-    enough = min(floor_context(problem), contexts(problem)[0])
+    enough = min(floor_context(problem), problem.kind.contexts()[0])
     is_last_resort = plan.load_mode == "mmap" or has_unasked_kv_type(problem, sized_of(plan))
     return plan.fits and plan.n_ctx >= enough and not is_last_resort
 

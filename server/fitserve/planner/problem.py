@@ -7,6 +7,7 @@ from typing import Self
 from fitserve.core.hardware import Device, Hardware
 from fitserve.core.model_info import HOST, DryRun, ModelInfo
 from fitserve.core.options import ModelOptions
+from fitserve.planner.kinds import ModelKind, kind_of
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class Problem:
     dry_run: DryRun
     # Take no more than the floor context needs, so that other models have room.
     frugal: bool = False
+
+    @property
+    def kind(self) -> ModelKind:
+        return kind_of(self.model, self.options)
 
     @property
     def budgets(self) -> dict[str, int]:

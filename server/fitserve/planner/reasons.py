@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from fitserve.core.model_info import HOST
 from fitserve.core.options import flag_spelling
 from fitserve.core.sizes import size_text
-from fitserve.launch import shapes
-from fitserve.launch.memory import Sized, estimate, on_host
-from fitserve.launch.offload import pinned_layers
-from fitserve.launch.problem import Problem
-from fitserve.launch.speed import DISK_BYTES_PER_S, tokens_per_s
+from fitserve.planner import shapes
+from fitserve.planner.memory import Sized, estimate, on_host
+from fitserve.planner.placement import pinned_layers
+from fitserve.planner.problem import Problem
+from fitserve.planner.speed import DISK_BYTES_PER_S, tokens_per_s
 
 # The plan's name of a setting, and the option that pins it.
 PINS = {
@@ -30,7 +30,6 @@ def is_pinned(problem: Problem, setting: str) -> bool:
 
 def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
     model, settings = problem.model, sized.settings
-    whole = model.reads_whole
     chosen = {
         "n_gpu_layers": _gpu_layers(problem, sized),
         "n_cpu_moe": _cpu_moe(problem, sized),
@@ -44,17 +43,20 @@ def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
         "n_batch": "One pass through the kernels a step, so that new requests and hang-ups are seen soon.",
         "n_ubatch": _ubatch(problem, sized),
         "n_parallel": _parallel(problem, sized),
-        "flash_attn": "T5's attention has a bias that the fused kernel lacks."
-        if model.has_encoder
-        else "It needs far less memory, and a request attends only to its own tokens.",
+        "flash_attn": "It needs far less memory, and a request attends only to its own tokens."
+        if problem.kind.takes_flash_attention
+        else "T5's attention has a bias that the fused kernel lacks.",
         "type_k": _kv_type(settings.type_k),
         "type_v": _kv_type(settings.type_v),
-        "prompt_cache": "Each input is read afresh, so nothing is kept." if whole else _prompt_cache(sized),
+        "prompt_cache": _prompt_cache(sized),
         "requests": "For bodies, grammars and replies in progress; a request waits until its part is free.",
         "load_mode": "The weights do not fit in RAM, and --page-from-disk allows reading them as needed."
         if settings.load_mode == "mmap"
         else "Read once into memory; mapping the file would hold repacked weights twice.",
     }
+    chosen |= problem.kind.own_reasons(settings)
+    if not sized.fits:
+        chosen["n_ctx"] = "The smallest that is chosen unasked."
     overruled = _overruled(problem, sized)
     pinned = {name: f"Pinned by {flag_spelling(PINS[name])}." for name in PINS if is_pinned(problem, name)}
     if problem.options.cpu_moe and model.experts:
@@ -85,8 +87,8 @@ def notes_for(problem: Problem, sized: Sized) -> Iterator[str]:
         here, spread = tokens_per_s(problem, alone), tokens_per_s(problem, sized)
         if here > 1.1 * spread:
             yield f"It also fits without --rpc, and would then be about {here / spread:.1f} times as fast."
-    longest = shapes.longest_request(problem, settings)
-    if model.reads_whole and longest < model.trained_context:
+    longest = problem.kind.longest_request(settings)
+    if not problem.kind.reads_in_chunks and longest < model.trained_context:
         yield f"An input may have {longest:,} tokens of the trained {model.trained_context:,}."
 
 
@@ -99,12 +101,12 @@ def has_unasked_kv_type(problem: Problem, sized: Sized) -> bool:
 
 def _overruled(problem: Problem, sized: Sized) -> dict[str, str]:
     """Pins that have nothing to act on. A flag holds for every model and machine, so they are no mistake."""
-    model, found = problem.model, {}
+    found = {}
     if not problem.hardware.devices:
         found["tensor_split"] = "there is no GPU"
         if problem.options.gpu_layers != 0:
             found["n_gpu_layers"] = "there is no GPU"
-    if model.reads_whole:
+    if not problem.kind.has_kv_cache:
         found["prompt_cache"] = "this model keeps nothing between requests"
     if problem.options.parallel != sized.settings.n_parallel:
         found["n_parallel"] = "T5 answers one request at a time"
@@ -144,16 +146,10 @@ def _tensor_split(problem: Problem, sized: Sized) -> str:
 
 
 def _context(problem: Problem, sized: Sized) -> str:
-    model, n_ctx, rungs = problem.model, sized.settings.n_ctx, shapes.contexts(problem)
+    model, n_ctx, rungs = problem.model, sized.settings.n_ctx, problem.kind.contexts()
     trained = f"{model.trained_context:,}"
-    if not sized.fits:
-        return "The smallest that is chosen unasked."
-    if model.reads_whole:
-        if n_ctx >= model.trained_context:
-            return f"Room for the longest input that the model was trained on, {trained} tokens."
-        return f"An input is read in one piece, so memory rises steeply; --ctx-size allows up to {trained}."
     if n_ctx > model.trained_context:
-        return f"A pool that requests share; each may use the model's trained length of {trained}."
+        return f"A KV cache that requests share; each may use the model's trained length of {trained}."
     if n_ctx == model.trained_context:
         return "The model's trained length."
     if n_ctx == rungs[0]:
@@ -169,26 +165,17 @@ def _context(problem: Problem, sized: Sized) -> str:
 
 
 def _ubatch(problem: Problem, sized: Sized) -> str:
-    if problem.model.reads_whole:
-        return "An input must pass through the kernels in one piece."
     if sized.settings.n_ubatch < shapes.lean_shape(problem).ubatch:
         return "Kept small, to fit the memory and the pins."
     return "Enough rows for the matrix kernels to reach full speed."
 
 
 def _parallel(problem: Problem, sized: Sized) -> str:
-    model = problem.model
-    if model.reads_whole:
-        return (
-            "T5 answers one request at a time."
-            if model.task == "generate"
-            else "Inputs packed into one batch."
-        )
-    if not model.keeps_every_token:
+    if not problem.model.keeps_every_token:
         return "Each request has a window or a recurrent state of its own, and memory allows this many."
     if sized.settings.n_parallel < shapes.MOST_PARALLEL:
         return "Fewer than usual, since each needs rows of logits and memory is tight."
-    return "Requests share one KV pool, so a slot that is not in use costs little."
+    return "Requests share one KV cache, so a slot that is not in use costs little."
 
 
 def _kv_type(kind: str) -> str:
@@ -201,5 +188,5 @@ def _kv_type(kind: str) -> str:
 
 def _prompt_cache(sized: Sized) -> str:
     if sized.memory.host.prompt_cache:
-        return "Spare RAM keeps prompts that the KV pool has evicted; it fills only with use."
-    return "No RAM is spare for prompts that the KV pool has evicted."
+        return "Spare RAM keeps prompts that the KV cache has evicted; it fills only with use."
+    return "No RAM is spare for prompts that the KV cache has evicted."

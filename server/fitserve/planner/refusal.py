@@ -6,10 +6,10 @@ from fitserve.core.model_info import HOST
 from fitserve.core.options import ModelOptions, flag_spelling
 from fitserve.core.plan import MemoryUse
 from fitserve.core.sizes import size_text
-from fitserve.launch.memory import Sized
-from fitserve.launch.offload import fitting
-from fitserve.launch.problem import Problem
-from fitserve.launch.search import largest_context, search, smallest_settings
+from fitserve.planner.memory import Sized
+from fitserve.planner.placement import fitting
+from fitserve.planner.problem import Problem
+from fitserve.planner.search import largest_context, search, smallest_settings
 
 # Pins that cost memory, beside the context.
 _COSTLY = (

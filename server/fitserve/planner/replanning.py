@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from fitserve.core.model_info import HOST
 from fitserve.core.plan import LEAST_REQUEST_BYTES, MemoryUse, Plan
 from fitserve.core.sizes import size_text
-from fitserve.launch.planner import sized_of
-from fitserve.launch.problem import Problem
+from fitserve.planner.planner import sized_of
+from fitserve.planner.problem import Problem
 
 _SHRINK = 0.85
 _WATCHED = ("precision", "n_gpu_layers", "n_cpu_moe", "n_ctx", "n_parallel", "type_k")

@@ -1,4 +1,9 @@
-"""The order in which a plan gives things up until it fits."""
+"""The search for settings that fit. It gives things up in a fixed order.
+
+First goes context, down to a floor; then layers on devices; then parallel requests, more context and the
+ubatch; last the KV cache's precision and, if allowed, the weights' place in RAM. It searches on estimates
+from one dry run on the host, and checks the winner by a dry run on the real devices.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -9,11 +14,12 @@ from functools import partial
 from fitserve.core.errors import ModelError
 from fitserve.core.model_info import Allocation, Buffers
 from fitserve.core.plan import LlamaSettings
-from fitserve.launch import shapes
-from fitserve.launch.memory import Sized, measure, wanted_for_requests
-from fitserve.launch.offload import fastest, fitting, nearest, pinned_layers
-from fitserve.launch.problem import Problem
-from fitserve.launch.shapes import Shape, settings_for
+from fitserve.planner import shapes
+from fitserve.planner.kinds import CONTEXT_STEP, ladder
+from fitserve.planner.memory import Sized, measure, wanted_for_requests
+from fitserve.planner.placement import fastest, fitting, nearest, pinned_layers
+from fitserve.planner.problem import Problem
+from fitserve.planner.shapes import Shape, settings_for
 
 _CORRECTIONS = 6
 
@@ -40,21 +46,22 @@ def search(problem: Problem) -> Sized:
 
 
 def smallest_settings(problem: Problem) -> LlamaSettings:
-    settings = settings_for(problem, shapes.leanest_shape(problem), shapes.contexts(problem)[-1])
+    settings = settings_for(problem, shapes.leanest_shape(problem), problem.kind.contexts()[-1])
     return replace(settings, load_mode="mmap") if problem.options.page_from_disk else settings
 
 
 def largest_context(problem: Problem, most: int) -> int | None:
     """With the other pins as they are, and the KV cache not quantized unasked."""
     problem = problem.with_options(ctx_size=None)
-    rungs = shapes.ladder(most, shapes.CONTEXT_STEP)
+    rungs = ladder(most, CONTEXT_STEP)
     return _largest(problem, shapes.leanest_shape(problem), rungs, lambda _: True)
 
 
 def _best(problem: Problem) -> Sized | None:
+    """Choose the context, and then the fastest placement at that context. None if nothing fits."""
     lean = shapes.lean_shape(problem)
     roomy = lean if problem.frugal else shapes.roomy_shape(problem)
-    rungs = shapes.contexts(problem)
+    rungs = problem.kind.contexts()
     floor = next(
         (at for at, rung in enumerate(rungs) if rung <= shapes.floor_context(problem)), len(rungs) - 1
     )
@@ -88,9 +95,10 @@ def _ample_context(problem: Problem, shape: Shape, rungs: list[int]) -> int | No
 
 
 def _last_resort(problem: Problem, rungs: list[int]) -> list[Sized]:
+    """The leanest batches at the least context; then a quantized KV cache; then paging from disk."""
     shape = shapes.leanest_shape(problem)
     placed = _placed(problem, shape, rungs[-1])
-    if not (placed or problem.model.reads_whole):
+    if not placed and problem.kind.has_kv_cache:
         # llama.cpp refuses to quantize some head sizes.
         with suppress(ModelError):
             placed = _placed(problem, shape.quantized(), rungs[-1])
@@ -106,6 +114,7 @@ def _keeps_margin(sized: Sized) -> bool:
 
 
 def _leaves_room_to_page(sized: Sized) -> bool:
+    """Most of the RAM must be left to cache the weights."""
     return sized.memory.host.kv_cache <= sized.memory.host.budget // 4
 
 
@@ -122,6 +131,7 @@ def _is_modest(problem: Problem, sized: Sized) -> bool:
 
 
 def _placed(problem: Problem, shape: Shape, n_ctx: int) -> list[Sized]:
+    """The placements of these settings that fit."""
     return fitting(problem, settings_for(problem, shape, n_ctx))
 
 
@@ -156,4 +166,4 @@ def _hopeful(problem: Problem, longest: int) -> Problem:
         return Allocation(pools, tuple(int(size * share) for size in top.kv_by_layer))
 
     # A passage's batch changes with its context, so each length is a dry run either way.
-    return problem if problem.model.reads_whole else replace(problem, dry_run=scaled)
+    return replace(problem, dry_run=scaled) if problem.kind.reads_in_chunks else problem

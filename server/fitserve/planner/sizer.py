@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fitserve.core.model_info import Allocation, ModelInfo
 from fitserve.core.plan import LlamaSettings
-from fitserve.launch.store import Store
+from fitserve.hardware.store import Store
 
 if TYPE_CHECKING:
     from fitserve.llama.dry_run import DryRuns

@@ -8,9 +8,9 @@ from fitserve.core.cost import StepCost
 from fitserve.core.hardware import Kernels
 from fitserve.core.model_info import HOST, ModelInfo, Tensors
 from fitserve.core.plan import LlamaSettings, Prediction
-from fitserve.launch.memory import Sized, on_host
-from fitserve.launch.problem import Problem
-from fitserve.launch.shapes import has_own_attention
+from fitserve.planner.memory import Sized, on_host
+from fitserve.planner.problem import Problem
+from fitserve.planner.shapes import has_own_attention
 
 # What the two predictions are for: a short chat, and a prompt of this length.
 SHORT_CONTEXT, PROMPT_TOKENS = 128, 512
@@ -49,13 +49,11 @@ def step_cost(problem: Problem, sized: Sized) -> StepCost:
     for layer, kv, (dense, experts) in zip(model.layers[:-1], kv_by_layer, homes, strict=False):
         work[dense].dense.append(layer.dense)
         work[experts].experts.append(layer.experts)
-        work[dense].attending_layers += kv > 0 or model.reads_whole
+        work[dense].attending_layers += kv > 0 or not problem.kind.has_kv_cache
     blocks = {name: (Tensors.sum(each.dense), Tensors.sum(each.experts)) for name, each in work.items()}
     gpu = next((name for name in settings.devices if problem.device(name).kind != "worker"), None)
     hops = sum(kernels[name].round_trip_seconds for name in _entered(model, homes))
     paged = _paged_share(problem, sized) / DISK_BYTES_PER_S
-    # A step of a whole T5 runs either its encoder or its decoder.
-    share = 0.5 if model.has_encoder and model.task == "generate" else 1.0
 
     def seconds(rows: int) -> float:
         total = hops
@@ -67,7 +65,7 @@ def step_cost(problem: Problem, sized: Sized) -> StepCost:
                     staged = _blocks_seconds(model, dense, experts, kernels[gpu], rows)
                     here = min(here, staged + read / BUS_BYTES_PER_S)
                 here += read * paged
-            total += share * here
+            total += problem.kind.share_of_layers * here
         return total
 
     attended = [
@@ -88,9 +86,10 @@ def step_cost(problem: Problem, sized: Sized) -> StepCost:
 
 
 def predict(
-    model: ModelInfo, settings: LlamaSettings, cost: StepCost, *, calibrated: bool = False
+    problem: Problem, settings: LlamaSettings, cost: StepCost, *, calibrated: bool = False
 ) -> Prediction:
-    prompt = min(PROMPT_TOKENS, settings.n_ctx, settings.n_ubatch if model.reads_whole else PROMPT_TOKENS)
+    model, piece = problem.model, settings.n_ctx if problem.kind.reads_in_chunks else settings.n_ubatch
+    prompt = min(PROMPT_TOKENS, settings.n_ctx, piece)
     starts = range(0, prompt, settings.n_ubatch)
     prefill = sum(cost.prefill_seconds(min(settings.n_ubatch, prompt - start), start) for start in starts)
     decode = cost.decode_seconds(1, SHORT_CONTEXT) + _SERVER_SECONDS + _SAMPLING_SECONDS * model.vocabulary
@@ -99,7 +98,7 @@ def predict(
 
 def tokens_per_s(problem: Problem, sized: Sized) -> float:
     """The figure by which placements are compared."""
-    predicted = predict(problem.model, sized.settings, step_cost(problem, sized))
+    predicted = predict(problem, sized.settings, step_cost(problem, sized))
     return predicted.decode_tokens_per_s or predicted.prefill_tokens_per_s
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from fitserve.core.model_info import HOST
 from fitserve.core.plan import GRAMMAR_HELPER_BYTES, LEAST_REQUEST_BYTES, Plan, fit_together, spare_memory
-from fitserve.launch.memory import PROCESSES
-from fitserve.launch.planner import make_plan, noted, sized_of
-from fitserve.launch.problem import Problem
-from fitserve.launch.reasons import has_unasked_kv_type
+from fitserve.hardware.budgets import PROCESSES
+from fitserve.planner.planner import make_plan, noted, sized_of
+from fitserve.planner.problem import Problem
+from fitserve.planner.reasons import has_unasked_kv_type
 
 # A model would rather take turns with the others than run slower than this beside them.
 _LEAST_SPEED_SHARE = 0.75
@@ -52,10 +52,12 @@ def plan_together(problems: Mapping[str, Problem]) -> dict[str, Plan]:
 
 
 def _beside(problem: Problem, others: Collection[Plan], alone: Plan) -> Plan | None:
+    """A plan within what the other models leave."""
     return _plan_within(problem, _left(problem, others), alone)
 
 
 def _left(problem: Problem, others: Collection[Plan]) -> dict[str, int]:
+    """Each memory pool's budget, less what the other models take."""
     left = problem.budgets | spare_memory(others)
     if not others:
         return left

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from fitserve.prepare.probe import Progress, in_probe
+from fitserve.probe.process import Progress, in_probe
 
 # The entry point starts the probe before anything slow is imported.
 if TYPE_CHECKING:

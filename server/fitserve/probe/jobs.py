@@ -10,16 +10,16 @@ from typing import Self
 from fitserve.core.errors import DoesNotFit
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.plan import Plan, PrecisionOption
-from fitserve.launch.planner import noted
-from fitserve.launch.replanning import changes, smaller_than
-from fitserve.launch.search import largest_context
-from fitserve.launch.survey import Survey
-from fitserve.launch.timing import settled
-from fitserve.launch.together import plan_together
+from fitserve.hardware.survey import Survey
 from fitserve.models import Candidate, open_source
 from fitserve.models.conversion import scratch_folder
-from fitserve.prepare.probe import Reporter
-from fitserve.prepare.subject import Subject, Subjects
+from fitserve.planner.calibration.settle import settled
+from fitserve.planner.planner import noted
+from fitserve.planner.replanning import changes, smaller_than
+from fitserve.planner.search import largest_context
+from fitserve.planner.together import plan_together
+from fitserve.probe.reporter import Reporter
+from fitserve.probe.subject import Subject, Subjects
 
 _Models = Mapping[str, ModelOptions]
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fitserve.core.errors import ModelError
+from fitserve.core.files import FileStamp, file_stamp
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
-from fitserve.core.shards import FileStamp, file_stamp
-from fitserve.launch.planner import is_comfortable, make_plan, sized_of
-from fitserve.launch.problem import Problem
-from fitserve.launch.refusal import refusal_for
-from fitserve.launch.sizer import Sizer
-from fitserve.launch.survey import Survey
+from fitserve.hardware.survey import Survey
 from fitserve.models import Candidate, Source, Target
+from fitserve.planner.planner import is_comfortable, make_plan, sized_of
+from fitserve.planner.problem import Problem
+from fitserve.planner.refusal import refusal_for
+from fitserve.planner.sizer import Sizer
 
 
 @dataclass(frozen=True)

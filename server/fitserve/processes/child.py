@@ -10,10 +10,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from fitserve.core.environment import computing_environment
-from fitserve.core.pipes import received, send, signal_name
-from fitserve.launch.messages import Failed, Listen, Message, Ping, Stop
-from fitserve.settings import Settings
+from fitserve.config.settings import Settings
+from fitserve.core.children import computing_environment, received, send, signal_name
+from fitserve.processes.messages import Failed, Listen, Message, Ping, Stop
 
 # Beyond the grace period, for the last errors to reach their clients.
 EXIT_SECONDS = 3.0

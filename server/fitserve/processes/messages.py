@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fitserve.config.settings import Settings
 from fitserve.core.plan import Plan
-from fitserve.settings import Settings
 
 
 @dataclass(frozen=True)

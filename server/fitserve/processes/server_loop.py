@@ -15,14 +15,14 @@ from typing import IO, NoReturn
 
 import uvicorn
 
-from fitserve.app import Service
-from fitserve.cli.log import start_log
+from fitserve.config.settings import Settings
+from fitserve.core.children import received, send
 from fitserve.core.errors import FitserveError
-from fitserve.core.pipes import received, send
 from fitserve.core.plan import LEAST_REQUEST_BYTES, Plan
-from fitserve.launch.listener import BACKLOG, raise_descriptor_limit
-from fitserve.launch.messages import Asked, Failed, Listen, Load, Message, Ping, Ready, Stop, Wait
-from fitserve.settings import Settings
+from fitserve.processes.listener import BACKLOG, raise_descriptor_limit
+from fitserve.processes.log import start_log
+from fitserve.processes.messages import Asked, Failed, Listen, Load, Message, Ping, Ready, Stop, Wait
+from fitserve.serving.app import Service
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 
-from fitserve.core.pipes import become_child
+from fitserve.core.children import become_child
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
     threading.stack_size(8 * 2**20)
     # Importing makes many objects and little garbage.
     gc.disable()
-    from fitserve.cli.server_loop import run
+    from fitserve.processes.server_loop import run
 
     run(sys.stdin.buffer, reports)
 

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fitserve.config.settings import Settings
 from fitserve.core.errors import FitserveError, Unavailable
 from fitserve.core.plan import Plan
-from fitserve.launch.child import Child
-from fitserve.launch.messages import Asked, Load, Ready, Wait
-from fitserve.settings import Settings
+from fitserve.processes.child import Child
+from fitserve.processes.messages import Asked, Load, Ready, Wait
 
 log = logging.getLogger(__name__)
 

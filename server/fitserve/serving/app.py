@@ -11,18 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fitserve.config.settings import Settings, with_keys_from_file
 from fitserve.core.calibration import ThreadSetting
 from fitserve.core.errors import AllocationError
+from fitserve.core.files import file_stamp
 from fitserve.core.plan import Plan, fit_together
-from fitserve.core.shards import file_stamp
 from fitserve.engine.hosting import host
 from fitserve.engine.loader import load_watched
 from fitserve.engine.thread import EngineThread
-from fitserve.launch.overturning import overturn
 from fitserve.llama.loading import load
-from fitserve.prepare import plan_models, replan_models
-from fitserve.registry import ModelRegistry, Resident
-from fitserve.settings import Settings, with_keys_from_file
+from fitserve.planner.calibration.overturning import overturn
+from fitserve.probe import plan_models, replan_models
+from fitserve.serving.registry import ModelRegistry, Resident
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

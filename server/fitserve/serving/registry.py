@@ -142,11 +142,7 @@ class ModelRegistry:
         if not name or len(slots) == 1:
             return next((slot for slot in slots if slot.plan.task == task), slots[0])
         if name not in self._slots:
-            raise ModelNotFound(
-                f"The model {name[:200]!r} does not exist. This server has: {', '.join(self._slots)}.",
-                "model",
-                "model_not_found",
-            )
+            raise ModelNotFound(name, self._slots)
         return self._slots[name]
 
     async def _acquire(self, slot: _Slot) -> None:

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from fitserve.api.guards import Access, json_size
 from fitserve.api.guards.body import BodyGuard
 from fitserve.api.guards.json_size import MAX_CONTAINERS, MAX_DEPTH, MAX_FIELDS, MAX_VALUES, parsed_bytes
-from fitserve.core.account import Account
 from fitserve.core.errors import RequestError
+from fitserve.limits.account import Account
 
 
 @pytest.mark.parametrize("framed", [bytes, lambda body: iter([body])], ids=["length", "chunked"])

@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from fitserve.api.metrics import current_meter, install_metrics
-from fitserve.core.account import Account
-from fitserve.core.generation import Output
+from fitserve.core.request import Output
 from fitserve.core.serving import EngineStats, ModelStatus
+from fitserve.limits.account import Account
 
 STATS = EngineStats(**{field.name: 100 + place for place, field in enumerate(fields(EngineStats))})
 

@@ -4,7 +4,7 @@ import pytest
 
 from fitserve.api.protocols.chat_completions.request import ChatRequest
 from fitserve.chat.conversation import Choices, Grammar, JsonObject, JsonSchema, NamedTool, Regex
-from fitserve.core.generation import Sampling
+from fitserve.core.request import Sampling
 from tests.api.scripted import call_text, eventually
 from tests.api.wire import CITY, HELLO, events_of, refusal_of
 

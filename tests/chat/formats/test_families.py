@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fitserve.chat.conversation import JsonSchema, Message, NamedTool, Tool, ToolCall
-from fitserve.chat.dialect import Dialect
-from fitserve.chat.families import FAMILIES
-from fitserve.chat.template import Template
+from fitserve.chat.formats.families import FAMILIES
+from fitserve.chat.templates.dialect import Dialect
+from fitserve.chat.templates.jinja import Template
 from fitserve.core.errors import RequestError
 from tests.chat.small_templates import CLOCK, TEMPLATES, TOOLS, WEATHER
 from tests.support.scripted_chat import ScriptedChat

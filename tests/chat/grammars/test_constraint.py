@@ -8,10 +8,11 @@ import numpy as np
 import psutil
 import pytest
 
-from fitserve.chat import grammar_cache, grammar_trial
 from fitserve.chat.conversation import Choices, Conversation, Grammar, JsonObject, JsonSchema, Message, Regex
-from fitserve.core.account import Account
+from fitserve.chat.grammars import cache as grammar_cache
+from fitserve.chat.grammars import trial as grammar_trial
 from fitserve.core.errors import EngineError, RequestError
+from fitserve.limits.account import Account
 from tests.chat.small_templates import CHATML, MAY_THINK, OPEN_THINKING, TEMPLATES
 from tests.support.large_inputs import chain_of_references, optional_properties
 from tests.support.scripted_chat import Collected, ScriptedChat

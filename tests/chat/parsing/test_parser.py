@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fitserve.chat.conversation import Tool
-from fitserve.chat.events import Text, ToolArguments, ToolCallBroken, ToolCallStart
-from fitserve.chat.families import FAMILIES, THINKING
-from fitserve.chat.parser import ReplyParser
-from fitserve.chat.reply import Reply
+from fitserve.chat.formats.families import FAMILIES, THINKING
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.parsing.events import Text, ToolArguments, ToolCallBroken, ToolCallStart
+from fitserve.chat.parsing.parser import ReplyParser
 from tests.chat.small_templates import CHATML, MAY_THINK, OPEN_THINKING, TEMPLATES, TOOLS
 from tests.support.scripted_chat import Collected, ScriptedChat, collect
 

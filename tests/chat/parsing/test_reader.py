@@ -1,7 +1,7 @@
 import pytest
 
-from fitserve.chat.events import Text
-from fitserve.chat.markers import hidden_tokens
+from fitserve.chat.formats.markers import hidden_tokens
+from fitserve.chat.parsing.events import Text
 from tests.chat.small_templates import CHATML, MAY_THINK, TOOLS
 from tests.support.scripted_chat import EOS, Collected, ScriptedChat, SmallTokenizer, read
 

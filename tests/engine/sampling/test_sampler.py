@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fitserve.core.errors import EngineError
-from fitserve.core.generation import Sampling
-from fitserve.engine.sampling import Distribution, Sampler, top_places
+from fitserve.core.request import Sampling
+from fitserve.engine.sampling.sampler import Distribution, Sampler, top_places
 
 
 def plain_distribution(logits, settings):

@@ -6,10 +6,10 @@ import pytest
 
 from fitserve.core.cost import StepCost
 from fitserve.core.errors import EngineError
-from fitserve.core.generation import Sampling
+from fitserve.core.request import Sampling
 from fitserve.core.sizes import GIB
-from fitserve.engine.gap import Gap
-from fitserve.launch.planner import make_plan
+from fitserve.engine.scheduling.gap import Gap
+from fitserve.planner.planner import make_plan
 from tests.engine.scripted import END, VOCABULARY, Rig, continuation, mostly_cyclic
 from tests.support.imagined import model, problem
 

@@ -1,4 +1,4 @@
-"""Random arrivals, cancellations and pool sizes, for every kind of model memory."""
+"""Random arrivals, cancellations and kv_cache sizes, for every kind of model memory."""
 
 import random
 
@@ -70,7 +70,7 @@ def test_every_request_ends_once_with_its_own_answer_and_no_cell_leaks(memory, f
             for _ in range(chance.choice([0, 0, 0, 1, 5, 40])):
                 if rig.scheduler.has_work:
                     assert rig.step().batches, seed
-                    assert rig.scheduler.pool.snapshots.used_bytes <= rig.policy.cache_bytes
+                    assert rig.scheduler.kv_cache.snapshots.used_bytes <= rig.policy.cache_bytes
         rig.finish()
         # An idle step makes the moves that the last endings left.
         rig.step()
@@ -86,10 +86,10 @@ def test_every_request_ends_once_with_its_own_answer_and_no_cell_leaks(memory, f
             if sequence.request.prompt_logprobs:
                 likely = [mostly_cyclic(prompt[:at]) == prompt[at] for at in range(1, len(prompt))]
                 assert [entry.logprob > -1 for entry in reply.prompt_logprobs] == likely, seed
-        pool = rig.scheduler.pool
-        assert (pool.active_cells, pool.used_cells) == (0, rig.runner.cells), seed
-        restored += pool.snapshots.used_bytes > 0
-        assert pool.make_room(rig.capacity.cells)
+        kv_cache = rig.scheduler.kv_cache
+        assert (kv_cache.active_cells, kv_cache.used_cells) == (0, rig.runner.cells), seed
+        restored += kv_cache.snapshots.used_bytes > 0
+        assert kv_cache.make_room(rig.capacity.cells)
         rig.step()
         assert rig.runner.cells == 0, seed
         stats = rig.scheduler.stats

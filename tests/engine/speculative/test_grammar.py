@@ -7,7 +7,7 @@ import pytest
 
 from fitserve.core.cost import StepCost
 from fitserve.core.tokenizer import TOKEN_BREAK
-from fitserve.engine.guessing import Fields, Guesser
+from fitserve.engine.speculative.grammar import Fields, GrammarProposer
 from tests.engine.scripted import VOCABULARY, Rig
 
 ALPHABET = 'abc ":,'
@@ -74,8 +74,8 @@ class Clerk:
         reply = ",".join(f'{name}:"{value}"' for name, value in zip(names, values, strict=True))
         self.wanted = TOKENIZER.encode(prompt + reply)
         tokens = TOKENIZER.encode(prompt)
-        guesser = Guesser(self.fields, TOKENIZER, tokens)
-        sequence = self.rig.add(tokens, 200, guesser=guesser, constraint=Fill(names, longest))
+        proposer = GrammarProposer(self.fields, TOKENIZER, tokens)
+        sequence = self.rig.add(tokens, 200, proposer=proposer, constraint=Fill(names, longest))
         steps = self.rig.finish()
         assert TOKENIZER.decode(self.rig.replies[sequence].tokens) == reply
         return steps

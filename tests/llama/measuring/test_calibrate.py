@@ -1,12 +1,12 @@
 import pytest
 
-from fitserve.core.calibration import Attention, Choices
+from fitserve.core.calibration import Alternatives, Attention
 from fitserve.core.cost import StepCost
 from fitserve.core.plan import LlamaSettings
-from fitserve.llama import calibrate as calibration
-from fitserve.llama.fitting import fit_cost
+from fitserve.llama.measuring import calibrate as calibration
+from fitserve.llama.measuring.batch_timer import BatchTimer
+from fitserve.llama.measuring.cost_fit import fit_cost
 from fitserve.llama.model import Model
-from fitserve.llama.stopwatch import Stopwatch
 from tests.support.generated_models import tiny_model
 
 FLASH, PLAIN = Attention(True, "f16", "f16"), Attention(False, "f32", "f32")
@@ -18,7 +18,7 @@ def test_every_kind_of_model_yields_a_cost_and_one_of_the_choices(kind, tmp_path
     monkeypatch.setattr(calibration, "BUDGET_SECONDS", 0.5)
     task = "embed" if kind == "encoder" else "generate"
     settings = LlamaSettings(path=str(tiny_model(tmp_path, kind)), task=task, n_outputs_max=16)
-    choices = Choices((1,), (1,), (128, 64), (PLAIN,) if kind == "t5" else (FLASH, PLAIN), ESTIMATE)
+    choices = Alternatives((1,), (1,), (128, 64), (PLAIN,) if kind == "t5" else (FLASH, PLAIN), ESTIMATE)
     result = calibration.calibrate(settings, choices)
     assert result.n_ubatch in choices.n_ubatch
     assert result.attention in choices.attention
@@ -65,10 +65,12 @@ class MadeUpMachine:
 def test_the_fastest_wins_as_a_full_pool_meets_it_unless_the_machine_is_busy(
     n_ctx, busy, chosen, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(calibration, "Stopwatch", MadeUpMachine)
+    monkeypatch.setattr(calibration, "BatchTimer", MadeUpMachine)
     monkeypatch.setattr(calibration.Contention, "is_high", lambda _: busy)
     settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=n_ctx)
-    result = calibration.calibrate(settings, Choices((8, 4, 2), (8, 4, 2), (256,), (FLASH, PLAIN), ESTIMATE))
+    result = calibration.calibrate(
+        settings, Alternatives((8, 4, 2), (8, 4, 2), (256,), (FLASH, PLAIN), ESTIMATE)
+    )
     assert (result.n_threads, result.n_threads_batch, result.attention) == chosen
     assert result.disturbed == busy
     if chosen == (2, 4, FLASH):
@@ -77,10 +79,10 @@ def test_the_fastest_wins_as_a_full_pool_meets_it_unless_the_machine_is_busy(
 
 
 def calibrated_on(machine, attention, tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration, "Stopwatch", machine)
+    monkeypatch.setattr(calibration, "BatchTimer", machine)
     monkeypatch.setattr(calibration.Contention, "is_high", lambda _: False)
     settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=1024)
-    return calibration.calibrate(settings, Choices((2,), (4,), (256,), attention, ESTIMATE))
+    return calibration.calibrate(settings, Alternatives((2,), (4,), (256,), attention, ESTIMATE))
 
 
 @pytest.mark.parametrize("disturbed", ["in the first context", "most of the time"])
@@ -102,10 +104,10 @@ def test_noise_does_not_take_a_thread_away(disturbed, tmp_path, monkeypatch):
             is_slow = Noisy.contexts == 1 if disturbed == "in the first context" else Noisy.steps % 4
             return (0.0492 if is_slow else 0.027) * rows
 
-    monkeypatch.setattr(calibration, "Stopwatch", Noisy)
+    monkeypatch.setattr(calibration, "BatchTimer", Noisy)
     monkeypatch.setattr(calibration.Contention, "is_high", lambda _: False)
     settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")))
-    result = calibration.calibrate(settings, Choices((2, 1), (2,), (256,), (FLASH,), ESTIMATE))
+    result = calibration.calibrate(settings, Alternatives((2, 1), (2,), (256,), (FLASH,), ESTIMATE))
     assert result.n_threads == 2
     assert "with 1 thread and" not in result.reasons.get("n_threads", "")
 
@@ -134,5 +136,5 @@ def test_the_estimate_stands_in_for_batches_that_were_not_timed():
 
 def test_a_deep_sequence_is_made_without_computing_it(tmp_path):
     settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=4096)
-    with Model(settings) as model, Stopwatch(model, settings) as watch:
-        assert watch.fill(1024) == 1024
+    with Model(settings) as model, BatchTimer(model, settings) as timer:
+        assert timer.fill(1024) == 1024

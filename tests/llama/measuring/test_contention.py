@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fitserve.llama import contention
+from fitserve.llama.measuring import contention
 
 
 @pytest.mark.parametrize(

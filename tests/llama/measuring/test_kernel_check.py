@@ -3,8 +3,9 @@ import ctypes
 import pytest
 
 from fitserve.core.errors import KernelsUnavailable
-from fitserve.llama import extension, kernel_check
-from fitserve.llama.kernel_check import choose_kernels
+from fitserve.llama.bindings import extension
+from fitserve.llama.measuring import kernel_check
+from fitserve.llama.measuring.kernel_check import choose_kernels
 from tests.support.kernels import best_set
 
 

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from fitserve.core.errors import RequestError
-from fitserve.core.generation import Request, Sampling
+from fitserve.core.request import Request, Sampling
 from fitserve.core.serving import Passage
 from tests.support.engine import generate, hosted
 from tests.support.generated_models import tiny_model

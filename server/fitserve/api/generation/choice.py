@@ -2,10 +2,10 @@
 
 from fitserve.api.errors import STOPPED
 from fitserve.api.generation.deltas import Delta, FinishReason
-from fitserve.chat.events import Reasoning
 from fitserve.chat.facade import ReplyReader
+from fitserve.chat.parsing.events import Reasoning
 from fitserve.core.errors import Unavailable
-from fitserve.core.generation import Output
+from fitserve.core.request import Output
 
 
 class Choice:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from fitserve.chat.events import (
+from fitserve.chat.parsing.events import (
     Event,
     Reasoning,
     Text,
@@ -13,7 +13,7 @@ from fitserve.chat.events import (
     ToolCallStart,
     append_event,
 )
-from fitserve.core.generation import TokenLogprobs
+from fitserve.core.request import TokenLogprobs
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, AliasChoices, Field
 
-from fitserve.api.inputs import check_ids
 from fitserve.api.limits import MAX_LOGIT_BIASES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS
 from fitserve.api.wire import Items, ModelRequest
-from fitserve.core.generation import Sampling
+from fitserve.core.request import Sampling
 from fitserve.core.serving import ServedModel
+from fitserve.core.tokenizer import check_ids
 
 
 def _minus_one_means(meaning: int | None) -> AfterValidator:
@@ -79,6 +79,6 @@ class GenerationRequest(ModelRequest):
     ignore_eos: bool | None = None
 
     def sampling(self, model: ServedModel) -> Sampling:
-        check_ids(model.tokenizer, list(self.logit_bias or ()), "logit_bias")
+        check_ids(self.logit_bias or (), model.tokenizer.vocabulary_size, "logit_bias")
         given = {name: value for name in _SAMPLING_NAMES if (value := getattr(self, name)) is not None}
         return replace(model.card.sampling, **given)

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Protocol
 
 import anyio
-from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette import EventSourceResponse
 from sse_starlette.sse import SendTimeoutError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -19,7 +19,7 @@ from fitserve.api.generation.deltas import Delta, Usage, merged
 from fitserve.api.generation.run import Generation
 from fitserve.api.wire import Json, dump, json_response
 from fitserve.core.errors import FitserveError, Unavailable
-from fitserve.core.offload import offload
+from fitserve.limits.offload import offload
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _MERGED_DELTAS = 32
 
 
 class Writer(Protocol):
-    """One reply in one protocol. `whole` is used alone; the others give server-sent events."""
+    """One reply in one protocol. `whole` is used alone; the others give pieces of a stream."""
 
     def opening(self, usage: Usage) -> bytes: ...
 
@@ -40,9 +40,13 @@ class Writer(Protocol):
 
     def failure(self, failure: Failure) -> bytes: ...
 
-    def keep_alive(self) -> ServerSentEvent: ...
+    def keep_alive(self) -> bytes: ...
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json: ...
+
+
+# Given the seconds between keep-alives, makes the response that streams a generation.
+Framing = Callable[[float, Generation, Writer], Response]
 
 
 def typed_event(event: Json) -> bytes:
@@ -61,12 +65,14 @@ async def collected(generation: Generation, writer: Writer) -> Response:
     return json_response(await offload(size, lambda: dump(writer.whole(deltas, generation.usage()))))
 
 
-class Streamed(EventSourceResponse):
-    def __init__(self, generation: Generation, writer: Writer, keep_alive_seconds: float) -> None:
+class EventStream(EventSourceResponse):
+    """The `Framing` of server-sent events."""
+
+    def __init__(self, keep_alive_seconds: float, generation: Generation, writer: Writer) -> None:
         super().__init__(
             _events(generation, writer),
             ping=keep_alive_seconds,
-            ping_message_factory=writer.keep_alive,
+            ping_message_factory=writer.keep_alive,  # type: ignore[arg-type]
             send_timeout=SEND_TIMEOUT_SECONDS,
             # The library would cut streams at SIGTERM. The server's own grace period ends them instead.
             shutdown_grace_period=math.inf,

@@ -7,7 +7,7 @@ from fitserve.api.generation.choice import Choice
 from fitserve.api.generation.deltas import Delta, Usage
 from fitserve.api.metrics import current_meter
 from fitserve.chat.facade import PreparedChat
-from fitserve.core.generation import Request, Sampling
+from fitserve.core.request import Request, Sampling
 from fitserve.core.serving import ServedModel
 
 _SEEDS = 2**63

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from starlette.responses import Response
 from starlette.types import Scope
 
-from fitserve.core.account import Account
+from fitserve.limits.account import Account
 
-# (path, status, message, code) -> the error in the shape of that path's protocol.
+# Words a status, a message and a code as the protocol of a path does.
 Refuse = Callable[[str, int, str, str], Response]
 
 

@@ -11,9 +11,9 @@ from fitserve.api.errors import STOPPED, Failure, failure_of
 from fitserve.api.guards.access import Access, Refuse, route_path
 from fitserve.api.guards.early import answer_early
 from fitserve.api.guards.json_size import parsed_bytes
-from fitserve.core.account import Reservation
 from fitserve.core.errors import FitserveError, RequestTooLarge, Unavailable
-from fitserve.core.offload import offload
+from fitserve.limits.account import Reservation
+from fitserve.limits.offload import offload
 
 # A body in pieces, joined, and as the scan copies it.
 _COPIES_WHILE_READ = 3

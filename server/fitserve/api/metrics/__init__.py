@@ -13,8 +13,8 @@ from starlette.responses import PlainTextResponse
 from fitserve.api.metrics.engine import EngineCollector
 from fitserve.api.metrics.meter import Instruments, current_meter
 from fitserve.api.metrics.observer import Observer
-from fitserve.core.account import Account
 from fitserve.core.serving import ModelSource
+from fitserve.limits.account import Account
 
 __all__ = ["current_meter", "install_metrics"]
 

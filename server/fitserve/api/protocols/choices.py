@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
 from pydantic import Field
-from sse_starlette import ServerSentEvent
 
 from fitserve.api.errors import Failure
 from fitserve.api.generation.deltas import Delta, Usage, by_choice
@@ -62,8 +61,8 @@ class ChoicesWriter(ABC):
     def failure(self, failure: Failure) -> bytes:
         return _data(failure.openai())
 
-    def keep_alive(self) -> ServerSentEvent:
-        return ServerSentEvent(comment="keep-alive", sep="\n")
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         choices = [self.whole_choice(choice) for choice in by_choice(deltas)]

@@ -11,17 +11,17 @@ from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import Input, Inputs, as_list, check_ids, encode_each, encode_text, too_long
+from fitserve.api.inputs import Input, Inputs, as_list, encode_each, encode_text, too_long
 from fitserve.api.limits import MAX_EMBEDDING_NUMBERS
 from fitserve.api.metrics import current_meter
-from fitserve.api.routing import Post
+from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.wire import ModelRequest, dump, json_response
-from fitserve.core.account import current_reservation
-from fitserve.core.encoding import Encoded
 from fitserve.core.errors import RequestError
-from fitserve.core.offload import offload, stop_if_abandoned
-from fitserve.core.serving import Passage, ServedModel
-from fitserve.core.tokenizer import SpecialTokens
+from fitserve.core.serving import Passage, ServedModel, pooled
+from fitserve.core.tokenizer import SpecialTokens, check_ids
+from fitserve.limits.account import current_reservation
+from fitserve.limits.encoding import Encoded
+from fitserve.limits.offload import offload, stop_if_abandoned
 
 TRUNCATE_REMEDY = 'Shorten it, send "truncate": true, or serve with --truncate.'
 # Writing a number costs about this much less than tokenizing a character.
@@ -73,7 +73,7 @@ def _encode(model: ServedModel, truncate: bool, item: Input, param: str) -> list
     if isinstance(item, str):
         encoded = encode_text(model, item, add_special=True, parse_markers=False)
     elif _has_own_frame(item, model.tokenizer.special):
-        check_ids(model.tokenizer, item, param)
+        check_ids(item, model.tokenizer.vocabulary_size, param)
         encoded = Encoded.of(item)
     else:
         raise RequestError(
@@ -116,7 +116,7 @@ def _embedding(request: EmbeddingRequest, result: NDArray[np.float32]) -> list[b
     if request.pooling == "none":
         return [b"[", b",".join([_encoded(row, request.encoding_format) for row in result]), b"]"]
     if request.pooling is not None:
-        result = {"mean": result.mean(axis=0), "cls": result[0], "last": result[-1]}[request.pooling]
+        result = pooled(result, request.pooling)
     return [_encoded(result / (np.linalg.norm(result) or 1.0), request.encoding_format)]
 
 
@@ -126,4 +126,6 @@ def _encoded(vector: NDArray[np.floating], encoding_format: str) -> bytes:
     return dump(vector.tolist())
 
 
-ROUTES = (Post("/v1/embeddings", "Embeddings, as OpenAI's", "embed", EmbeddingRequest, create),)
+PROTOCOL = WireProtocol(
+    [Post("/v1/embeddings", "Embeddings, as OpenAI's", "embed", EmbeddingRequest, create)]
+)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fitserve.api.wire import Json
-from fitserve.core.generation import TokenLogprobs
+from fitserve.core.request import TokenLogprobs
 from fitserve.core.tokenizer import Tokenizer
 
 # JSON has no infinity. This is OpenAI's stand-in for it.

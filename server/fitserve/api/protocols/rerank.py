@@ -14,13 +14,13 @@ from starlette.responses import Response
 from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import Input, Several, encode_each, encode_text, too_long
 from fitserve.api.metrics import current_meter
+from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.protocols.embeddings import TRUNCATE_REMEDY
-from fitserve.api.routing import Post
 from fitserve.api.wire import Json, ModelRequest, Wire, dump, json_response, new_id
-from fitserve.core.account import current_reservation
-from fitserve.core.encoding import Encoded
-from fitserve.core.offload import offload
 from fitserve.core.serving import Passage, ServedModel
+from fitserve.limits.account import current_reservation
+from fitserve.limits.encoding import Encoded
+from fitserve.limits.offload import offload
 
 _RESULT_BYTES = 500
 
@@ -140,7 +140,8 @@ def _score(output: NDArray[np.float32]) -> float:
     return float(np.exp(-np.logaddexp(0.0, -logit)))
 
 
-ROUTES = (
+_ROUTES = (
     Post("/v1/rerank", "Rank documents by relevance, as Cohere's", "rerank", RerankRequest, create),
     Post("/v2/rerank", "The same, where Cohere's newer clients look for it", "rerank", RerankRequest, create),
 )
+PROTOCOL = WireProtocol(_ROUTES)

@@ -23,8 +23,7 @@ def install_status(app: FastAPI, source: ModelSource) -> None:
         if not name or len(statuses) == 1:
             return next(iter(statuses.values()))
         if name not in statuses:
-            message = f"The model {name[:200]!r} does not exist. This server has: {', '.join(statuses)}."
-            raise ModelNotFound(message, "model", "model_not_found")
+            raise ModelNotFound(name, statuses)
         return statuses[name]
 
     def described(status: ModelStatus) -> Json:

@@ -9,15 +9,15 @@ from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import check_ids, decoded_bytes
+from fitserve.api.inputs import decoded_bytes
 from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_TOKENIZE_LENGTH
-from fitserve.api.routing import Post
+from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.wire import Json, ModelRequest, TokenIds, dump, json_response
-from fitserve.core.account import current_reservation
-from fitserve.core.encoding import encode_stretches
-from fitserve.core.offload import offload, stop_if_abandoned
 from fitserve.core.serving import ModelSource
-from fitserve.core.tokenizer import Tokenizer
+from fitserve.core.tokenizer import Tokenizer, check_ids
+from fitserve.limits.account import current_reservation
+from fitserve.limits.encoding import encode_stretches
+from fitserve.limits.offload import offload, stop_if_abandoned
 
 # In a reply and its one copy: an id, the object round a piece, and a character that needs an escape.
 _ID_BYTES, _PIECE_BYTES, _TEXT_BYTES = 14, 40, 16
@@ -71,7 +71,7 @@ def _with_piece(tokenizer: Tokenizer, token: int) -> Json:
 
 async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Response:
     tokenizer = exchange.model.tokenizer
-    check_ids(tokenizer, request.tokens, "tokens")
+    check_ids(request.tokens, tokenizer.vocabulary_size, "tokens")
     await current_reservation().settle(_TEXT_BYTES * await decoded_bytes(tokenizer, [request.tokens]))
     text = await offload(len(request.tokens), lambda: tokenizer.decode(request.tokens))
     return json_response(dump({"content": text, "prompt": text}))
@@ -92,7 +92,8 @@ def install_tokenizer_info(app: FastAPI, source: ModelSource) -> None:
         return json_response(dump(info))
 
 
-ROUTES = (
+_ROUTES = (
     Post("/tokenize", "Text to token ids", None, TokenizeRequest, tokenize),
     Post("/detokenize", "Token ids to text", None, DetokenizeRequest, detokenize),
 )
+PROTOCOL = WireProtocol(_ROUTES)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass, replace
 from functools import cache
 
-from fitserve.chat.formats import ID, CallFormat, Family, QuotedArguments, TaggedArguments, Thinking
+from fitserve.chat.formats.records import ID, CallFormat, Family, QuotedArguments, TaggedArguments, Thinking
 
 THINK = Thinking("<think>", "</think>")
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fitserve.chat.families import known_markers
-from fitserve.core.offload import stop_if_abandoned
+from fitserve.chat.formats.families import known_markers
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
+from fitserve.limits.offload import stop_if_abandoned
 
 # Vocabularies add whitespace runs, words and HTML tags as tokens too, for text to use.
 _ORDINARY = re.compile(r"[\w\s]+|</?[a-z1-6]+>")

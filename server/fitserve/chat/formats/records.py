@@ -123,3 +123,17 @@ class Family:
     slips: tuple[CallFormat, ...] = ()
     # The only ids that its templates take, from `name`, `index` and a nine-character `digest`.
     history_id: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """What a chat template does by itself. We write the rest into the messages' text."""
+
+    family: Family
+    lists_tools: bool = False
+    writes_calls: bool = False
+    writes_results: bool = False
+    writes_parallel_calls: bool = False
+    arguments_as_text: bool = False
+    # The content of a turn that holds only calls. Some templates fail on None, others write a turn for "".
+    empty_content: str | None = ""

@@ -3,16 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from fitserve.chat.conversation import Conversation, NamedTool, OutputFormat, Tool
-from fitserve.chat.families import THINK
-from fitserve.chat.formats import CallFormat, Thinking
+from fitserve.chat.formats.families import THINK
+from fitserve.chat.formats.records import CallFormat, Thinking, ToolSupport
 from fitserve.core.errors import RequestError
-
-# The grammar helper has no use for Jinja.
-if TYPE_CHECKING:
-    from fitserve.chat.dialect import ToolSupport
 
 # Where the prompt leaves the model: inside its thinking, free to think, past that, or inside its answer.
 Start = Literal["thinking", "may_think", "answer", "continuation"]
@@ -60,7 +56,7 @@ def offered_tools(conversation: Conversation) -> Sequence[Tool]:
 
 
 def expected_reply(
-    conversation: Conversation, support: "ToolSupport | None", thinking: Thinking, start: Start
+    conversation: Conversation, support: ToolSupport | None, thinking: Thinking, start: Start
 ) -> Reply:
     tools, choice, output = conversation.tools, conversation.tool_choice, conversation.output
     if not tools or choice == "none" or support is None:

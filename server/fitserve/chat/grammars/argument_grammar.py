@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fitserve.chat.formats import CallFormat, QuotedArguments, TaggedArguments
-from fitserve.chat.lark import ANY_TEXT, Lark, either, literal, with_layout
-from fitserve.chat.schemas import Parameters, Schema, assertions, choices, members, required
+from fitserve.chat.formats.records import CallFormat, QuotedArguments, TaggedArguments
+from fitserve.chat.formats.schemas import Parameters, Schema, assertions, choices, members, required
+from fitserve.chat.grammars.lark import ANY_TEXT, Lark, either, literal, with_layout
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _DEEPEST_QUOTED = 6

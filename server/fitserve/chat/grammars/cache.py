@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 import anyio
 
 from fitserve.chat.conversation import Grammar, Regex
-from fitserve.chat.grammar_trial import Tried, try_grammar
-from fitserve.chat.reply import Reply
-from fitserve.core.account import GRAMMARS_SHARE, current_reservation
-from fitserve.core.offload import lane, offload
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.grammars.trial import Tried, try_grammar
+from fitserve.limits.account import GRAMMARS_SHARE, current_reservation
+from fitserve.limits.offload import lane, offload
 
 if TYPE_CHECKING:
-    from fitserve.chat.constraint import Compiler, GrammarConstraint
+    from fitserve.chat.grammars.constraint import Compiler, GrammarConstraint
 
 # A matcher beyond what its helper showed, since a real vocabulary reaches more of its lexer's states.
 _MATCHER_BYTES = 2**18

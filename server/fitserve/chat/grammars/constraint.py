@@ -7,8 +7,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from fitserve.chat.grammar import parser_limits
-from fitserve.chat.markers import MarkerGuard
+from fitserve.chat.formats.markers import MarkerGuard
+from fitserve.chat.grammars.reply_grammar import parser_limits
 from fitserve.core.errors import EngineError, RequestError
 from fitserve.core.tokenizer import Tokenizer, encode_continuation
 

@@ -13,11 +13,11 @@ import psutil
 from llguidance import LLMatcher, LLTokenizer
 
 from fitserve.chat.conversation import JsonObject
-from fitserve.chat.grammar import parser_limits, reply_grammar
-from fitserve.chat.grammar_trial import STACK_BYTES, Tried
-from fitserve.chat.reply import Reply
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.grammars.reply_grammar import parser_limits, reply_grammar
+from fitserve.chat.grammars.trial import STACK_BYTES, Tried
+from fitserve.core.children import become_child, received, send
 from fitserve.core.errors import RequestError
-from fitserve.core.pipes import become_child, received, send
 
 # Steps along the grammar, since a lexer builds its states only when it needs them.
 _WALKED_BYTES = 32

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from fitserve.chat.schemas import Schema
+from fitserve.chat.formats.schemas import Schema
 
 ANY_TEXT = "/(?s:.*)/"
 

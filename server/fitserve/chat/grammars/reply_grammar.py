@@ -7,12 +7,12 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from fitserve.chat.argument_grammar import ArgumentGrammar, Unenforceable
 from fitserve.chat.conversation import Choices, Grammar, JsonObject, JsonSchema, OutputFormat, Regex, Tool
-from fitserve.chat.formats import ID, CallFormat
-from fitserve.chat.lark import ANY_TEXT, Lark, either, literal, with_layout
-from fitserve.chat.reply import Reply
-from fitserve.chat.schemas import Parameters, prepared
+from fitserve.chat.formats.records import ID, CallFormat
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.formats.schemas import Parameters, prepared
+from fitserve.chat.grammars.argument_grammar import ArgumentGrammar, Unenforceable
+from fitserve.chat.grammars.lark import ANY_TEXT, Lark, either, literal, with_layout
 from fitserve.core.errors import RequestError
 
 _GAP = r"/[ \n]{0,2}/"

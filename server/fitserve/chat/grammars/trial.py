@@ -13,13 +13,13 @@ from typing import Literal
 
 from anyio.to_thread import run_sync
 
-from fitserve.chat.reply import Reply
-from fitserve.core.account import current_reservation
+from fitserve.chat.formats.reply import Reply
+from fitserve.core.children import received, send, signal_name
 from fitserve.core.errors import RequestError, Unavailable
-from fitserve.core.offload import lane
-from fitserve.core.pipes import received, send, signal_name
 from fitserve.core.plan import GRAMMAR_HELPER_BYTES
 from fitserve.core.sizes import MIB, size_text
+from fitserve.limits.account import current_reservation
+from fitserve.limits.offload import lane
 
 # Half of what the server's threads have, so that what passes here is safe there.
 STACK_BYTES = 4 * MIB
@@ -31,7 +31,7 @@ MOST_BYTES, MOST_SECONDS = 512 * MIB, 20.0
 _WORN_BYTES = 2 * MIB
 _START_SECONDS = 60.0
 _CHARACTERS_PER_SECOND = 1e6
-_COMMAND = (sys.executable, "-P", "-m", "fitserve.chat.grammar_helper")
+_COMMAND = (sys.executable, "-P", "-m", "fitserve.chat.grammars.helper")
 
 _Excess = Literal["deep", "large", "slow"]
 

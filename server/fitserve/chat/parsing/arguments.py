@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from fitserve.chat.cursor import Cursor, Malformed, Markers, Reading, Sink
-from fitserve.chat.formats import QuotedArguments, TaggedArguments
-from fitserve.chat.schemas import Parameters
+from fitserve.chat.formats.records import QuotedArguments, TaggedArguments
+from fitserve.chat.formats.schemas import Parameters
+from fitserve.chat.parsing.cursor import Cursor, Malformed, Markers, Reading, Sink
 
 _STRING_BREAK = re.compile(r'["\\\x00-\x1f]')
 _STRUCTURE = re.compile(r"[^-+.,:0-9Eaeflnrstu \t\r\n]")

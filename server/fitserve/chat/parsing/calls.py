@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 
-from fitserve.chat.arguments import parse_json, read_json, read_quoted, read_tagged
-from fitserve.chat.cursor import Cursor, Malformed, Markers, Reading, Sink
-from fitserve.chat.formats import CallFormat, QuotedArguments, TaggedArguments
-from fitserve.chat.reply import NAME_END, Reply
-from fitserve.chat.schemas import Parameters
+from fitserve.chat.formats.records import CallFormat, QuotedArguments, TaggedArguments
+from fitserve.chat.formats.reply import NAME_END, Reply
+from fitserve.chat.formats.schemas import Parameters
+from fitserve.chat.parsing.arguments import parse_json, read_json, read_quoted, read_tagged
+from fitserve.chat.parsing.cursor import Cursor, Malformed, Markers, Reading, Sink
 
 # Models mix these up, whichever their template shows.
 _NAME_KEYS = ("name", "tool_name", "function")

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from fitserve.chat.calls import CallReader
-from fitserve.chat.cursor import Cursor, Malformed, Markers, Reading
-from fitserve.chat.events import Event, Reasoning, Text, ToolArguments, ToolCallBroken, ToolCallStart
-from fitserve.chat.formats import CallFormat
-from fitserve.chat.reply import Reply
+from fitserve.chat.formats.records import CallFormat
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.parsing.calls import CallReader
+from fitserve.chat.parsing.cursor import Cursor, Malformed, Markers, Reading
+from fitserve.chat.parsing.events import Event, Reasoning, Text, ToolArguments, ToolCallBroken, ToolCallStart
 
 
 class ReplyParser:

@@ -3,9 +3,9 @@
 import codecs
 from collections.abc import Sequence
 
-from fitserve.chat.events import Event, Text, ToolCallBroken, ToolCallStart, append_event
-from fitserve.chat.parser import ReplyParser
-from fitserve.chat.reply import Reply
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.parsing.events import Event, Text, ToolCallBroken, ToolCallStart, append_event
+from fitserve.chat.parsing.parser import ReplyParser
 from fitserve.core.tokenizer import Tokenizer
 
 

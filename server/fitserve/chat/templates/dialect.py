@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from fitserve.chat.families import FAMILIES, GRANITE, HERMES, THINK, THINK_THEN_RESPOND, THINKING
-from fitserve.chat.formats import ID, CallFormat, Family
-from fitserve.chat.template import Template, TemplateRefusal
+from fitserve.chat.formats.families import FAMILIES, GRANITE, HERMES, THINK, THINK_THEN_RESPOND, THINKING
+from fitserve.chat.formats.records import ID, CallFormat, Family, ToolSupport
+from fitserve.chat.templates.jinja import Template, TemplateRefusal
 
 Turn = dict[str, Any]
 
@@ -30,20 +30,6 @@ _TOOL = {
         },
     },
 }
-
-
-@dataclass(frozen=True)
-class ToolSupport:
-    """What the template does by itself. We write the rest into the messages' text."""
-
-    family: Family
-    lists_tools: bool = False
-    writes_calls: bool = False
-    writes_results: bool = False
-    writes_parallel_calls: bool = False
-    arguments_as_text: bool = False
-    # The content of a turn that holds only calls. Some templates fail on None, others write a turn for "".
-    empty_content: str | None = ""
 
 
 class Dialect:

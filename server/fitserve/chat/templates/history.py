@@ -9,10 +9,10 @@ from itertools import count
 from typing import Any, Generic, TypeVar
 
 from fitserve.chat.conversation import Message, Tool, ToolCall
-from fitserve.chat.dialect import Dialect, ToolSupport, Turn
-from fitserve.chat.formats import Thinking
-from fitserve.chat.markers import MarkerGuard
-from fitserve.core.offload import stop_if_abandoned
+from fitserve.chat.formats.markers import MarkerGuard
+from fitserve.chat.formats.records import Thinking, ToolSupport
+from fitserve.chat.templates.dialect import Dialect, Turn
+from fitserve.limits.offload import stop_if_abandoned
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fitserve.core.errors import RequestError
-from fitserve.core.offload import stop_if_abandoned
 from fitserve.core.tokenizer import TOKEN_BREAK
+from fitserve.limits.offload import stop_if_abandoned
 
 REMEDY = "Serve with --chat-template FILE to replace it."
 # Some templates take quadratic time in the number of messages.

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from fitserve.chat.conversation import Conversation, Message, Tool
-from fitserve.chat.dialect import Dialect, ToolSupport
-from fitserve.chat.history import History, alternating, split_thinking
-from fitserve.chat.markers import MarkerGuard, structural_markers
-from fitserve.chat.reply import Reply, Start, expected_reply, offered_tools
-from fitserve.chat.template import REMEDY, Template, TemplateRefusal
-from fitserve.core.encoding import ALWAYS_COUNTED, encode_stretches, encode_within
+from fitserve.chat.formats.markers import MarkerGuard, structural_markers
+from fitserve.chat.formats.records import ToolSupport
+from fitserve.chat.formats.reply import Reply, Start, expected_reply, offered_tools
+from fitserve.chat.templates.dialect import Dialect
+from fitserve.chat.templates.history import History, alternating, split_thinking
+from fitserve.chat.templates.jinja import REMEDY, Template, TemplateRefusal
 from fitserve.core.errors import ContextOverflow, RequestError
-from fitserve.core.offload import stop_if_abandoned
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
+from fitserve.limits.encoding import ALWAYS_COUNTED, encode_stretches, encode_within
+from fitserve.limits.offload import stop_if_abandoned
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -1,13 +1,21 @@
-"""The books of the KV pool: which slot holds which cells, and the moves that keep the runner in line."""
+"""The KV cache manager: which slot holds which cells, what is shared, and what is evicted.
+
+A *cell* holds one token's keys and values, and a *slot* is one of llama.cpp's sequence ids. Invariants:
+
+- A slot is free, active (a running request's) or cached (a prefix that is kept for later requests).
+- The tree has one entry for each cell in use. Slots that share a prefix share its entries.
+- Only cached slots are evicted, the oldest first. What is worth it becomes a snapshot as it goes.
+- With a sliding window, each slot's window takes cells of its own, which must fit too.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fitserve.core.runner import Capacity
-from fitserve.engine.prefix_tree import PrefixTree
-from fitserve.engine.snapshots import SnapshotCache
-from fitserve.engine.step import Move, Restore, Save, Share, Snapshot, Truncate
+from fitserve.engine.kv_cache.moves import Move, Restore, Save, Share, Truncate
+from fitserve.engine.kv_cache.prefix_tree import PrefixTree
+from fitserve.engine.kv_cache.snapshots import Snapshot, SnapshotStore
 
 # Fewer tokens than this are computed again rather than copied to or from RAM.
 WORTH_COPYING = 32
@@ -16,18 +24,18 @@ _LEAST_OWN_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
-class Reuse:
+class CacheHit:
     """How a request gets its first `length` tokens without computing them."""
 
     length: int = 0
     source: int | Snapshot | None = None
-    checkpoint: Snapshot | None = None
-    # How far the source agrees with the request. Beyond `length` only for want of a checkpoint.
+    state: Snapshot | None = None
+    # How far the source agrees with the request. Beyond `length` only for want of a state snapshot.
     matched: int = 0
 
 
-class Pool:
-    """A slot is free, active (a running request's) or cached (a prefix kept for later ones)."""
+class KvCacheManager:
+    """It changes nothing itself: each change is booked at once, and queued as a `Move` for the runner."""
 
     def __init__(self, capacity: Capacity, cache_bytes: int) -> None:
         self._capacity = capacity
@@ -36,7 +44,7 @@ class Pool:
         self._active: set[int] = set()
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._moves: deque[Move] = deque()
-        self.snapshots = SnapshotCache(cache_bytes)
+        self.snapshots = SnapshotStore(cache_bytes)
 
     @property
     def used_cells(self) -> int:
@@ -50,58 +58,60 @@ class Pool:
         moves, self._moves = self._moves, deque()
         return moves
 
-    def find(self, tokens: Sequence[int]) -> Reuse:
+    def find(self, tokens: Sequence[int]) -> CacheHit:
         """The best start for a request that may reuse all these tokens."""
         if not self._capacity.causal:
-            return Reuse()
-        in_pool = self._reuse_from(tokens, self._tree.longest_match(tokens))
-        in_ram = self._reuse_from(tokens, self.snapshots.prefixes.longest_match(tokens))
+            return CacheHit()
+        in_cache = self._hit_from(tokens, self._tree.longest_match(tokens))
+        in_ram = self._hit_from(tokens, self.snapshots.longest_match(tokens))
         # A prefix that is used whole needs neither rewinding nor a slot of its own.
         length, slot = self._tree.longest_prefix(tokens, self._cached)
-        if slot is not None and length >= in_pool.length:
-            in_pool = Reuse(length, slot, matched=in_pool.matched)
-        length, snapshot = self.snapshots.prefixes.longest_prefix(tokens)
+        if slot is not None and length >= in_cache.length:
+            in_cache = CacheHit(length, slot, matched=in_cache.matched)
+        length, snapshot = self.snapshots.longest_prefix(tokens, partial=False)
         if snapshot is not None and length >= in_ram.length:
-            in_ram = Reuse(length, snapshot, matched=in_ram.matched)
-        if isinstance(in_ram.source, Snapshot) and in_ram.length >= in_pool.length + WORTH_COPYING:
+            in_ram = CacheHit(length, snapshot, matched=in_ram.matched)
+        if isinstance(in_ram.source, Snapshot) and in_ram.length >= in_cache.length + WORTH_COPYING:
             room = self._capacity.cells - max(self.active_cells, self._window_cells(self._active))
             if in_ram.source.length <= room:
                 return in_ram
-        return in_pool
+        return in_cache
 
-    def _reuse_from(self, tokens: Sequence[int], match: tuple[int, int | Snapshot | None]) -> Reuse:
+    def _hit_from(self, tokens: Sequence[int], match: tuple[int, int | Snapshot | None]) -> CacheHit:
+        """A model that cannot rewind can use a match only as far as it has a state snapshot."""
         matched, source = match
         if self._capacity.rewind == "any":
-            return Reuse(matched, source, matched=matched)
-        length, checkpoint = self.snapshots.checkpoints.longest_prefix(tokens[:matched])
-        return Reuse(length, source if checkpoint else None, checkpoint, matched)
+            return CacheHit(matched, source, matched=matched)
+        length, state = self.snapshots.longest_prefix(tokens[:matched], partial=True)
+        return CacheHit(length, source if state else None, state, matched)
 
-    def already_active(self, reuse: Reuse) -> int:
+    def already_active(self, hit: CacheHit) -> int:
         """How many of the reused cells a running request holds anyway."""
-        if not isinstance(reuse.source, int):
+        if not isinstance(hit.source, int):
             return 0
-        return min(reuse.length, self._tree.shared_with(reuse.source, self._active))
+        return min(hit.length, self._tree.shared_with(hit.source, self._active))
 
-    def acquire(self, reuse: Reuse) -> tuple[int, int]:
-        """An active slot, and how many tokens it starts with. `reuse` must be fresh from `find`."""
-        source, length = reuse.source, reuse.length
-        keep = [each for each in (source, reuse.checkpoint) if isinstance(each, Snapshot)]
+    def acquire(self, hit: CacheHit) -> tuple[int, int]:
+        """An active slot, and how many tokens it starts with. `hit` must be fresh from `find`."""
+        source, length = hit.source, hit.length
+        keep = [each for each in (source, hit.state) if isinstance(each, Snapshot)]
         if isinstance(source, Snapshot):
             slot = self._restore(source, length, keep)
         elif source is None or (slot := self._branch(source, length, keep)) < 0:
             slot, length = self._empty_slot(()), 0
-        if length and reuse.checkpoint is not None:
-            self.snapshots.touch(reuse.checkpoint)
-            self._moves.append(Restore(slot, reuse.checkpoint))
+        if length and hit.state is not None:
+            self.snapshots.touch(hit.state)
+            self._moves.append(Restore(slot, hit.state))
         if length < self._tree.length(slot):
             self._truncate(slot, length)
         self._active.add(slot)
         return slot, length
 
     def _restore(self, snapshot: Snapshot, length: int, keep: Sequence[Snapshot]) -> int:
+        """Copy a snapshot into a slot. It is kept only if it holds more than the request takes."""
         self.make_room(snapshot.length, keep)
         slot = self._empty_slot(keep)
-        self._tree.extend(slot, self.snapshots.prefixes.tokens(snapshot))
+        self._tree.extend(slot, self.snapshots.tokens(snapshot))
         self._moves.append(Restore(slot, snapshot))
         if snapshot.length - length < WORTH_COPYING:
             self.snapshots.drop(snapshot)
@@ -110,7 +120,10 @@ class Pool:
         return slot
 
     def _branch(self, source: int, length: int, keep: Sequence[Snapshot]) -> int:
-        """A slot with at least the source's first tokens, or -1 if the windows have no room for one."""
+        """A slot that starts as the source does, or -1 if the windows have no room for one.
+
+        A cached source that is used whole is taken over. Otherwise a free slot shares its cells.
+        """
         is_cached = source in self._cached
         if not is_cached or length < self._tree.length(source):
             window = min(length, self._capacity.window)
@@ -138,23 +151,27 @@ class Pool:
     def extend(self, slot: int, tokens: Sequence[int]) -> None:
         self._tree.extend(slot, tokens)
 
-    def checkpoint(self, slot: int) -> None:
-        """Let later requests start from the slot's present length."""
+    def snapshot_state(self, slot: int) -> None:
+        """Let later requests start from the slot's present length, for a model that cannot rewind."""
         if self._capacity.rewind == "any":
             return
         tokens = self._tree.tokens(slot)
-        if self.snapshots.checkpoints.longest_prefix(tokens)[0] < len(tokens):
+        if self.snapshots.longest_prefix(tokens, partial=True)[0] < len(tokens):
             self._snapshot(slot, tokens, (), partial=True)
 
     def release(self, slot: int, *, keep_cells: bool) -> None:
+        """With `keep_cells` the slot becomes a cached prefix."""
         self._active.remove(slot)
         if keep_cells and self._capacity.causal and self._tree.length(slot):
             self._cached[slot] = None
         else:
             self._empty(slot)
 
-    def discard_cached(self, slot: int) -> None:
-        if slot in self._cached:
+    def forget(self, slots: set[int], snapshots: set[Snapshot]) -> None:
+        """What failed moves have spoiled. An active slot is left for its request to release."""
+        for snapshot in snapshots:
+            self.snapshots.drop(snapshot)
+        for slot in slots.intersection(self._cached):
             del self._cached[slot]
             self._empty(slot)
 
@@ -167,6 +184,7 @@ class Pool:
         return True
 
     def _held(self) -> set[int]:
+        """The slots that hold a window."""
         return self._active.union(self._cached) if self._capacity.window else self._active
 
     def _window_cells(self, slots: set[int]) -> int:
@@ -179,10 +197,11 @@ class Pool:
         self._empty(slot)
 
     def _save(self, slot: int, lost: int, keep: Sequence[Snapshot]) -> None:
+        """Snapshot a slot that is about to lose this many cells, unless that gains too little."""
         length = self._tree.length(slot)
         if lost >= max(WORTH_COPYING, length * _LEAST_OWN_SHARE):
             tokens = self._tree.tokens(slot)
-            if length - self.snapshots.prefixes.longest_match(tokens)[0] >= WORTH_COPYING:
+            if length - self.snapshots.longest_match(tokens)[0] >= WORTH_COPYING:
                 self._snapshot(slot, tokens, keep, partial=False)
 
     def _snapshot(self, slot: int, tokens: list[int], keep: Sequence[Snapshot], *, partial: bool) -> None:

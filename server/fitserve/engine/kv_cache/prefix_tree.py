@@ -1,15 +1,15 @@
-"""Which holders share which tokens."""
+"""A radix tree of token sequences, for prefix sharing. A *holder* is a slot or a snapshot.
+
+A node's `holders` are those whose tokens pass through it, and its `ending` those that end with it.
+Every node has a holder, and a node with one child and no ending is joined to that child.
+"""
 
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
-from itertools import compress, count
-from operator import ne
 from typing import Generic, TypeVar
 
+from fitserve.core.request import common_length
+
 Holder = TypeVar("Holder", bound=Hashable)
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 class _Node(Generic[Holder]):

@@ -1,24 +1,59 @@
-"""The RAM cache: evicted prefixes, and checkpoints of models that cannot rewind."""
+"""The prompt cache: copies in RAM of evicted prefixes, and of states that cannot be rewound."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fitserve.engine.prefix_tree import PrefixTree
-from fitserve.engine.step import Snapshot
+from fitserve.core.runner import Runner
+from fitserve.engine.kv_cache.prefix_tree import PrefixTree
 
 # A snapshot's tokens are a list of Python integers in the tree.
 _BYTES_PER_LISTED_TOKEN = 40
 
 
-class SnapshotCache:
-    """Keeps within its budget by dropping the least recently used."""
+@dataclass(eq=False)
+class Snapshot:
+    """A slot's first `length` tokens: all their cells or, if `partial`, only the state that forgets.
+
+    A partial one is a *state snapshot*. It holds a sliding window or a recurrent state, and is of use
+    only on top of cells that hold the same tokens. `save` and `restore` may fail.
+    """
+
+    length: int
+    size: int
+    partial: bool
+    state: object = None
+
+    def save(self, runner: Runner, slot: int) -> None:
+        self.state = runner.save(slot, partial=self.partial)
+
+    def restore(self, runner: Runner, slot: int) -> None:
+        runner.restore(slot, self.state, partial=self.partial)
+
+
+class SnapshotStore:
+    """Finds snapshots by their tokens, and keeps within its budget by dropping the least recently used.
+
+    Nothing may count on a snapshot: `add` may refuse it, and one whose move has failed is dropped.
+    """
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
         self._by_age: OrderedDict[Snapshot, None] = OrderedDict()
-        self.prefixes: PrefixTree[Snapshot] = PrefixTree()
-        self.checkpoints: PrefixTree[Snapshot] = PrefixTree()
+        # By `partial`.
+        self._trees: dict[bool, PrefixTree[Snapshot]] = {False: PrefixTree(), True: PrefixTree()}
         self.used_bytes = 0
+
+    def longest_match(self, tokens: Sequence[int]) -> tuple[int, Snapshot | None]:
+        """The most leading tokens that a whole snapshot has, and that one. It may go on otherwise."""
+        return self._trees[False].longest_match(tokens)
+
+    def longest_prefix(self, tokens: Sequence[int], *, partial: bool) -> tuple[int, Snapshot | None]:
+        """The longest snapshot that these tokens continue."""
+        return self._trees[partial].longest_prefix(tokens)
+
+    def tokens(self, snapshot: Snapshot) -> list[int]:
+        return self._trees[snapshot.partial].tokens(snapshot)
 
     def add(self, snapshot: Snapshot, tokens: Sequence[int], keep: Sequence[Snapshot] = ()) -> bool:
         """False if it cannot fit beside those to keep."""
@@ -29,7 +64,7 @@ class SnapshotCache:
         while self.used_bytes + _footprint(snapshot) > self._budget_bytes:
             self.drop(next(iter(self._by_age)))
         self._by_age[snapshot] = None
-        self._tree(snapshot).add(snapshot, tokens)
+        self._trees[snapshot.partial].add(snapshot, tokens)
         self.used_bytes += _footprint(snapshot)
         return True
 
@@ -37,16 +72,10 @@ class SnapshotCache:
         self._by_age.move_to_end(snapshot)
 
     def drop(self, snapshot: Snapshot) -> None:
-        del self._by_age[snapshot]
-        self._tree(snapshot).truncate(snapshot, 0)
-        self.used_bytes -= _footprint(snapshot)
-
-    def discard(self, snapshot: Snapshot) -> None:
         if snapshot in self._by_age:
-            self.drop(snapshot)
-
-    def _tree(self, snapshot: Snapshot) -> PrefixTree[Snapshot]:
-        return self.checkpoints if snapshot.partial else self.prefixes
+            del self._by_age[snapshot]
+            self._trees[snapshot.partial].truncate(snapshot, 0)
+            self.used_bytes -= _footprint(snapshot)
 
 
 def _footprint(snapshot: Snapshot) -> int:

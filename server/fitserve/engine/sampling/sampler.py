@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError
-from fitserve.core.generation import Sampling, TokenLogprobs
+from fitserve.core.request import Sampling, TokenLogprobs
 
 Row = NDArray[np.float32]
 

@@ -1,74 +1,97 @@
-"""Choosing one request's next tokens: by sampling, by checking a draft, or as its grammar forces."""
+"""Chooses one request's next tokens: it samples, verifies a draft, and appends what a grammar forces."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.core.generation import Request, TokenLogprobs
+from fitserve.core.errors import FitserveError
+from fitserve.core.request import Request, TokenLogprobs, common_length
 from fitserve.core.tokenizer import SpecialTokens
-from fitserve.engine.guessing import Guesser
-from fitserve.engine.prefix_tree import common_length
-from fitserve.engine.sampling import Distribution, Row, Sampler
-from fitserve.engine.step import Picked
+from fitserve.engine.sampling.sampler import Distribution, Row, Sampler
+from fitserve.engine.speculative.grammar import GrammarProposer
 
 
-class Picker:
-    def __init__(self, request: Request, special: SpecialTokens, guesser: Guesser | None = None) -> None:
+@dataclass(slots=True)
+class Sampled:
+    """The tokens that follow a sequence's known ones."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    # Drafted tokens that were right, and whose cells stay.
+    accepted: int = 0
+    # What the grammar expects after these tokens.
+    likely: list[int] = field(default_factory=list)
+    stopped: bool = False
+    error: FitserveError | None = None
+
+
+class Verifier:
+    """One for each sequence. It owns the sampler and the grammar's state."""
+
+    def __init__(
+        self, request: Request, special: SpecialTokens, proposer: GrammarProposer | None = None
+    ) -> None:
         self._request = request
-        self._guesser = guesser
+        self._proposer = proposer
         self._ends = special.end_of_generation
         banned = special.suppressed | self._ends if request.sampling.ignore_eos else special.suppressed
         self._sampler = Sampler(request.sampling, request.prompt, banned)
 
-    def opening(self, room: int) -> Picked:
+    def opening(self, room: int) -> Sampled:
         """What the grammar forces before anything is sampled. It is computed with the prompt."""
-        picked = Picked()
+        result = Sampled()
         if not self._request.prompt_logprobs:
-            self._force(None, picked, room)
-        return picked
+            self._force(None, result, room)
+        return result
 
-    def pick(self, logits: Sequence[Row | None], draft: Sequence[int], room: int, picked: Picked) -> None:
-        """Add up to `room` tokens. `logits` has one row more than the draft, but None for a silent one.
+    def verify(self, logits: Sequence[Row | None], draft: Sequence[int], room: int, result: Sampled) -> None:
+        """Draft acceptance: sample on while the draft agrees, and add up to `room` tokens to `result`.
 
-        Every token is sampled as it would be without a draft, from the same random numbers. A right
-        guess only means that the next row is already there, so drafts cannot change the output.
+        `logits` has one row more than the draft, but None for a silent one.
+
+        Every token is sampled as it would be without a draft, from the same random numbers. An accepted
+        token only means that the next row is already there, so drafts cannot change the output.
         """
         constraint, alternatives = self._request.constraint, self._request.top_logprobs
-        tokens = picked.tokens
-        while not picked.stopped and len(tokens) < room and common_length(tokens, draft) == len(tokens):
+        tokens = result.tokens
+        while not result.stopped and len(tokens) < room and common_length(tokens, draft) == len(tokens):
             if (row := logits[len(tokens)]) is None:
                 break
             distribution = None if alternatives is None else Distribution(row)
             token = self._sampler.sample(row, constraint.allowed() if constraint else None)
             if distribution is not None:
-                picked.logprobs.append(distribution.of(token, alternatives or 0))
-            self._accept(token, picked)
-            self._force(token, picked, room)
+                result.logprobs.append(distribution.of(token, alternatives or 0))
+            self._accept(token, result)
+            self._force(token, result, room)
         # The newest token stays uncomputed, as its logits are the next step's.
-        picked.accepted = common_length(tokens[:-1], draft)
+        result.accepted = common_length(tokens[:-1], draft)
 
     def score(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> list[TokenLogprobs]:
+        """The logprobs of a prompt's own tokens."""
         alternatives = self._request.top_logprobs or 0
         return [Distribution(row).of(token, alternatives) for row, token in zip(logits, tokens, strict=False)]
 
-    def _force(self, sampled: int | None, picked: Picked, room: int) -> None:
+    def _force(self, sampled: int | None, result: Sampled, room: int) -> None:
+        """Append the tokens that the grammar leaves no choice about, which need no logits."""
         constraint = self._request.constraint
         # A forced token has no row of logits to report.
-        if constraint is not None and not picked.stopped and self._request.top_logprobs is None:
-            forced = constraint.forced()[: room - len(picked.tokens)]
+        if constraint is not None and not result.stopped and self._request.top_logprobs is None:
+            forced = constraint.forced()[: room - len(result.tokens)]
             for token in forced:
-                if not picked.stopped:
-                    self._accept(token, picked)
-            picked.likely = [] if picked.stopped else list(constraint.likely())
-            if self._guesser is not None and not picked.stopped:
-                picked.guess = self._guesser.follow(sampled, forced, picked.likely)
+                if not result.stopped:
+                    self._accept(token, result)
+            result.likely = [] if result.stopped else list(constraint.likely())
+            if self._proposer is not None and not result.stopped:
+                self._proposer.follow(sampled, forced, result.likely)
 
-    def _accept(self, token: int, picked: Picked) -> None:
-        picked.tokens.append(token)
+    def _accept(self, token: int, result: Sampled) -> None:
+        result.tokens.append(token)
         self._sampler.accept(token)
         if token in self._ends:
-            picked.stopped = True
+            result.stopped = True
         elif (constraint := self._request.constraint) is not None:
             constraint.accept(token)
-            picked.stopped = constraint.finished()
+            result.stopped = constraint.finished()

@@ -1,10 +1,10 @@
-"""Whose prompt a step reads, and how much of it."""
+"""Chunked prefill: how many prompt tokens a step takes beside the running streams, and from which prompts."""
 
 from fitserve.core.runner import Capacity
-from fitserve.engine.costs import Costs, Shape, joined
-from fitserve.engine.gap import Gap
-from fitserve.engine.sequence import Sequence
-from fitserve.engine.step import Chunk, shape_of
+from fitserve.engine.scheduling.cost_model import BatchShape, CostModel, joined
+from fitserve.engine.scheduling.gap import Gap
+from fitserve.engine.scheduling.sequence import Sequence
+from fitserve.engine.scheduling.step import Chunk, shape_of
 
 # With no stream to disturb, a step may take this long. Arrivals and hang-ups wait for its end.
 _UNWATCHED_SECONDS = 2.0
@@ -17,15 +17,18 @@ _SHORT_PROMPT = 256
 _Runs = list[tuple[Sequence, int]]
 
 
-class Prefiller:
-    def __init__(self, capacity: Capacity, costs: Costs, gap: Gap) -> None:
+class ChunkedPrefill:
+    def __init__(self, capacity: Capacity, costs: CostModel, gap: Gap) -> None:
         self._capacity = capacity
         self._costs = costs
         self._gap = gap
         self._oldest_goes_first = False
 
     def chunks(self, prompts: list[Sequence], streams: list[Chunk], share: Gap | None) -> list[Chunk]:
-        """`share` is the time that other models' streams leave for the step."""
+        """The most prompt tokens that keep the streams' gap, unless that would make prefill crawl.
+
+        `share` is the time that other models' streams leave for the step.
+        """
         wanted = [(sequence, self._longest_run(sequence)) for sequence in self._in_turn(prompts)]
         most = min(sum(rows for _, rows in wanted), self._capacity.rows)
         beside = shape_of(streams)
@@ -41,7 +44,9 @@ class Prefiller:
         seconds, speeds = {}, {}
         for rows in (*(rows for rows in _SIZES if rows < most), most):
             runs = _fill(wanted, rows)
-            seconds[rows] = self._seconds([Shape.of_run(length, each.computed, 0) for each, length in runs])
+            seconds[rows] = self._seconds(
+                [BatchShape.of_run(length, each.computed, 0) for each, length in runs]
+            )
             speeds[rows] = rows / (self._seconds([self._typical(*run) for run in runs]) + decoding)
         needed = least_speed * max(speeds.values())
         allowed = max(allowed, min(seconds[rows] for rows in seconds if speeds[rows] >= needed))
@@ -52,34 +57,40 @@ class Prefiller:
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
         """Short prompts go first, but on every other step the oldest does, so that none starves."""
         self._oldest_goes_first = not self._oldest_goes_first
-        first = min(prompts, key=lambda each: each.arrival) if self._oldest_goes_first else None
+        first = min(prompts, key=lambda each: each.priority.arrived) if self._oldest_goes_first else None
         return sorted(prompts, key=lambda each: (each is not first, each.pending))
 
     def _is_one_burst(self, prompts: list[Sequence], streams: list[Chunk]) -> bool:
         """Short prompts that came before any stream began are read at full speed, to start together."""
-        began = min(chunk.sequence.began for chunk in streams)
-        return not self._gap.is_pinned and all(each.arrival < began and _is_short(each) for each in prompts)
+        began = min(chunk.sequence.priority.began_streaming for chunk in streams)
+        return not self._gap.is_pinned and all(
+            each.priority.arrived < began and _is_short(each) for each in prompts
+        )
 
-    def _typical(self, sequence: Sequence, rows: int) -> Shape:
+    def _typical(self, sequence: Sequence, rows: int) -> BatchShape:
         """Halfway through what one batch could hold, since a small chunk only puts off attention's work."""
         ahead = min(sequence.pending, self._capacity.rows)
-        return Shape.of_run(rows, sequence.computed + (ahead - rows) // 2, 0)
+        return BatchShape.of_run(rows, sequence.computed + (ahead - rows) // 2, 0)
 
-    def _seconds(self, shapes: list[Shape]) -> float:
+    def _seconds(self, shapes: list[BatchShape]) -> float:
+        """As one batch or as several, whichever is quicker."""
         return min(self._costs.seconds(joined(shapes)), sum(map(self._costs.seconds, shapes)))
 
     def _longest_run(self, sequence: Sequence) -> int:
-        end = min((at for at in sequence.halts if at > sequence.computed), default=len(sequence.tokens))
+        """Up to the prompt's end, or to a length from which another request will start."""
+        ahead = (at for at in sequence.sharing.boundaries if at > sequence.computed)
+        end = min(ahead, default=len(sequence.tokens))
         rows = end - sequence.computed
         return min(rows, self._capacity.outputs) if sequence.unscored else rows
 
 
 def _is_short(sequence: Sequence) -> bool:
     """By all that it has to compute, or the end of a long prompt would pass."""
-    return len(sequence.tokens) - (sequence.cached_tokens or 0) <= _SHORT_PROMPT
+    return len(sequence.tokens) - (sequence.reported.cached_tokens or 0) <= _SHORT_PROMPT
 
 
 def _fill(wanted: _Runs, rows: int) -> _Runs:
+    """Share out this many rows, in order."""
     runs = []
     for sequence, length in wanted:
         if rows > 0:

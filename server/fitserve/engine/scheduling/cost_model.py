@@ -1,4 +1,4 @@
-"""The plan's cost model, refined by the steps that really run."""
+"""Predicts a batch's seconds. It starts from the plan's `StepCost`, and every real batch corrects it."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _MOST_SURPRISE = 1.5
 _FADE_EVERY, _FADE_TO = 500, 0.8
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """What a batch's time depends on."""
 
     rows: int = 0
@@ -28,13 +28,13 @@ class Shape(NamedTuple):
     run: int = 0
 
     @staticmethod
-    def of_run(rows: int, depth: int, outputs: int) -> "Shape":
-        return Shape(rows, outputs, rows * (depth + rows / 2), depth + rows, rows)
+    def of_run(rows: int, depth: int, outputs: int) -> "BatchShape":
+        return BatchShape(rows, outputs, rows * (depth + rows / 2), depth + rows, rows)
 
-    def join(self, other: "Shape") -> "Shape":
+    def join(self, other: "BatchShape") -> "BatchShape":
         if not self.rows:
             return other
-        return Shape(
+        return BatchShape(
             self.rows + other.rows,
             self.outputs + other.outputs,
             self.pairs + other.pairs,
@@ -43,14 +43,14 @@ class Shape(NamedTuple):
         )
 
 
-def joined(shapes: Iterable[Shape]) -> Shape:
-    total = Shape()
+def joined(shapes: Iterable[BatchShape]) -> BatchShape:
+    total = BatchShape()
     for shape in shapes:
         total = total.join(shape)
     return total
 
 
-class Costs:
+class CostModel:
     def __init__(self, planned: StepCost) -> None:
         self._planned = planned
         self._pace = 1.0
@@ -59,10 +59,10 @@ class Costs:
         self._pair_factors: dict[int, float] = {}
         self._seen: Counter[int] = Counter()
 
-    def seconds(self, shape: Shape) -> float:
+    def seconds(self, shape: BatchShape) -> float:
         return sum(self._parts(shape)) if shape.rows else 0.0
 
-    def observe(self, shape: Shape, seconds: float) -> None:
+    def observe(self, shape: BatchShape, seconds: float) -> None:
         rows, attention = self._parts(shape)
         error = min(max(seconds / (rows + attention), 1 / _MOST_SURPRISE), _MOST_SURPRISE) - 1
         size, run = _size_class(shape.rows), _size_class(shape.run or shape.rows)
@@ -87,7 +87,7 @@ class Costs:
         nearest = min((each for each in factors if each > 1), key=lambda each: abs(each - size), default=0)
         return factors.get(nearest, 1.0)
 
-    def _parts(self, shape: Shape) -> tuple[float, float]:
+    def _parts(self, shape: BatchShape) -> tuple[float, float]:
         planned = self._planned
         rows = planned.rows_seconds(shape.rows) + shape.outputs * planned.output_seconds
         together = shape.run or shape.rows

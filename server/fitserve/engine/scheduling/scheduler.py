@@ -1,24 +1,33 @@
-"""Who runs, who waits and who pauses. Pure: no I/O, threads, clocks or native calls."""
+"""Continuous batching: which requests run, which share a prefix, and which are preempted.
+
+The scheduler is pure: no I/O, threads, clocks or native calls. It keeps these invariants.
+
+- Every request gets exactly one final `Output`.
+- A sequence is in `_waiting` while its status is `WAITING`, and in `_running` while it is `FOLLOWING`
+  or `RUNNING`.
+- A step that `schedule` returns fits the KV cache, once its moves are made.
+- The oldest running request is never preempted while another runs, so there is always progress.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import count, islice
 
 from fitserve.core.errors import FitserveError
-from fitserve.core.generation import Finish, Output
+from fitserve.core.request import Finish, Output, common_length
 from fitserve.core.runner import Capacity
 from fitserve.core.serving import EngineStats
-from fitserve.engine.drafting import Drafter, Odds
-from fitserve.engine.gap import Gap
-from fitserve.engine.pool import Pool, Reuse
-from fitserve.engine.prefix_tree import common_length
-from fitserve.engine.sequence import Sequence
-from fitserve.engine.shaping import Shaper
-from fitserve.engine.step import Chunk, Picked, Snapshot, Step, StepResult
+from fitserve.engine.kv_cache.manager import CacheHit, KvCacheManager
+from fitserve.engine.sampling.verifier import Sampled
+from fitserve.engine.scheduling.batch_builder import BatchBuilder
+from fitserve.engine.scheduling.gap import Gap
+from fitserve.engine.scheduling.sequence import Sequence, Status
+from fitserve.engine.scheduling.step import Chunk, Step, StepResult
+from fitserve.engine.speculative.ngram import AcceptanceRates, NgramProposer
 
-# Fewer tokens than this are not worth a wait for a leader, or a checkpoint.
+# Fewer tokens than this are not worth a wait for a leader, or a state snapshot.
 _WORTH_SHARING = 8
-# Cells kept for each running request's next tokens, so that one admitted is not paused at once.
+# Cells kept for each running request's next tokens, so that one admitted is not preempted at once.
 _HEADROOM = 32
 # A prompt that must wait for room lets this many smaller ones go first, and then no more.
 _MOST_OVERTAKES = 16
@@ -36,18 +45,20 @@ class Policy:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, policy: Policy, shaper: Shaper) -> None:
+    def __init__(self, capacity: Capacity, policy: Policy, builder: BatchBuilder) -> None:
         self._capacity = capacity
         self._policy = policy
-        self._shaper = shaper
-        self._odds = Odds() if policy.speculate and capacity.rewind != "none" else None
-        self._arrivals = count()
+        self._builder = builder
+        # A recurrent state cannot take a rejected draft back.
+        self._speculates = policy.speculate and capacity.rewind != "none"
+        self._acceptance = AcceptanceRates()
+        self._clock = count()
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}
         # Set when the queue was tried in vain; only an arrival or an ending can change that.
         self._queue_is_blocked = False
         self._outputs: list[tuple[Sequence, Output]] = []
-        self.pool = Pool(capacity, policy.cache_bytes)
+        self.kv_cache = KvCacheManager(capacity, policy.cache_bytes)
         self.stats = EngineStats(kv_capacity_tokens=capacity.cells)
 
     @property
@@ -57,50 +68,60 @@ class Scheduler:
     @property
     def gap(self) -> Gap | None:
         """What its running streams should wait at most, if it has any."""
-        return self._shaper.gap if any(sequence.reported for sequence in self._running) else None
+        return self._builder.gap if any(each.reported.tokens for each in self._running) else None
 
-    def add(self, sequence: Sequence, opening: Picked) -> None:
-        sequence.arrival = next(self._arrivals)
-        self._extend(sequence, opening)
+    def add(self, sequence: Sequence, opening: Sampled) -> None:
+        """`opening` is what its grammar forces before anything is sampled, which may be the whole reply."""
+        sequence.priority.arrived = next(self._clock)
+        sequence.tokens += opening.tokens
+        sequence.likely = opening.likely
         self._waiting[sequence] = None
         self._queue_is_blocked = False
         if opening.error or opening.stopped or (opening.tokens and len(sequence.tokens) == sequence.limit):
             self._report(sequence, opening)
 
     def cancel(self, sequence: Sequence) -> None:
-        if sequence in self._running or sequence in self._waiting:
-            self._end(sequence, Output(sequence.index), "cancelled")
+        if sequence.status is not Status.FINISHED:
+            self._finish(sequence, Output(sequence.index), "cancelled")
 
     def fail(self, error: FitserveError, *, waiting_too: bool) -> None:
-        """End the running requests and forget the pool, whose state is no longer known."""
+        """End the running requests and forget the KV cache, whose state is no longer known."""
         for sequence in [*self._running, *(self._waiting if waiting_too else ())]:
             sequence.slot = None
-            self._end(sequence, Output(sequence.index, error=error), "error")
-        self.pool = Pool(self._capacity, self._policy.cache_bytes)
+            self._finish(sequence, Output(sequence.index, error=error), "error")
+        self.kv_cache = KvCacheManager(self._capacity, self._policy.cache_bytes)
 
     def schedule(self, share: Gap | None = None) -> Step:
+        """Admit what fits, and build a step. `share` is the time that other models' streams leave it.
+
+        If the KV cache is too full for the step, cached prefixes are evicted first, then drafts are left
+        out, and then the newest request is preempted.
+        """
         self._admit()
-        with_drafts = True
+        with_drafts = self._speculates
         while True:
             self._start_followers()
-            chunks = self._shaper.chunks(
-                [each for each in self._running if each.slot is not None], with_drafts, share
-            )
-            if self.pool.make_room(sum(len(chunk.tokens) for chunk in chunks)):
-                batches = self._shaper.batches(chunks)
-                return Step(self.pool.take_moves(), batches, sum(map(self._shaper.seconds, batches)))
-            if with_drafts:
-                with_drafts = False
-            else:
-                self._pause(max(self._running, key=lambda sequence: sequence.arrival))
+            running = [each for each in self._running if each.status is Status.RUNNING]
+            chunks = self._builder.chunks(running, with_drafts, share)
+            if self.kv_cache.make_room(sum(len(chunk.tokens) for chunk in chunks)):
+                batches = self._builder.batches(chunks)
+                return Step(self.kv_cache.take_moves(), batches, sum(map(self._builder.seconds, batches)))
+            if not with_drafts:
+                self._preempt(max(self._running, key=lambda sequence: sequence.priority.arrived))
+            with_drafts = False
 
     def update(self, result: StepResult) -> None:
+        """Take in what the step computed. A request whose cached prefix was lost starts again."""
         self.stats.steps += 1
-        self._forget(result.lost_slots, result.lost_snapshots)
+        self.kv_cache.forget(result.lost_slots, result.lost_snapshots)
+        for sequence in [each for each in self._running if each.slot in result.lost_slots]:
+            self._requeue(sequence, keep_cells=False)
+            sequence.sharing.may_reuse, sequence.reported.cached_tokens = False, 0
+            self._queue_is_blocked = False
         for batch in result.batches:
-            self._shaper.observe(batch.chunks, batch.seconds)
-            for chunk, picked in zip(batch.chunks, batch.picked, strict=True):
-                self._advance(chunk, picked)
+            self._builder.observe(batch.chunks, batch.seconds)
+            for chunk, sampled in zip(batch.chunks, batch.sampled, strict=True):
+                self._advance(chunk, sampled)
 
     def take_outputs(self) -> list[tuple[Sequence, Output]]:
         outputs, self._outputs = self._outputs, []
@@ -109,154 +130,154 @@ class Scheduler:
     def refresh_stats(self) -> None:
         stats = self.stats
         stats.running, stats.waiting = len(self._running), len(self._waiting)
-        stats.kv_used_tokens = self.pool.active_cells
-        stats.kv_cached_tokens = self.pool.used_cells - stats.kv_used_tokens
-        stats.prompt_cache_bytes = self.pool.snapshots.used_bytes
+        stats.kv_used_tokens = self.kv_cache.active_cells
+        stats.kv_cached_tokens = self.kv_cache.used_cells - stats.kv_used_tokens
+        stats.prompt_cache_bytes = self.kv_cache.snapshots.used_bytes
 
     def _admit(self) -> None:
+        """First come, first served, except that a few smaller requests may pass one that has no room."""
         if self._running and (self._queue_is_blocked or not self._policy.continuous):
             return
         passed: list[Sequence] = []
         while len(self._running) < self._policy.parallel and len(passed) < _MOST_OVERTAKES:
             sequence = next(islice(self._waiting, len(passed), None), None)
-            if sequence is None or (passed and passed[0].overtaken >= _MOST_OVERTAKES):
+            if sequence is None or (passed and passed[0].priority.overtaken >= _MOST_OVERTAKES):
                 break
-            if not self._try_to_run(sequence):
+            if not self._try_to_admit(sequence):
                 passed.append(sequence)
             elif passed:
-                passed[0].overtaken += 1
+                passed[0].priority.overtaken += 1
         self._queue_is_blocked = True
 
-    def _try_to_run(self, sequence: Sequence) -> bool:
-        reuse = self._find_start(sequence)
-        held = sequence.shared if sequence.leader else self.pool.already_active(reuse)
-        promised = sum(_growth(each, each.shared if each.leader else each.computed) for each in self._running)
-        if (
-            self._running
-            and self.pool.active_cells + promised + _growth(sequence, held) > self._capacity.cells
-        ):
-            sequence.leader = None
+    def _try_to_admit(self, sequence: Sequence) -> bool:
+        """Only if its prompt fits beside those of all that run, so that prefill seldom preempts."""
+        hit, leader, shared = self._find_prefix(sequence)
+        needed = _growth(sequence, shared if leader else self.kv_cache.already_active(hit))
+        promised = sum(
+            _growth(each, each.sharing.length if each.status is Status.FOLLOWING else each.computed)
+            for each in self._running
+        )
+        if self._running and self.kv_cache.active_cells + promised + needed > self._capacity.cells:
             return False
         del self._waiting[sequence]
         self._running[sequence] = None
-        self._start(sequence, reuse)
+        self._start(sequence, hit, leader, shared)
         return True
 
-    def _find_start(self, sequence: Sequence) -> Reuse:
-        """Also names a leader, if a running request is about to compute more of it than any cache has."""
+    def _find_prefix(self, sequence: Sequence) -> tuple[CacheHit, Sequence | None, int]:
+        """Prefix sharing: the best cached prefix, a leader, and how many tokens it shares with that leader.
+
+        A leader is a running request that is about to compute more of this one than any cache holds.
+        Waiting for it lets a burst with one system prompt compute that once.
+        """
         reusable = sequence.reusable
-        reuse = self.pool.find(reusable)
-        sequence.leader, sequence.shared = None, reuse.length + _WORTH_SHARING - 1
-        # Without RAM for a checkpoint, a follower could not start from its leader's state.
+        hit = self.kv_cache.find(reusable)
+        leader, most = None, hit.length + _WORTH_SHARING - 1
+        # Without RAM for a state snapshot, a follower could not start from its leader's state.
         if self._capacity.causal and (self._capacity.rewind == "any" or self._policy.cache_bytes):
             for other in self._running:
-                if other.slot is not None and other.pending > 1:
+                if other.status is Status.RUNNING and other.pending > 1:
                     shared = common_length(reusable, other.tokens)
-                    if shared > max(sequence.shared, other.computed):
-                        sequence.leader, sequence.shared = other, shared
-        return reuse
+                    if shared > max(most, other.computed):
+                        leader, most = other, shared
+        return hit, leader, most
 
     def _start_followers(self) -> None:
+        """Those whose leader has computed the shared prefix, or has gone."""
         for sequence in self._running:
-            leader = sequence.leader
+            leader, shared = sequence.sharing.leader, sequence.sharing.length
             if leader is None:
                 continue
-            left = sequence.shared - leader.computed
-            # The last few tokens are not worth a second halt.
-            is_near = left < _WORTH_SHARING and leader.computed in leader.halts
+            left = shared - leader.computed
+            # The last few tokens are not worth a chunk of their own.
+            is_near = left < _WORTH_SHARING and leader.computed in leader.sharing.boundaries
             if is_near and left > 0:
-                leader.halts.discard(sequence.shared)
-            if is_near or left <= 0 or leader.slot is None:
-                self._start(sequence, self._find_start(sequence))
+                leader.sharing.boundaries.discard(shared)
+            if is_near or left <= 0 or leader.status is not Status.RUNNING:
+                self._start(sequence, *self._find_prefix(sequence))
 
-    def _start(self, sequence: Sequence, reuse: Reuse) -> None:
-        if sequence.leader is not None:
-            sequence.leader.halts.add(sequence.shared)
+    def _start(self, sequence: Sequence, hit: CacheHit, leader: Sequence | None, shared: int) -> None:
+        sequence.sharing.leader, sequence.sharing.length = leader, shared
+        sequence.status = Status.FOLLOWING if leader else Status.RUNNING
+        if leader is not None:
+            leader.sharing.boundaries.add(shared)
             return
-        sequence.slot, sequence.computed = self.pool.acquire(reuse)
+        sequence.slot, sequence.computed = self.kv_cache.acquire(hit)
         if self._capacity.rewind != "any" and self._policy.cache_bytes:
-            # Where this prompt left an earlier one, and where the next is likely to leave this one.
-            forks = (reuse.matched, sequence.request.stable_prefix or sequence.prompt_length - 1)
-            sequence.halts.update(at for at in forks if at >= sequence.computed + _WORTH_SHARING)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            # Snapshot where this prompt left an earlier one, and where the next is likely to leave this one.
+            forks = (hit.matched, sequence.request.stable_prefix or sequence.prompt_length - 1)
+            sequence.sharing.boundaries.update(at for at in forks if at >= sequence.computed + _WORTH_SHARING)
+        if sequence.reported.cached_tokens is None:
+            sequence.reported.cached_tokens = min(sequence.computed, sequence.prompt_length)
             self.stats.prompt_tokens += sequence.prompt_length
-            self.stats.cached_prompt_tokens += sequence.cached_tokens
+            self.stats.cached_prompt_tokens += sequence.reported.cached_tokens
 
-    def _pause(self, sequence: Sequence) -> None:
-        """Its cells become a cached prefix, which it resumes from as any request would."""
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its cells become a cached prefix, so it recomputes only what is evicted before it resumes."""
         self.stats.pauses += 1
         self._requeue(sequence, keep_cells=True)
         self._queue_is_blocked = True
 
-    def _forget(self, slots: set[int], snapshots: set[Snapshot]) -> None:
-        """What a failed move has spoiled. A request that stood on it is computed again from its start."""
-        for snapshot in snapshots:
-            self.pool.snapshots.discard(snapshot)
-        for slot in slots:
-            self.pool.discard_cached(slot)
-            if sequence := next((each for each in self._running if each.slot == slot), None):
-                self._requeue(sequence, keep_cells=False)
-                sequence.may_reuse, sequence.cached_tokens, self._queue_is_blocked = False, 0, False
-
     def _requeue(self, sequence: Sequence, *, keep_cells: bool) -> None:
-        self._leave(sequence, keep_cells=keep_cells)
+        self._release(sequence, Status.WAITING, keep_cells=keep_cells)
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
 
-    def _advance(self, chunk: Chunk, picked: Picked) -> None:
+    def _advance(self, chunk: Chunk, sampled: Sampled) -> None:
+        """Count the chunk as computed, without its rejected draft tokens, and append the new ones."""
         sequence = chunk.sequence
-        kept = len(chunk.tokens) - chunk.drafted + picked.accepted
-        self.pool.extend(chunk.slot, chunk.tokens[:kept])
+        kept = len(chunk.tokens) - chunk.drafted + sampled.accepted
+        self.kv_cache.extend(chunk.slot, chunk.tokens[:kept])
         self.stats.drafted_tokens += chunk.drafted
-        self.stats.accepted_draft_tokens += picked.accepted
+        self.stats.accepted_draft_tokens += sampled.accepted
         sequence.computed += kept
-        self._extend(sequence, picked)
-        sequence.prompt_logprobs += picked.prompt_logprobs
-        if sequence.computed in sequence.halts and not picked.error:
-            self.pool.checkpoint(chunk.slot)
-        if picked.tokens or picked.error or not sequence.pending:
-            self._report(sequence, picked)
+        sequence.reported.prompt_logprobs += sampled.prompt_logprobs
+        if sampled.tokens:
+            sequence.tokens += sampled.tokens
+            sequence.likely = sampled.likely
+        if sequence.computed in sequence.sharing.boundaries and not sampled.error:
+            self.kv_cache.snapshot_state(chunk.slot)
+        if sampled.tokens or sampled.error or not sequence.pending:
+            self._report(sequence, sampled)
 
-    def _extend(self, sequence: Sequence, picked: Picked) -> None:
-        sequence.tokens += picked.tokens
-        if self._odds is not None and (picked.tokens or picked.likely):
-            sequence.likely, sequence.guess = picked.likely, picked.guess
-
-    def _report(self, sequence: Sequence, picked: Picked) -> None:
-        tokens = sequence.tokens[sequence.prompt_length + sequence.reported :]
-        output = Output(sequence.index, tokens, picked.logprobs, error=picked.error)
-        if sequence.reported < _OPENING_TOKENS:
-            sequence.began = next(self._arrivals)
-        if not sequence.reported:
+    def _report(self, sequence: Sequence, sampled: Sampled) -> None:
+        """Make an output of the tokens that the client lacks, and finish the request if it is over."""
+        reported = sequence.reported
+        is_first, tokens = not reported.tokens, sequence.tokens[sequence.prompt_length + reported.tokens :]
+        output = Output(sequence.index, tokens, sampled.logprobs, error=sampled.error)
+        if reported.tokens < _OPENING_TOKENS:
+            sequence.priority.began_streaming = next(self._clock)
+        if is_first:
             output.prompt_logprobs, output.cached_tokens = (
-                sequence.prompt_logprobs,
-                sequence.cached_tokens or 0,
+                reported.prompt_logprobs,
+                reported.cached_tokens or 0,
             )
-        sequence.reported += len(tokens)
+        reported.tokens += len(tokens)
         self.stats.generated_tokens += len(tokens)
-        if picked.error or picked.stopped or len(sequence.tokens) >= sequence.limit:
-            self._end(sequence, output, "error" if picked.error else "stop" if picked.stopped else "length")
-            return
+        if sampled.error or sampled.stopped or len(sequence.tokens) >= sequence.limit:
+            finish: Finish = "error" if sampled.error else "stop" if sampled.stopped else "length"
+            return self._finish(sequence, output, finish)
         self._outputs.append((sequence, output))
-        if sequence.drafter is not None:
-            sequence.drafter.extend(tokens)
-        elif self._odds is not None:
-            sequence.drafter = Drafter(sequence.tokens, self._odds)
+        for proposer in sequence.proposers:
+            proposer.extend(tokens)
+        if is_first and self._speculates:
+            # Only now, so that a request that waits holds no copy of its prompt.
+            sequence.proposers.append(NgramProposer(sequence.tokens, self._acceptance))
 
-    def _end(self, sequence: Sequence, output: Output, finish: Finish) -> None:
+    def _finish(self, sequence: Sequence, output: Output, finish: Finish) -> None:
         output.finish = finish
         self._outputs.append((sequence, output))
-        self._leave(sequence, keep_cells=finish != "error")
+        self._release(sequence, Status.FINISHED, keep_cells=finish != "error")
         self._queue_is_blocked = False
 
-    def _leave(self, sequence: Sequence, *, keep_cells: bool) -> None:
+    def _release(self, sequence: Sequence, status: Status, *, keep_cells: bool) -> None:
         self._waiting.pop(sequence, None)
         self._running.pop(sequence, None)
         if sequence.slot is not None:
-            self.pool.release(sequence.slot, keep_cells=keep_cells)
-        sequence.slot, sequence.computed, sequence.leader = None, 0, None
+            self.kv_cache.release(sequence.slot, keep_cells=keep_cells)
+        sequence.status, sequence.slot, sequence.computed, sequence.sharing.leader = status, None, 0, None
 
 
 def _growth(sequence: Sequence, held: int) -> int:
+    """The cells that it will soon need, beyond those that it holds or shares."""
     return min(len(sequence.tokens) + _HEADROOM, sequence.limit) - held

@@ -2,62 +2,99 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from enum import Enum, auto
 
-from fitserve.core.generation import Output, Request, TokenLogprobs
-from fitserve.engine.drafting import Drafter
-from fitserve.engine.guessing import Guess
+from fitserve.core.request import Output, Request, TokenLogprobs
+from fitserve.engine.sampling.verifier import Verifier
+from fitserve.engine.speculative.proposer import Proposer
 
-if TYPE_CHECKING:
-    from fitserve.engine.picking import Picker
+
+class Status(Enum):
+    # In the queue: new, or preempted.
+    WAITING = auto()
+    # Admitted, but without a slot: its leader is computing a prefix that it will share.
+    FOLLOWING = auto()
+    # It has a slot in the KV cache, and steps compute its tokens.
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
+class Priority:
+    """The scheduler's. The first two are readings of its clock, which counts events."""
+
+    arrived: int = 0
+    # When its first few tokens went out. Prompts that arrived before then belong to the same burst.
+    began_streaming: int = 0
+    # How many later requests were admitted while it waited for room.
+    overtaken: int = 0
+
+
+@dataclass(slots=True)
+class PrefixSharing:
+    """The scheduler's. Chunked prefill reads `boundaries`."""
+
+    # While `FOLLOWING`: the sequence that is computing its first `length` tokens.
+    leader: "Sequence | None" = None
+    length: int = 0
+    # Lengths at which a prefill chunk must end, because another request will start from there.
+    boundaries: set[int] = field(default_factory=set)
+    # False once a cached prefix has failed it, so that it cannot fail in that way again.
+    may_reuse: bool = True
+
+
+@dataclass(slots=True)
+class Reporting:
+    """What the client has been sent, and what waits for its first output."""
+
+    tokens: int = 0
+    # The prompt's tokens that came from a cache. None until it first runs.
+    cached_tokens: int | None = None
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Has known tokens and computed ones; every step spends its budget on closing the gap."""
+    """It has *known* tokens, of which the first `computed` are in the KV cache. Steps close that gap.
+
+    So prefill, decoding, resuming after preemption and tokens that a grammar forces are all the same work.
+    `slot` is set exactly while it is `RUNNING`, and `computed` is 0 otherwise.
+    """
 
     request: Request
+    # Its place in its job, and where its outputs go.
     index: int
     deliver: Callable[[Output], None]
-    picker: "Picker"
-    # Known: the prompt, then what was sampled or forced.
+    verifier: Verifier
+    # The known tokens: the prompt, then what was sampled or forced.
     tokens: list[int]
     prompt_length: int
     # The length at which it ends.
     limit: int
-    # Its arrival and its opening tokens, on one count.
-    arrival: int = 0
-    began: int = 0
+    proposers: list[Proposer] = field(default_factory=list)
+    # The usual tokens for text that its grammar demands next, which are drafted without asking a proposer.
+    likely: list[int] = field(default_factory=list)
+
+    status: Status = Status.WAITING
     slot: int | None = None
     computed: int = 0
-    # Lengths at which prefill halts, because another request will start from there.
-    halts: set[int] = field(default_factory=set)
-    # While it has no slot: the sequence that is computing its first `shared` tokens.
-    leader: "Sequence | None" = None
-    shared: int = 0
-    overtaken: int = 0
-    # False once a cached start has failed it, so that it cannot fail in that way again.
-    may_reuse: bool = True
-    # The sources of drafts: repeats in the text, what the grammar expects next, and how a value may end.
-    drafter: Drafter | None = None
-    likely: list[int] = field(default_factory=list)
-    guess: Guess | None = None
-    cached_tokens: int | None = None
-    # Generated tokens that the client has been sent.
-    reported: int = 0
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    priority: Priority = field(default_factory=Priority)
+    sharing: PrefixSharing = field(default_factory=PrefixSharing)
+    reported: Reporting = field(default_factory=Reporting)
 
     @property
     def pending(self) -> int:
+        """Known tokens that are not yet computed."""
         return len(self.tokens) - self.computed
 
     @property
     def unscored(self) -> bool:
         """Whether the prompt's own logprobs are still being computed."""
-        wanted = self.request.prompt_logprobs and not self.reported
-        return wanted and len(self.prompt_logprobs) < self.prompt_length - 1
+        wanted = self.request.prompt_logprobs and not self.reported.tokens
+        return wanted and len(self.reported.prompt_logprobs) < self.prompt_length - 1
 
     @property
     def reusable(self) -> list[int]:
         """The tokens that may come from a cache: none whose logits are still needed."""
-        return self.tokens[: len(self.prompt_logprobs) if self.unscored else -1] if self.may_reuse else []
+        end = len(self.reported.prompt_logprobs) if self.unscored else -1
+        return self.tokens[:end] if self.sharing.may_reuse else []

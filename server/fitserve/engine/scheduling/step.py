@@ -1,53 +1,18 @@
-"""What the scheduler asks for, and what came of it."""
+"""A step as the scheduler orders it, and its result."""
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from fitserve.core.errors import FitserveError
-from fitserve.core.generation import TokenLogprobs
-from fitserve.engine.costs import Shape, joined
-from fitserve.engine.guessing import Guess
-from fitserve.engine.sequence import Sequence
-
-
-@dataclass(eq=False)
-class Snapshot:
-    """A slot's state in RAM. A partial one is a checkpoint: it lacks the cells that can be rewound."""
-
-    length: int
-    size: int
-    partial: bool
-    state: object = None
-
-
-class Share(NamedTuple):
-    source: int
-    target: int
-    length: int
-
-
-class Truncate(NamedTuple):
-    slot: int
-    length: int
-
-
-class Save(NamedTuple):
-    slot: int
-    snapshot: Snapshot
-
-
-class Restore(NamedTuple):
-    slot: int
-    snapshot: Snapshot
-
-
-Move = Share | Truncate | Save | Restore
+from fitserve.engine.kv_cache.moves import Move
+from fitserve.engine.kv_cache.snapshots import Snapshot
+from fitserve.engine.sampling.verifier import Sampled
+from fitserve.engine.scheduling.cost_model import BatchShape, joined
+from fitserve.engine.scheduling.sequence import Sequence
 
 
 @dataclass(slots=True)
 class Chunk:
-    """A `Run` of one sequence. Its last `drafted` tokens are guesses."""
+    """One sequence's tokens in a step, as the runner's `Run`. The last `drafted` of them are a draft."""
 
     sequence: Sequence
     slot: int
@@ -60,11 +25,11 @@ class Chunk:
 
     @staticmethod
     def of(sequence: Sequence, rows: int) -> "Chunk":
-        """Its next tokens."""
+        """The next `rows` tokens that the sequence has not computed."""
         assert sequence.slot is not None
         start = sequence.computed
         # Each row gives the next token's logprob, so the rows before the first unscored one are of no use.
-        scored = min(max(len(sequence.prompt_logprobs) - start, 0), rows)
+        scored = min(max(len(sequence.reported.prompt_logprobs) - start, 0), rows)
         outputs = rows - scored if sequence.unscored else int(rows == sequence.pending)
         tokens = sequence.tokens[start : start + rows]
         return Chunk(sequence, sequence.slot, start, tokens, outputs, sequence.prompt_length)
@@ -74,8 +39,8 @@ class Chunk:
         return len(self.tokens)
 
     @property
-    def shape(self) -> Shape:
-        return Shape.of_run(len(self.tokens), self.start, self.outputs)
+    def shape(self) -> BatchShape:
+        return BatchShape.of_run(len(self.tokens), self.start, self.outputs)
 
     def add_draft(self, draft: list[int], silent: range = range(0)) -> None:
         self.silent = range(self.rows + silent.start, self.rows + silent.stop)
@@ -84,7 +49,7 @@ class Chunk:
         self.outputs += len(draft) - len(silent)
 
 
-def shape_of(chunks: list[Chunk]) -> Shape:
+def shape_of(chunks: list[Chunk]) -> BatchShape:
     return joined(chunk.shape for chunk in chunks)
 
 
@@ -96,26 +61,10 @@ class Step:
     expected_seconds: float
 
 
-@dataclass(slots=True)
-class Picked:
-    """The tokens that follow a sequence's known ones."""
-
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    # Drafted tokens that were right, and whose cells stay.
-    accepted: int = 0
-    # What the grammar expects after these tokens, and how the value that they are part of may end.
-    likely: list[int] = field(default_factory=list)
-    guess: Guess | None = None
-    stopped: bool = False
-    error: FitserveError | None = None
-
-
 @dataclass
 class BatchResult:
     chunks: list[Chunk]
-    picked: list[Picked]
+    sampled: list[Sampled]
     seconds: float
 
 

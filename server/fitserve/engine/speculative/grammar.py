@@ -1,4 +1,4 @@
-"""Guessing how a value under a grammar ends: as the word does in the prompt, then as its field did before.
+"""Drafts the end of a value under a grammar: its word as in the prompt, then its field's usual closing.
 
 A field is known by the forced tokens before it, so this needs no knowledge of JSON or any other format.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fitserve.core.tokenizer import Tokenizer, encode_continuation
-from fitserve.engine.drafting import LONGEST_DRAFT, Offer
+from fitserve.engine.speculative.proposer import LONGEST_DRAFT, Proposal
 
 _MOST_FIELDS = 1024
 _NAME_TOKENS = 8
@@ -61,7 +61,7 @@ class Fields:
 
 
 @dataclass(frozen=True)
-class Guess:
+class _Guess:
     """The rest of a word, and then a field's closing."""
 
     rest: list[int]
@@ -70,25 +70,22 @@ class Guess:
     forced: int
     end_chance: float
 
-    def offers(self, most: int) -> Iterator[Offer]:
+    def proposals(self, most: int) -> Iterator[Proposal]:
         chance, gain = 1.0, 0.0
         for rows in range(1, min(len(self.rest), most) + 1):
             chance *= self.copy_chance
             gain += chance
-            yield Offer(rows, chance, gain)
+            yield Proposal(rows, chance, gain)
         start, rows = len(self.rest), len(self.rest) + len(self.closing)
         if self.closing and rows <= most:
             chance *= self.end_chance
             # A closing is one step's work, so it saves one step. Its other rows were due in any case.
             due = chance * (len(self.closing) - 1)
-            yield Offer(rows, chance, gain + chance, due, range(start, start + self.forced))
-
-    def draft(self, length: int) -> list[int]:
-        return [*self.rest, *self.closing][:length]
+            yield Proposal(rows, chance, gain + chance, due, range(start, start + self.forced))
 
 
-class Guesser:
-    """One reply's. It scores its guess at every token, drafted or not."""
+class GrammarProposer:
+    """A `Proposer` for one reply. It scores its guess at every token, drafted or not."""
 
     def __init__(self, fields: Fields, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._fields = fields
@@ -99,9 +96,9 @@ class Guesser:
         # Where the value stands in the prompt, and where an earlier one did. Most are copied in order.
         self._place: int | None = None
         self._cursor = 0
-        self._last: Guess | None = None
+        self._last: _Guess | None = None
 
-    def follow(self, sampled: int | None, forced: Sequence[int], likely: Sequence[int]) -> Guess | None:
+    def follow(self, sampled: int | None, forced: Sequence[int], likely: Sequence[int]) -> None:
         """Takes a token (None at the reply's start), what it forced, and what usually comes after that."""
         if self._field is not None and sampled is not None:
             self._learn(self._field, sampled, forced, likely)
@@ -111,7 +108,15 @@ class Guesser:
         elif len(self._value) > _LONGEST_VALUE:
             self._field = None
         self._last = self._guess(self._field) if self._field and not likely else None
-        return self._last
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """`follow` has seen them, and knew which were forced."""
+
+    def proposals(self, most: int) -> Iterator[Proposal]:
+        return self._last.proposals(most) if self._last else iter(())
+
+    def draft(self, length: int) -> list[int]:
+        return [*self._last.rest, *self._last.closing][:length] if self._last else []
 
     def _learn(self, known: _Field, sampled: int, forced: Sequence[int], likely: Sequence[int]) -> None:
         guess, piece = self._last, self._tokenizer.piece(sampled)
@@ -127,7 +132,7 @@ class Guesser:
     def _ends(self, known: _Field) -> _Tally:
         return known.ends_otherwise if self._place is None else known.ends_after_copy
 
-    def _guess(self, known: _Field) -> Guess | None:
+    def _guess(self, known: _Field) -> _Guess | None:
         value = _BEFORE_WORD.sub("", self._value.decode(errors="ignore"), count=1)
         if not value:
             return None
@@ -136,7 +141,7 @@ class Guesser:
         rest = encode_continuation(self._tokenizer, word[0]) if word and word[0] else []
         closer = rest.pop() if known.forced and known.closer is None and rest else known.closer
         closing = [] if closer is None else [closer, *known.forced, *known.likely]
-        return Guess(rest, known.copies.chance, closing, len(known.forced), self._ends(known).chance)
+        return _Guess(rest, known.copies.chance, closing, len(known.forced), self._ends(known).chance)
 
     def _find(self, value: str) -> int | None:
         """Where it ends, if a word of the prompt starts so."""

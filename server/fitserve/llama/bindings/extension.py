@@ -11,8 +11,8 @@ from typing import Any
 
 from fitserve.core.errors import KernelsUnavailable
 from fitserve.core.kernels import ATTENTION, STOCK, native_folder
-from fitserve.llama.library import address_of, start
-from fitserve.llama.tensor_types import type_numbers
+from fitserve.llama.bindings.library import address_of, start
+from fitserve.llama.bindings.tensor_types import type_numbers
 
 # The release whose private structs `native/ggml/abi.h` describes.
 BINDING_RELEASE = "0.3.38"

@@ -1,29 +1,18 @@
 """ggml's tensor types: their names and sizes, and converting numbers to and from them."""
 
 import functools
-from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.llama.library import bind, native
+from fitserve.llama.bindings.ggml import TypeTraits, ggml
+from fitserve.llama.bindings.library import native
 
-F32, F16, BF16 = 0, 1, 30
-
-
-class _TypeTraits(Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("block_length", c_int64),
-        ("interleave", c_int64),
-        ("block_size", c_size_t),
-        ("is_quantized", c_bool),
-        ("to_float", CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
-    )
+F32, F16 = native.GGML_TYPE_F32, native.GGML_TYPE_F16
 
 
-def traits(kind: int) -> _TypeTraits:
-    found: _TypeTraits = bind("ggml_get_type_traits", POINTER(_TypeTraits), c_int)(kind).contents
+def traits(kind: int) -> TypeTraits:
+    found: TypeTraits = ggml.get_type_traits(kind).contents
     return found
 
 
@@ -32,7 +21,7 @@ def type_name(kind: int) -> str:
 
 
 def row_size(kind: int, length: int) -> int:
-    return int(bind("ggml_row_size", c_size_t, c_int, c_int64)(kind, length))
+    return int(ggml.row_size(kind, length))
 
 
 @functools.cache
@@ -47,10 +36,7 @@ def quantize(rows: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
     rows = np.ascontiguousarray(rows, np.float32)
     count, length = rows.shape
     data = np.empty(count * row_size(kind, length), np.uint8)
-    kernel = bind(
-        "ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p
-    )
-    kernel(kind, rows.ctypes.data, data.ctypes.data, 0, count, length, None)
+    ggml.quantize_chunk(kind, rows.ctypes.data, data.ctypes.data, 0, count, length, None)
     return data
 
 

@@ -6,10 +6,10 @@ import time
 from dataclasses import replace
 from typing import Self
 
-from fitserve.core.calibration import POOL_CELLS
+from fitserve.core.calibration import TIMED_CELLS
 from fitserve.core.plan import LlamaSettings
+from fitserve.llama.bindings.library import native
 from fitserve.llama.context import Context
-from fitserve.llama.library import native
 from fitserve.llama.model import Model
 
 DEEP_CELLS = 1024
@@ -19,14 +19,16 @@ _PASSAGE_TOKENS = 32
 _DEEP, _SCRATCH = 0, 1
 
 
-class Stopwatch:
+class BatchTimer:
     """Each method computes one batch and returns its seconds."""
 
     def __init__(self, model: Model, settings: LlamaSettings) -> None:
-        if settings.task == "generate" and not model.has_encoder:
+        # Only a decoder's steps get slower as its sequence grows.
+        self.has_depth = settings.task == "generate" and not model.has_encoder
+        if self.has_depth:
             settings = replace(
                 settings,
-                n_ctx=min(settings.n_ctx, max(POOL_CELLS, 2 * settings.n_ubatch)),
+                n_ctx=min(settings.n_ctx, max(TIMED_CELLS, 2 * settings.n_ubatch)),
                 n_seq_max=2,
             )
         self._context = Context(model, replace(settings, n_batch=settings.n_ubatch))
@@ -46,7 +48,7 @@ class Stopwatch:
         self._context.close()
 
     def fresh(self, rows: int, outputs: int) -> float:
-        """A run at the start of a sequence, in an empty pool."""
+        """A run at the start of a sequence, in an empty KV cache."""
         context = self._context
         context.clear()
         if self._model.has_encoder and not context.encodings:
@@ -62,7 +64,7 @@ class Stopwatch:
             tokens = self._tokens(min(length, rows - start))
             batch.add(sequence, 0, tokens, len(tokens))
         started = time.perf_counter()
-        (context.encode if self._model.has_encoder else context.decode)()
+        context.read_passages()
         return time.perf_counter() - started
 
     def fill(self, cells: int) -> int:
@@ -98,7 +100,7 @@ class Stopwatch:
         return seconds
 
     def beside(self) -> float:
-        """One token of a new sequence, with the filled one lying in the pool as a cached prefix does."""
+        """One token of a new sequence, with the filled one lying in the KV cache as a cached prefix does."""
         seconds = self._run(_SCRATCH, 0, 1, 1)
         native.llama_memory_seq_rm(self._context.memory, _SCRATCH, -1, -1)
         return seconds

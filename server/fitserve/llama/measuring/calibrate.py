@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fitserve.core.calibration import Attention, Calibration, Choices
+from fitserve.core.calibration import Alternatives, Attention, Calibration
 from fitserve.core.cost import StepCost
 from fitserve.core.plan import LlamaSettings
-from fitserve.llama.contention import Contention
-from fitserve.llama.evidence import LEAST_SAMPLES, MARGIN, Samples, typical, winner
-from fitserve.llama.fitting import fit_cost
+from fitserve.llama.measuring.batch_timer import DEEP_CELLS, BatchTimer
+from fitserve.llama.measuring.contention import Contention
+from fitserve.llama.measuring.cost_fit import fit_cost
+from fitserve.llama.measuring.evidence import LEAST_SAMPLES, MARGIN, Samples, typical, winner
 from fitserve.llama.model import Model
-from fitserve.llama.stopwatch import DEEP_CELLS, Stopwatch
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -30,7 +30,7 @@ _PROMPT_TOKENS_PER_TOKEN = 4
 
 
 def calibrate(
-    settings: LlamaSettings, choices: Choices, progress: Callable[[float], None] | None = None
+    settings: LlamaSettings, choices: Alternatives, progress: Callable[[float], None] | None = None
 ) -> Calibration:
     """Loads the model. `progress` gets the share of the time that is used. Raises as `Model` does."""
     with Model(settings) as model:
@@ -39,7 +39,7 @@ def calibrate(
 
 class _Calibrator:
     def __init__(
-        self, model: Model, settings: LlamaSettings, choices: Choices, progress: Callable[[float], None]
+        self, model: Model, settings: LlamaSettings, choices: Alternatives, progress: Callable[[float], None]
     ) -> None:
         self._model = model
         self._settings = replace(settings, n_ubatch=max(choices.n_ubatch))
@@ -54,38 +54,38 @@ class _Calibrator:
 
     def run(self) -> Calibration:
         choices = self._choices
-        with self._stopwatch(choices.attention[0]) as watch:
+        with self._timer(choices.attention[0]) as timer:
             # The first batch also pays for page faults and for starting the threads.
-            self._batch(watch, 1)
-            rows = min(8 if self._generates else 64, watch.most_rows)
-            self._row_seconds = self._batch(watch, rows) / rows
-            first_hearing = self._choose_threads(watch, choices.n_threads, choices.n_threads_batch)
+            self._batch(timer, 1)
+            rows = min(8 if self._generates else 64, timer.most_rows)
+            self._row_seconds = self._batch(timer, rows) / rows
+            first_hearing = self._choose_threads(timer, choices.n_threads, choices.n_threads_batch)
         attention = self._choose_attention()
-        with self._stopwatch(attention) as watch:
-            self._batch(watch, 1)
-            n_ubatch = self._choose_ubatch(watch)
+        with self._timer(attention) as timer:
+            self._batch(timer, 1)
+            n_ubatch = self._choose_ubatch(timer)
             # What beat the guess must do so again, later and in a new context.
             guesses = choices.n_threads[0], choices.n_threads_batch[0]
             finalists = (tuple(dict.fromkeys(pair)) for pair in zip(guesses, first_hearing, strict=True))
-            n_threads, n_threads_batch = self._choose_threads(watch, *finalists)
-            watch.set_threads(n_threads, n_threads_batch)
-            cost = self._measure_steps(watch, n_ubatch) if self._generates else self._measure_packs(watch)
+            n_threads, n_threads_batch = self._choose_threads(timer, *finalists)
+            timer.set_threads(n_threads, n_threads_batch)
+            cost = self._measure_steps(timer, n_ubatch) if self._generates else self._measure_packs(timer)
         self._progress(1.0)
         disturbed = self._contention.is_high()
         return Calibration(n_threads, n_threads_batch, n_ubatch, attention, cost, self._reasons, disturbed)
 
-    def _stopwatch(self, attention: Attention) -> Stopwatch:
-        return Stopwatch(self._model, replace(self._settings, **vars(attention)))
+    def _timer(self, attention: Attention) -> BatchTimer:
+        return BatchTimer(self._model, replace(self._settings, **vars(attention)))
 
-    def _batch(self, watch: Stopwatch, rows: int) -> float:
-        return watch.fresh(rows, 1) if self._generates else watch.passages(rows)
+    def _batch(self, timer: BatchTimer, rows: int) -> float:
+        return timer.fresh(rows, 1) if self._generates else timer.passages(rows)
 
     def _choose_threads(
-        self, watch: Stopwatch, for_one_token: Sequence[int], for_batches: Sequence[int]
+        self, timer: BatchTimer, for_one_token: Sequence[int], for_batches: Sequence[int]
     ) -> tuple[int, int]:
         def timed(threads: int, rows: int) -> float:
-            watch.set_threads(threads, threads)
-            return self._batch(watch, rows)
+            timer.set_threads(threads, threads)
+            return self._batch(timer, rows)
 
         def choose(setting: str, candidates: Sequence[int], rows: int) -> int:
             trials = {threads: partial(timed, threads, rows) for threads in candidates}
@@ -93,26 +93,26 @@ class _Calibrator:
             work = f"a step of {rows} tokens" if rows > 1 else "a token"
             return self._fastest(setting, candidates, samples, work, _threads_name)
 
-        batch_rows = self._rows_within(0.05, (8, 16, 32, 64, 128), watch)
+        batch_rows = self._rows_within(0.05, (8, 16, 32, 64, 128), timer)
         return choose("n_threads", for_one_token, 1), choose("n_threads_batch", for_batches, batch_rows)
 
     def _choose_attention(self) -> Attention:
         def timed(attention: Attention) -> float:
-            with self._stopwatch(attention) as watch:
-                return self._attention_seconds(watch, attention)
+            with self._timer(attention) as timer:
+                return self._attention_seconds(timer, attention)
 
         candidates = self._choices.attention
         trials = {attention: partial(timed, attention) for attention in candidates}
         samples = self._sample_finalists(trials, self._used() + 0.3)
-        work = "a chat's token with the pool full" if self._generates else "a batch of passages"
+        work = "a chat's token with the KV cache full" if self._generates else "a batch of passages"
         best = self._fastest("flash_attn", candidates, samples, work, _attention_name)
         if "flash_attn" in self._reasons and len({(each.type_k, each.type_v) for each in samples}) > 1:
             self._reasons["type_k"] = self._reasons["type_v"] = self._reasons["flash_attn"]
         return best
 
-    def _choose_ubatch(self, watch: Stopwatch) -> int:
+    def _choose_ubatch(self, timer: BatchTimer) -> int:
         def timed(rows: int) -> float:
-            return self._batch(watch, rows) / rows
+            return self._batch(timer, rows) / rows
 
         candidates, share = self._choices.n_ubatch, 0.25
         # A single timing of each would decide nothing.
@@ -121,41 +121,41 @@ class _Calibrator:
         samples = self._sample_finalists(trials, self._used() + share)
         return self._fastest("n_ubatch", candidates, samples, "a prompt token", "batches of {}".format)
 
-    def _attention_seconds(self, watch: Stopwatch, attention: Attention) -> float:
-        rows = self._rows_within(0.2, (8, 16, 32, 64, 128, 256), watch)
-        if not self._generates or self._model.has_encoder:
-            return min(self._batch(watch, rows) for _ in range(2))
-        alone = min(watch.fresh(1, 1) for _ in range(2))
-        filled = watch.fill(DEEP_CELLS)
-        beside = min(watch.beside() for _ in range(2))
-        # Without flash attention every row pays for the whole pool, which is larger in use.
+    def _attention_seconds(self, timer: BatchTimer, attention: Attention) -> float:
+        rows = self._rows_within(0.2, (8, 16, 32, 64, 128, 256), timer)
+        if not timer.has_depth:
+            return min(self._batch(timer, rows) for _ in range(2))
+        alone = min(timer.fresh(1, 1) for _ in range(2))
+        filled = timer.fill(DEEP_CELLS)
+        beside = min(timer.beside() for _ in range(2))
+        # Without flash attention every row pays for the whole KV cache, which is larger in use.
         unseen = 0 if attention.flash_attn else max(beside - alone, 0) * (self._settings.n_ctx / filled - 1)
-        prompt_token = watch.deep(rows, 0) / rows
-        return (beside + watch.deep(1, 1)) / 2 + _PROMPT_TOKENS_PER_TOKEN * prompt_token + max(unseen, 0)
+        prompt_token = timer.deep(rows, 0) / rows
+        return (beside + timer.deep(1, 1)) / 2 + _PROMPT_TOKENS_PER_TOKEN * prompt_token + max(unseen, 0)
 
-    def _measure_steps(self, watch: Stopwatch, n_ubatch: int) -> StepCost:
-        chunk = min(_CHUNK_ROWS, watch.most_rows)
-        one_token = {1: partial(watch.fresh, 1, 1)}
+    def _measure_steps(self, timer: BatchTimer, n_ubatch: int) -> StepCost:
+        chunk = min(_CHUNK_ROWS, timer.most_rows)
+        one_token = {1: partial(timer.fresh, 1, 1)}
         early = self._time(one_token, self._used() + 0.06)[1]
         depth, deep = 0, {}
-        if not self._model.has_encoder:
-            depth = watch.fill(DEEP_CELLS)
-            runs = {rows: partial(watch.deep, rows, int(rows == 1)) for rows in (1, chunk)}
+        if timer.has_depth:
+            depth = timer.fill(DEEP_CELLS)
+            runs = {rows: partial(timer.deep, rows, int(rows == 1)) for rows in (1, chunk)}
             deep = self._time(runs, self._used() + 0.15, rows_of=lambda rows: rows)
         # Shapes are (rows, outputs).
-        small = [(rows, min(rows, watch.most_outputs)) for rows in _DECODE_ROWS if rows <= watch.most_rows]
-        trials = {shape: partial(watch.fresh, *shape) for shape in (*small[:3], (chunk, 0), *small[3:])}
+        small = [(rows, min(rows, timer.most_outputs)) for rows in _DECODE_ROWS if rows <= timer.most_rows]
+        trials = {shape: partial(timer.fresh, *shape) for shape in (*small[:3], (chunk, 0), *small[3:])}
         seconds = self._time(trials, 0.75, rows_of=lambda shape: shape[0])
-        large = {(n_ubatch, 0): partial(watch.fresh, n_ubatch, 0)} if n_ubatch > chunk else {}
+        large = {(n_ubatch, 0): partial(timer.fresh, n_ubatch, 0)} if n_ubatch > chunk else {}
         seconds |= self._time(large, 0.88, 2, rows_of=lambda shape: shape[0], at_least=0)
         # The predicted speed rests on this one, and a disturbance only ever adds time.
         seconds[1, 1] = min(early, self._time(one_token, 1, rounds=15)[1])
         return fit_cost(seconds, deep, depth, self._choices.estimate)
 
-    def _measure_packs(self, watch: Stopwatch) -> StepCost:
-        sizes = [min(rows, watch.most_rows) for rows in _PACK_ROWS]
+    def _measure_packs(self, timer: BatchTimer) -> StepCost:
+        sizes = [min(rows, timer.most_rows) for rows in _PACK_ROWS]
         seconds = self._time(
-            {rows: partial(watch.passages, rows) for rows in sizes}, 1, rows_of=lambda rows: rows
+            {rows: partial(timer.passages, rows) for rows in sizes}, 1, rows_of=lambda rows: rows
         )
         return StepCost(tuple(sorted(seconds.items())))
 
@@ -195,16 +195,9 @@ class _Calibrator:
                 samples[key] += more
         return samples
 
-    def _time(
-        self,
-        trials: Mapping[Key, Callable[[], float]],
-        until: float,
-        rounds: int = _MOST_ROUNDS,
-        rows_of: Callable[[Key], int] = lambda _: 0,
-        at_least: int = 1,
-    ) -> dict[Key, float]:
-        samples = self._sample(trials, until, rounds, rows_of, at_least)
-        return {key: typical(each) for key, each in samples.items()}
+    def _time(self, trials: Mapping[Key, Callable[[], float]], *limits: Any, **more: Any) -> dict[Key, float]:
+        """The typical seconds of each trial. It takes the arguments of `_sample`."""
+        return {key: typical(each) for key, each in self._sample(trials, *limits, **more).items()}
 
     def _sample(
         self,
@@ -230,9 +223,9 @@ class _Calibrator:
                 self._progress(min(self._used(), 1.0))
         return samples
 
-    def _rows_within(self, seconds: float, sizes: Sequence[int], watch: Stopwatch) -> int:
+    def _rows_within(self, seconds: float, sizes: Sequence[int], timer: BatchTimer) -> int:
         rows = max((rows for rows in sizes if rows * self._row_seconds <= seconds), default=sizes[0])
-        return min(rows, watch.most_rows)
+        return min(rows, timer.most_rows)
 
     def _used(self) -> float:
         return (time.perf_counter() - self._started) / BUDGET_SECONDS

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from fitserve.core.errors import KernelsUnavailable
 from fitserve.core.kernels import ATTENTION, KernelChoice
+from fitserve.llama.bindings.extension import KernelLibrary, instruction_sets, kernel_library
+from fitserve.llama.bindings.tensor_types import quantize, type_numbers
 from fitserve.llama.devices import cpu_device
-from fitserve.llama.extension import KernelLibrary, instruction_sets, kernel_library
-from fitserve.llama.graph import Blocks, Graph, Tensor
-from fitserve.llama.tensor_types import quantize, type_numbers
+from fitserve.llama.measuring.graph import Blocks, Graph, Tensor
 
 # Of the results' root mean square. Each side's rounding of activations alone gives up to 0.01.
 _TOLERANCE = 0.03

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Collection, Sequence
-from ctypes import c_uint8, c_void_p
 
 import numpy as np
 
 from fitserve.core.hardware import Kernels, Rate
-from fitserve.llama.graph import Graph, Tensor, size_in
-from fitserve.llama.library import bind, transcript
-from fitserve.llama.tensor_types import row_size, type_numbers
+from fitserve.llama.bindings.ggml import ggml
+from fitserve.llama.bindings.library import transcript
+from fitserve.llama.bindings.tensor_types import row_size, type_numbers
+from fitserve.llama.measuring.graph import Graph, Tensor, size_in
 
 _SIDE = 2048
 _SMALL_OPERATIONS = 256
@@ -34,7 +34,7 @@ def time_kernels(device: int, kinds: Collection[str], threads: int, scratch: int
     for buffer_type in filter(None, set(homes.values())):
         with transcript(), Graph(device, threads) as graph:
             buffer = graph.buffer(buffer_type, scratch)
-            bind("ggml_backend_buffer_clear", None, c_void_p, c_uint8)(buffer, _FILLING)
+            ggml.backend_buffer_clear(buffer, _FILLING)
             for name in (name for name, home in homes.items() if home == buffer_type):
                 with Graph(device, threads) as products:
                     matrices = _matrices(products, known[name], buffer_type, buffer, scratch)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError
 from fitserve.core.runner import Capacity, Run
+from fitserve.llama.bindings.library import native
 from fitserve.llama.context import Context
-from fitserve.llama.library import native
 
 NO_LOGITS: NDArray[np.float32] = np.empty((0, 0), np.float32)
 

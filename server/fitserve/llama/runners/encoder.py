@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.plan import Pooling, Task
-from fitserve.core.serving import Passage
+from fitserve.core.serving import Passage, pooled
+from fitserve.llama.bindings.library import native
 from fitserve.llama.context import Context, float_view
-from fitserve.llama.library import native
-from fitserve.llama.token_types import TokenTypes
+from fitserve.llama.runners.token_types import TokenTypes
 
 Vectors = NDArray[np.float32]
 
@@ -35,24 +35,15 @@ class LlamaEncoder:
             batch.add(sequence, start, passage.tokens, len(passage.tokens))
         if self._token_types is not None:
             batch.replace_tokens(np.concatenate([self._token_types.input_vectors(each) for each in passages]))
-        if context.model.has_encoder:
-            context.encode()
-        else:
-            context.clear()
-            context.decode()
+        context.read_passages()
         if not self.yields_token_vectors:
             return [self._pooled_natively(sequence) for sequence in range(len(passages))]
         ends = np.cumsum([len(passage.tokens) for passage in passages])
         rows = float_view(native.llama_get_embeddings(context.handle), int(ends[-1]), self._width)
         return [
-            vectors.copy() if whole else self._pool(vectors)
+            vectors.copy() if whole else pooled(vectors, self._pooling)
             for vectors, whole in zip(np.split(rows, ends[:-1]), per_token, strict=True)
         ]
-
-    def _pool(self, vectors: Vectors) -> Vectors:
-        if self._pooling == "mean":
-            return np.asarray(vectors.mean(axis=0))
-        return np.array(vectors[0 if self._pooling == "cls" else -1])
 
     def _pooled_natively(self, sequence: int) -> Vectors:
         result = np.array(

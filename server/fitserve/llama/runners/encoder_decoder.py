@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.runner import Capacity, Run
+from fitserve.llama.bindings.library import native
 from fitserve.llama.context import Context
-from fitserve.llama.library import native
-from fitserve.llama.runner import NO_LOGITS, LlamaRunner
+from fitserve.llama.runners.decoder import NO_LOGITS, LlamaRunner
 
 
 class Seq2SeqRunner(LlamaRunner):

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError
 from fitserve.core.serving import Passage
+from fitserve.llama.bindings.tensor_types import dequantize
 from fitserve.llama.gguf_file import StoredTensor
 from fitserve.llama.header import read_header
 from fitserve.llama.model import Model
-from fitserve.llama.tensor_types import dequantize
 
 
 class TokenTypes:

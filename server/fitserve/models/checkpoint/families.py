@@ -16,7 +16,7 @@ CONVERTER = "Convert it with llama.cpp's convert_hf_to_gguf.py, and serve the GG
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class ModelFamily:
     architecture: MODEL_ARCH
     # A tensor that every checkpoint has. What precedes it in its name, such as `bert.`, precedes the others.
     anchor: str
@@ -143,7 +143,7 @@ def _adjust_t5(config: Config, tensors: Tensors) -> None:
         _change(tensors, r"^dec\.output_norm\.", scale=tensors["token_embd.weight"].shape[1] ** -0.5)
 
 
-_LLAMA = Family(
+_LLAMA = ModelFamily(
     architecture=MODEL_ARCH.LLAMA,
     anchor="embed_tokens.weight",
     known_prefix="model.",
@@ -152,7 +152,7 @@ _LLAMA = Family(
     describe=_describe_decoder,
     adjust=_adjust_llama,
 )
-T5 = Family(
+T5 = ModelFamily(
     architecture=MODEL_ARCH.T5,
     anchor="encoder.block.0.layer.0.SelfAttention.q.weight",
     ignored=r"decoder\.embed_tokens|EncDecAttention\.relative_attention_bias|^(scaled_fp8|spiece_model)$",
@@ -169,7 +169,7 @@ FAMILIES = {
     "mistral": _LLAMA,
     "qwen2": replace(_LLAMA, architecture=MODEL_ARCH.QWEN2, adjust=_adjust_decoder),
     "qwen3": replace(_LLAMA, architecture=MODEL_ARCH.QWEN3, adjust=_adjust_decoder),
-    "gpt2": Family(
+    "gpt2": ModelFamily(
         architecture=MODEL_ARCH.GPT2,
         anchor="wte.weight",
         known_prefix="transformer.",
@@ -182,7 +182,7 @@ FAMILIES = {
         describe=_describe_gpt2,
         adjust=_adjust_gpt2,
     ),
-    "bert": Family(
+    "bert": ModelFamily(
         architecture=MODEL_ARCH.BERT,
         anchor="embeddings.word_embeddings.weight",
         ignored=r"(position|token_type)_ids$|^(cls|qa_outputs)\.",

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import MODEL_ARCH_NAMES, GGUFWriter, PoolingType, get_tensor_name_map
 
 from fitserve.core.errors import ModelError
-from fitserve.models.checkpoint.families import CONVERTER, FAMILIES, T5, T5_ENCODER, Config, Family
+from fitserve.models.checkpoint.families import CONVERTER, FAMILIES, T5, T5_ENCODER, Config, ModelFamily
 from fitserve.models.checkpoint.location import Checkpoint
 from fitserve.models.checkpoint.safetensors import FLOAT_TYPES, SafeTensor, read_tensors
 from fitserve.models.checkpoint.tensors import ImportedTensor, Tensors
@@ -82,7 +82,7 @@ class Importer:
                 f"{self._label} is already quantized with {method}. Use its original, or a GGUF."
             )
 
-    def _identify(self, config: Config, stored: dict[str, SafeTensor]) -> tuple[Config, Family]:
+    def _identify(self, config: Config, stored: dict[str, SafeTensor]) -> tuple[Config, ModelFamily]:
         looks_like_t5 = any(name.endswith(T5.anchor) for name in stored)
         if self._checkpoint.file and looks_like_t5 and config.get("model_type") != "t5":
             # It belongs to another file in the same folder.

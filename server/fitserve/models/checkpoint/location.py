@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from fitserve.core.errors import ModelError
-from fitserve.core.shards import without_shard_number
+from fitserve.core.files import without_shard_number
 from fitserve.models.cache import Entry
 from fitserve.models.files import Files, Subfolder, require_shards, shards_of
 

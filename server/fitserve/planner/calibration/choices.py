@@ -2,55 +2,41 @@
 
 from dataclasses import replace
 
-from fitserve.core.calibration import Attention, Calibration, Choices
+from fitserve.core.calibration import Alternatives, Attention, Calibration
 from fitserve.core.errors import ModelError
 from fitserve.core.plan import Plan
-from fitserve.launch.memory import Sized, measure, set_prompt_cache, set_request_memory
-from fitserve.launch.planner import noted, plan_of, sized_of
-from fitserve.launch.problem import Problem
-from fitserve.launch.reasons import is_pinned
-from fitserve.launch.shapes import PLAIN_TYPES, has_own_attention
-from fitserve.launch.speed import predict
+from fitserve.planner.memory import Sized, measure, with_host
+from fitserve.planner.planner import noted, plan_of, sized_of
+from fitserve.planner.problem import Problem
+from fitserve.planner.reasons import is_pinned
+from fitserve.planner.shapes import PLAIN_TYPES, has_own_attention
+from fitserve.planner.speed import predict
 
 _UBATCHES = (512, 256, 128)
 # Faster settings may take this much of the prompt cache.
 _TRADED_SHARE = 0.75
 
 
-def choices_for(problem: Problem, plan: Plan) -> Choices:
+def choices_for(problem: Problem, plan: Plan) -> Alternatives:
     """Any value of one setting goes with any value of another."""
     guess = Attention(plan.flash_attn, plan.type_k, plan.type_v)
-    attention = [
-        guess,
-        *(
-            each
-            for each in _attentions(problem, plan)
-            if each != guess and _within(problem, plan, plan.n_ubatch, each)
-        ),
-    ]
-    is_open = not (is_pinned(problem, "n_ubatch") or problem.model.reads_whole)
-    others = [
-        rows
-        for rows in _UBATCHES
-        if is_open
-        and rows != plan.n_ubatch
-        and plan.n_outputs_max <= rows <= (problem.options.batch_size or plan.n_ctx)
-    ]
+    rivals = (each for each in _attentions(problem, plan) if each != guess)
+    attention = [guess, *(each for each in rivals if _within(problem, plan, plan.n_ubatch, each))]
+    is_open = problem.kind.reads_in_chunks and not is_pinned(problem, "n_ubatch")
+    most_rows = problem.options.batch_size or plan.n_ctx
     ubatches = [
         rows
-        for rows in others
+        for rows in _UBATCHES
+        if is_open and rows != plan.n_ubatch and plan.n_outputs_max <= rows <= most_rows
         if rows < plan.n_ubatch or all(_within(problem, plan, rows, each) for each in attention)
     ]
     uses_cpu = plan.n_gpu_layers < len(problem.model.layers) or plan.n_cpu_moe > 0
-    threads = problem.hardware.cores.others if uses_cpu else ()
-    fewer_or_more = () if problem.options.threads else threads
+    fewer_or_more = problem.hardware.cores.others if uses_cpu and not problem.options.threads else ()
     # Arithmetic binds a batch, so fewer threads never help it. llama-server's -t pins both counts.
-    more = (
-        ()
-        if problem.options.threads_batch
-        else tuple(count for count in fewer_or_more if count > plan.n_threads_batch)
-    )
-    return Choices(
+    more = [
+        count for count in fewer_or_more if count > plan.n_threads_batch and not problem.options.threads_batch
+    ]
+    return Alternatives(
         (plan.n_threads, *fewer_or_more),
         (plan.n_threads_batch, *more),
         (plan.n_ubatch, *ubatches),
@@ -78,7 +64,7 @@ def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan |
         guessed_threads=guessed if guessed != (tuned.n_threads, tuned.n_threads_batch) else None,
         calibration=calibration.identity,
         cost=calibration.cost,
-        predicted=predict(problem.model, settings, calibration.cost, calibrated=True),
+        predicted=predict(problem, settings, calibration.cost, calibrated=True),
         reasons=plan.reasons | calibration.reasons,
         notes=plan.notes,
     )
@@ -93,8 +79,7 @@ def _attentions(problem: Problem, plan: Plan) -> list[Attention]:
     if plan.devices or not {plan.type_k, plan.type_v} <= set(PLAIN_TYPES):
         return []
     flash = (True, False) if options.flash_attn == "auto" and plan.flash_attn else (plan.flash_attn,)
-    # An encoder has no KV cache.
-    types = ("f16",) if problem.model.reads_whole else PLAIN_TYPES
+    types = PLAIN_TYPES if problem.kind.has_kv_cache else ("f16",)
     found = (
         Attention(on, options.cache_type_k or kind, options.cache_type_v or kind)
         for kind in types
@@ -105,9 +90,10 @@ def _attentions(problem: Problem, plan: Plan) -> list[Attention]:
 
 
 def _within(problem: Problem, plan: Plan, n_ubatch: int, attention: Attention) -> Sized | None:
+    """The plan with these settings, if no pool's total grows. The prompt cache gives way to them."""
     planned = sized_of(plan)
     if n_ubatch != plan.n_ubatch and (
-        problem.model.reads_whole or not plan.n_outputs_max <= n_ubatch <= plan.n_ctx
+        not problem.kind.reads_in_chunks or not plan.n_outputs_max <= n_ubatch <= plan.n_ctx
     ):
         return None
     n_batch = plan.n_batch if n_ubatch == plan.n_ubatch else problem.options.batch_size or n_ubatch
@@ -118,9 +104,9 @@ def _within(problem: Problem, plan: Plan, n_ubatch: int, attention: Attention) -
     except ModelError:
         # Some architectures take only some types.
         return None
-    sized = set_request_memory(sized, plan.memory.host.requests)
+    sized = with_host(sized, requests=plan.memory.host.requests)
     if not is_pinned(problem, "prompt_cache"):
         cache, room = plan.memory.host.prompt_cache, plan.memory.host.total - sized.memory.host.total
-        sized = set_prompt_cache(sized, max(min(cache, room), round(cache * (1 - _TRADED_SHARE))))
+        sized = with_host(sized, prompt_cache=max(min(cache, room), round(cache * (1 - _TRADED_SHARE))))
     pairs = zip(sized.pools, planned.pools, strict=True)
     return sized if all(new.total <= old.total for new, old in pairs) else None

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from fitserve.core.calibration import ThreadSetting
 from fitserve.core.plan import Plan
-from fitserve.launch.store import Store, planning_folder
+from fitserve.hardware.store import Store, planning_folder
 
 _REASON = "Real steps ran faster with this count than with the calibrated one."
 

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fitserve.core.calibration import POOL_CELLS, Calibration
+from fitserve.core.calibration import TIMED_CELLS, Calibration
 from fitserve.core.errors import AllocationError
 from fitserve.core.plan import Plan
 from fitserve.core.sizes import size_text
-from fitserve.launch.memory import calibrating_peak
-from fitserve.launch.overturning import with_overturned
-from fitserve.launch.planner import noted, sized_of
-from fitserve.launch.problem import Problem
-from fitserve.launch.sizer import Sizer
-from fitserve.launch.store import DOUBTFUL_LIFETIME, Store
-from fitserve.launch.tuning import calibrated, choices_for
+from fitserve.hardware.store import DOUBTFUL_LIFETIME, Store
+from fitserve.planner.calibration.choices import calibrated, choices_for
+from fitserve.planner.calibration.overturning import with_overturned
+from fitserve.planner.memory import calibrating_peak
+from fitserve.planner.planner import noted, sized_of
+from fitserve.planner.problem import Problem
+from fitserve.planner.sizer import Sizer
 
 _TIMED_PINS = {
     "threads",
@@ -53,7 +53,7 @@ def settled(
 def _calibrate(
     sizer: Sizer, problem: Problem, plan: Plan, progress: Callable[[float], None]
 ) -> Calibration | None:
-    from fitserve.llama.calibrate import calibrate
+    from fitserve.llama.measuring.calibrate import calibrate
 
     choices = choices_for(problem, plan)
     sizer.release()
@@ -80,6 +80,6 @@ def _key(sizer: Sizer, problem: Problem, plan: Plan) -> object:
     placement = (plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode) if devices else ()
     pins = problem.options.model_dump(include=_TIMED_PINS)
     work = (plan.task, plan.type_k, plan.load_mode, plan.n_ubatch, plan.kernels, plan.left_to_stock)
-    # Attention is timed on a pool that grows with the context, up to a limit.
-    pool = min(plan.n_ctx, POOL_CELLS), problem.options.ctx_size
-    return sizer.identity, cores.threads, cores.others, devices, placement, pins, work, pool
+    # Attention is timed on a KV cache that grows with the context, up to a limit.
+    cells = min(plan.n_ctx, TIMED_CELLS), problem.options.ctx_size
+    return sizer.identity, cores.threads, cores.others, devices, placement, pins, work, cells

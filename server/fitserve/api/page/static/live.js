@@ -47,7 +47,7 @@ function kvBar(stats) {
     ["kv_cache", "in use", stats.kv_used_tokens],
     ["prompt_cache", "kept for reuse", stats.kv_cached_tokens],
   ];
-  return bar("KV pool, in tokens", parts, stats.kv_capacity_tokens, number);
+  return bar("KV cache, in tokens", parts, stats.kv_capacity_tokens, number);
 }
 
 export function showLive(model) {

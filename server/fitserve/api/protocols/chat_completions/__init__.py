@@ -3,9 +3,9 @@
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
+from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.protocols.chat_completions.reply import ChatWriter
 from fitserve.api.protocols.chat_completions.request import ChatRequest
-from fitserve.api.routing import Post
 
 
 async def create(request: ChatRequest, exchange: Exchange) -> Response:
@@ -16,4 +16,4 @@ async def create(request: ChatRequest, exchange: Exchange) -> Response:
     )
 
 
-ROUTES = (Post("/v1/chat/completions", "Chat, as OpenAI's", "generate", ChatRequest, create),)
+PROTOCOL = WireProtocol([Post("/v1/chat/completions", "Chat, as OpenAI's", "generate", ChatRequest, create)])

@@ -7,8 +7,8 @@ from fitserve.api.protocols.chat_completions.request import ChatRequest
 from fitserve.api.protocols.choices import ChoicesWriter
 from fitserve.api.protocols.logprobs import chat_logprobs
 from fitserve.api.wire import Json, new_id
-from fitserve.chat.events import Event, Reasoning, Text, ToolArguments, ToolCallStart
-from fitserve.core.generation import TokenLogprobs
+from fitserve.chat.parsing.events import Event, Reasoning, Text, ToolArguments, ToolCallStart
+from fitserve.core.request import TokenLogprobs
 from fitserve.core.serving import ServedModel
 
 

@@ -6,12 +6,12 @@ from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import as_list, decoded_bytes, encode_each
+from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.protocols.completions.prompts import encode_prompt
 from fitserve.api.protocols.completions.reply import CompletionWriter, echoes_of
 from fitserve.api.protocols.completions.request import CompletionRequest
-from fitserve.api.routing import Post
-from fitserve.core.account import current_reservation
-from fitserve.core.offload import offload
+from fitserve.limits.account import current_reservation
+from fitserve.limits.offload import offload
 
 # A character in a choice's text, and as JSON.
 _ECHO_BYTES = 8
@@ -36,4 +36,6 @@ async def create(request: CompletionRequest, exchange: Exchange) -> Response:
     )
 
 
-ROUTES = (Post("/v1/completions", "Continue a text, as OpenAI's", "generate", CompletionRequest, create),)
+PROTOCOL = WireProtocol(
+    [Post("/v1/completions", "Continue a text, as OpenAI's", "generate", CompletionRequest, create)]
+)

@@ -1,11 +1,12 @@
 """Prompts without a chat template, fill-in-the-middle included."""
 
-from fitserve.api.inputs import Input, check_ids, encode_text, too_long
+from fitserve.api.inputs import Input, encode_text, too_long
 from fitserve.api.protocols.completions.request import CompletionRequest
 from fitserve.api.wire import unsupported
-from fitserve.core.encoding import Encoded
-from fitserve.core.errors import RequestError
+from fitserve.core.errors import LARGER_CONTEXT, RequestError
 from fitserve.core.serving import ServedModel
+from fitserve.core.tokenizer import check_ids
+from fitserve.limits.encoding import Encoded
 
 
 def encode_prompt(model: ServedModel, request: CompletionRequest, prompt: Input, param: str) -> list[int]:
@@ -21,7 +22,7 @@ def encode_prompt(model: ServedModel, request: CompletionRequest, prompt: Input,
         add_special = request.add_special_tokens and not fills
         encoded = encode_text(model, prompt, add_special=add_special, parse_markers=not fills)
     else:
-        check_ids(model.tokenizer, prompt, param)
+        check_ids(prompt, model.tokenizer.vocabulary_size, param)
         encoded = Encoded.of(prompt)
     if fills:
         encoded = _round_the_gap(model, encoded, request.suffix or "")
@@ -29,7 +30,7 @@ def encode_prompt(model: ServedModel, request: CompletionRequest, prompt: Input,
         raise RequestError(f"{param} is empty.", param)
     # The engine judges a prompt that just fills the context.
     if len(encoded.tokens) > model.card.context_length:
-        raise too_long(model, encoded, param, "Shorten it, or serve with a larger --ctx-size.")
+        raise too_long(model, encoded, param, LARGER_CONTEXT)
     return encoded.tokens
 
 

@@ -10,8 +10,8 @@ from fitserve.api.protocols.choices import ChoicesWriter
 from fitserve.api.protocols.completions.request import CompletionRequest
 from fitserve.api.protocols.logprobs import finite, token_name
 from fitserve.api.wire import Json
-from fitserve.chat.events import Text
-from fitserve.core.generation import TokenLogprobs
+from fitserve.chat.parsing.events import Text
+from fitserve.core.request import TokenLogprobs
 from fitserve.core.serving import ServedModel
 from fitserve.core.tokenizer import Tokenizer
 

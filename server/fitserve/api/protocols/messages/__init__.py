@@ -2,12 +2,14 @@
 
 from starlette.responses import Response
 
+from fitserve.api.errors import Failure
 from fitserve.api.exchange import Exchange
 from fitserve.api.generation.run import Order
-from fitserve.api.protocols.messages.reply import MessageWriter
+from fitserve.api.protocol import Post, WireProtocol
+from fitserve.api.protocols.messages.reply import MessageWriter, error_body
 from fitserve.api.protocols.messages.request import MessagesRequest
-from fitserve.api.routing import Post
 from fitserve.api.wire import dump, json_response
+from fitserve.core.errors import ContextOverflow
 
 
 async def create(request: MessagesRequest, exchange: Exchange) -> Response:
@@ -20,7 +22,12 @@ async def count_tokens(request: MessagesRequest, exchange: Exchange) -> Response
     return json_response(dump({"input_tokens": await exchange.chat.count_tokens(request.conversation())}))
 
 
-ROUTES = (
+def _too_long(error: ContextOverflow) -> Failure:
+    return Failure(400, f"prompt is too long: {error.prompt_tokens} tokens > {error.limit} maximum")
+
+
+_ROUTES = (
     Post("/v1/messages", "Chat, as Anthropic's", "generate", MessagesRequest, create),
     Post("/v1/messages/count_tokens", "The length of that prompt", "generate", MessagesRequest, count_tokens),
 )
+PROTOCOL = WireProtocol(_ROUTES, "/v1/messages", error_body=error_body, overflow=_too_long)

@@ -14,7 +14,7 @@ _REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("too
 _HOSTED_ENDINGS = ("redacted_thinking", "_tool_use", "_tool_result")
 
 
-class Source(Wire):
+class DocumentSource(Wire):
     type: str
     data: str | None = None
     content: Content | None = None
@@ -37,7 +37,7 @@ class Block(Wire):
     tool_use_id: str | None = None
     content: "str | Items[Block] | Json" = Field("", union_mode="left_to_right")
     is_error: bool = False
-    source: Source | str | None = None
+    source: DocumentSource | str | None = None
     title: str | None = None
     context: str | None = None
     tool_name: str | None = None
@@ -58,7 +58,9 @@ class Block(Wire):
                 return self.tool_name
             case "search_result":
                 return _lines(self.title, self.source if isinstance(self.source, str) else None, self.inner())
-            case "document" if isinstance(self.source, Source) and (text := self.source.text()) is not None:
+            case "document" if (
+                isinstance(self.source, DocumentSource) and (text := self.source.text()) is not None
+            ):
                 return _lines(self.title, self.context, text)
         return None
 

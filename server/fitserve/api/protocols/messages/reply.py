@@ -3,15 +3,21 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from sse_starlette import ServerSentEvent
-
 from fitserve.api.errors import Failure
 from fitserve.api.generation.deltas import Call, Delta, Usage, collect_parts
 from fitserve.api.generation.replying import typed_event
 from fitserve.api.wire import Json, new_id
-from fitserve.chat.events import Event, Reasoning, Text, ToolArguments, ToolCallStart
+from fitserve.chat.parsing.events import Event, Reasoning, Text, ToolArguments, ToolCallStart
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ERRORS = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+
+
+def error_body(failure: Failure) -> Json:
+    # This shape has no field for the parameter.
+    named = failure.param is None or failure.param in failure.message
+    message = failure.message if named else f"{failure.param}: {failure.message}"
+    return {"type": "error", "error": {"type": _ERRORS.get(failure.status, failure.kind), "message": message}}
 
 
 class MessageWriter:
@@ -36,10 +42,10 @@ class MessageWriter:
         return b"".join(map(typed_event, [*self._close_block(), ending, {"type": "message_stop"}]))
 
     def failure(self, failure: Failure) -> bytes:
-        return typed_event(failure.anthropic())
+        return typed_event(error_body(failure))
 
-    def keep_alive(self) -> ServerSentEvent:
-        return ServerSentEvent('{"type":"ping"}', event="ping", sep="\n")
+    def keep_alive(self) -> bytes:
+        return typed_event({"type": "ping"})
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         content = [_block(part) for part in collect_parts(deltas)]

@@ -44,7 +44,7 @@ class AnthropicToolChoice(Wire):
         return "required" if self.type == "any" else self.type
 
 
-class Thinking(Wire):
+class ThinkingConfig(Wire):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
 
 
@@ -69,7 +69,7 @@ class MessagesRequest(GenerationRequest):
     stop_sequences: Stops = Field(default_factory=list)
     tools: Tools[AnthropicTool] = Field(default_factory=list)
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
-    thinking: Thinking = Field(default_factory=Thinking)
+    thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: ResponseFormat | None = Field(
         None, description="The older place of `output_config.format`."

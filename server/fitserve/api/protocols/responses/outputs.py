@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from fitserve.api.protocols.responses.toolbox import Origin, as_free_text
+from fitserve.api.protocols.responses.toolbox import ToolOrigin, as_free_text
 from fitserve.api.wire import Json, new_id
 
 
@@ -76,7 +76,7 @@ class ReasoningOutput:
 
 @dataclass
 class CallOutput:
-    origin: Origin
+    origin: ToolOrigin
     id: str = field(default_factory=lambda: new_id("fc_"))
     call_id: str = field(default_factory=lambda: new_id("call_"))
     pieces: list[str] = field(default_factory=list)

@@ -5,16 +5,14 @@ import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
-from sse_starlette import ServerSentEvent
-
 from fitserve.api.errors import Failure
 from fitserve.api.generation.deltas import Delta, Usage
 from fitserve.api.generation.replying import typed_event
 from fitserve.api.protocols.logprobs import chat_logprobs
 from fitserve.api.protocols.responses.outputs import CallOutput, MessageOutput, OutputItem, ReasoningOutput
 from fitserve.api.protocols.responses.toolbox import Toolbox
-from fitserve.api.wire import Json, dump, new_id
-from fitserve.chat.events import Event, Reasoning, Text, ToolCallBroken, ToolCallStart
+from fitserve.api.wire import Json, new_id
+from fitserve.chat.parsing.events import Event, Reasoning, Text, ToolCallBroken, ToolCallStart
 from fitserve.core.serving import ServedModel
 
 
@@ -55,11 +53,9 @@ class ResponseWriter:
             [{"type": "response.failed", "response": self._response("failed") | {"error": error}}]
         )
 
-    def keep_alive(self) -> ServerSentEvent:
+    def keep_alive(self) -> bytes:
         """An event, since agents that give up on a silent stream do not count comments."""
-        response = self._response("in_progress")
-        event = {"type": "response.in_progress", "response": response, "sequence_number": next(self._numbers)}
-        return ServerSentEvent(dump(event).decode(), event="response.in_progress", sep="\n")
+        return self._written([{"type": "response.in_progress", "response": self._response("in_progress")}])
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         for delta in deltas:

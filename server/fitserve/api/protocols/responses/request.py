@@ -13,7 +13,7 @@ from fitserve.api.protocols.responses.toolbox import ResponseTool, Toolbox, flat
 from fitserve.api.protocols.tools import History, ReasoningOptions, Tools, only_allowed
 from fitserve.api.wire import Items, Json, Name, Schema, Wire, unsupported
 from fitserve.chat.conversation import Conversation, Message, NamedTool, Tool, ToolChoice
-from fitserve.core.generation import Sampling
+from fitserve.core.request import Sampling
 from fitserve.core.serving import ServedModel
 
 _ECHOED = {"tools", "tool_choice", "text", "reasoning"}

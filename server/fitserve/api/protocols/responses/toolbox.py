@@ -79,7 +79,7 @@ ResponseTool = Annotated[
 
 
 @dataclass(frozen=True)
-class Origin:
+class ToolOrigin:
     """What the client calls a tool."""
 
     name: str
@@ -90,7 +90,7 @@ class Origin:
 class Toolbox:
     def __init__(self, offered: Iterable[ResponseTool]) -> None:
         self.tools: list[Tool] = []
-        self._origins: dict[str, Origin] = {}
+        self._origins: dict[str, ToolOrigin] = {}
         hosted = []
         for tool in offered:
             if isinstance(tool, HostedTool):
@@ -105,15 +105,15 @@ class Toolbox:
             raise RequestError(f"tools should have at most {MAX_TOOLS} items, namespaces included.", "tools")
         warn_of_hosted(hosted)
 
-    def origin(self, name: str) -> Origin:
-        return self._origins.get(name) or Origin(name)
+    def origin(self, name: str) -> ToolOrigin:
+        return self._origins.get(name) or ToolOrigin(name)
 
     def _add(self, offered: FunctionTool | CustomTool, namespace: str | None, preface: str) -> None:
         tool = offered.tool()
         name = flat_name(tool.name, namespace)
         description = "\n\n".join(filter(None, (preface, tool.description)))
         self.tools.append(replace(tool, name=name, description=description))
-        self._origins[name] = Origin(tool.name, namespace, isinstance(offered, CustomTool))
+        self._origins[name] = ToolOrigin(tool.name, namespace, isinstance(offered, CustomTool))
 
 
 def flat_name(name: str, namespace: str | None) -> str:

@@ -1,4 +1,4 @@
-"""Messages between our own processes, over a child's stdin and stdout."""
+"""What our child processes share: their environment, and messages over their stdin and stdout."""
 
 import os
 import pickle
@@ -7,6 +7,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
+
+# Where Linux gives huge pages on request only, glibc now asks. A step reads every weight once, and
+# with small pages much of its time goes to translating addresses.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+
+
+def computing_environment() -> dict[str, str]:
+    """For the server and the probe. The user's values win: of two equal tunables, glibc takes the last."""
+    tunables = ":".join(filter(None, (_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES"))))
+    # numpy's idle BLAS threads would spin on the kernels' cores.
+    return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "GLIBC_TUNABLES": tunables}
 
 
 def send(stream: IO[bytes], message: object) -> None:

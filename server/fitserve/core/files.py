@@ -1,12 +1,28 @@
-"""The names of a model's shards, as in `model-00001-of-00003.gguf`."""
+"""Where files lie: the cache folder, and a model's shards, as in `model-00001-of-00003.gguf`."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 _SHARD = re.compile(r"(?P<before>.*)-\d{5}-of-(?P<count>\d{5})(?P<after>\.[^/]*)")
 
 # Each shard's size and time of change.
 FileStamp = tuple[tuple[int, int], ...]
+
+
+def cache_dir() -> Path:
+    """`FITSERVE_CACHE_DIR`, else the user's cache folder. It may not exist yet."""
+    if chosen := os.environ.get("FITSERVE_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    if sys.platform == "win32":
+        base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
+    elif sys.platform == "darwin":
+        base = "~/Library/Caches"
+    else:
+        base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    # Path.expanduser raises for a container's user who has no home.
+    return Path(os.path.expanduser(base), "fitserve").absolute()  # noqa: PTH111
 
 
 def without_shard_number(name: str) -> str:

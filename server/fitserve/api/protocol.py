@@ -1,0 +1,44 @@
+"""What makes up a wire protocol. Each module or folder of `protocols/` has one such record."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from starlette.responses import Response
+
+from fitserve.api.errors import Failure, failure_of
+from fitserve.api.exchange import Exchange
+from fitserve.api.generation.replying import EventStream, Framing
+from fitserve.api.wire import Body, Json, dump, json_response
+from fitserve.core.errors import ContextOverflow
+from fitserve.core.plan import Task
+
+
+@dataclass(frozen=True)
+class Post(Generic[Body]):
+    path: str
+    summary: str
+    # What the model must do. None takes any model.
+    task: Task | None
+    body: type[Body]
+    handler: Callable[[Body, Exchange], Awaitable[Response]]
+
+
+@dataclass(frozen=True)
+class WireProtocol:
+    """The defaults are OpenAI's. The words of a reply and of its keep-alives are its `Writer`'s."""
+
+    routes: Sequence[Post[Any]]
+    # Errors on paths that start so are worded by this protocol, also those of the guards.
+    prefix: str | None = None
+    # How a stream and its keep-alives are sent.
+    framing: Framing = EventStream
+    error_body: Callable[[Failure], Json] = Failure.openai
+    # Agents shorten their history when they read their own vendor's words for this.
+    overflow: Callable[[ContextOverflow], Failure] = failure_of
+
+    def refusal(self, cause: Exception | Failure, headers: Mapping[str, str] | None = None) -> Response:
+        if isinstance(cause, Exception):
+            cause = self.overflow(cause) if isinstance(cause, ContextOverflow) else failure_of(cause)
+        retry = {"Retry-After": "1"} if cause.status in (429, 503) else {}
+        return json_response(dump(self.error_body(cause)), cause.status, {**retry, **(headers or {})})

@@ -1,0 +1,1 @@
+"""Structured output: grammars for llguidance, and the process that tries them first."""

@@ -1,0 +1,1 @@
+"""Decides what each step computes: admission, preemption, chunked prefill and draft lengths."""

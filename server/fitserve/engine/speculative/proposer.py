@@ -1,0 +1,36 @@
+"""What the scheduler asks of a source of draft tokens.
+
+A draft is computed in the same step as the token before it. Each accepted token saves a step, and each
+rejected one wastes a row, so a proposer also says how likely its draft is to be accepted.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+LONGEST_DRAFT = 31
+
+
+class Proposal(NamedTuple):
+    """A draft of some length."""
+
+    rows: int
+    # That all of it is accepted, and the steps that it is expected to save.
+    chance: float
+    gain: float
+    # Rows that are expected to be computed in a later step if not in this one.
+    due: float = 0.0
+    # The places in it whose next token the grammar forces, so that they need no logits.
+    silent: range = range(0)
+
+
+class Proposer(Protocol):
+    """One for each sequence and source."""
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Take in the tokens that the sequence has gained."""
+
+    def proposals(self, most: int) -> Iterator[Proposal]:
+        """Of up to `most` tokens, from the shortest on."""
+
+    def draft(self, length: int) -> list[int]:
+        """The tokens of the proposal of this length."""

@@ -1,0 +1,1 @@
+"""Bounds the memory and the time that a request takes before and after the engine."""

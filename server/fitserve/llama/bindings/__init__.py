@@ -1,0 +1,1 @@
+"""The native libraries, with each function that we call declared once."""

@@ -1,0 +1,1 @@
+"""What the engine computes with: one class for each kind of model."""

@@ -1,0 +1,1 @@
+"""Refines a plan's speed settings by timing the real model, without raising its memory."""

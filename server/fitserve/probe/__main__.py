@@ -1,0 +1,55 @@
+"""The probe's entry point: it runs one function of `jobs`, and exits."""
+
+import importlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from queue import SimpleQueue
+from typing import NoReturn
+
+from fitserve.core.children import become_child, received
+from fitserve.core.errors import FitserveError
+from fitserve.probe.process import UNWIND_SECONDS
+from fitserve.probe.reporter import Reporter
+
+
+def main() -> NoReturn:
+    reporter = Reporter(become_child())
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    try:
+        orders: SimpleQueue[bytes] = SimpleQueue()
+        threading.Thread(target=_follow_the_launcher, args=(orders,), daemon=True).start()
+        from fitserve.probe import jobs
+
+        if orders.empty():
+            # Most jobs need llama.cpp, and there is time.
+            importlib.import_module("fitserve.llama.header")
+        job, arguments = pickle.loads(orders.get())
+        reporter.send("result", getattr(jobs, job)(*arguments, reporter))
+    except FitserveError as error:
+        reporter.send("error", error)
+    except Exception:
+        reporter.send("error", RuntimeError(f"The probe failed:\n{traceback.format_exc()}"))
+    finally:
+        sys.stderr.flush()
+        # Taking the interpreter apart would only keep the launcher waiting.
+        os._exit(0)
+
+
+def _follow_the_launcher(orders: SimpleQueue[bytes]) -> None:
+    """Takes one order, and ends the probe when the launcher hangs up or dies."""
+    for order in received(sys.stdin.buffer):
+        orders.put(order)
+        sys.stdin.buffer.read()
+        signal.raise_signal(signal.SIGTERM)
+        # Python sees the signal only between native calls.
+        time.sleep(UNWIND_SECONDS)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

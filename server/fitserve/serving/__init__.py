@@ -1,0 +1,1 @@
+"""The server's parts joined into one application, and the registry of loaded models."""
