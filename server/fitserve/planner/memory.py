@@ -1,6 +1,7 @@
 """From llama.cpp's buffers to the resident memory of all our processes."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fitserve.core.calibration import TIMED_CELLS
 from fitserve.core.hardware import Device, DeviceKind
@@ -136,7 +137,7 @@ def _with_prompt_cache(problem: Problem, sized: Sized) -> Sized:
     return with_host(sized, prompt_cache=max(min(wanted, sized.spare_ram), 0) // MIB * MIB)
 
 
-def with_host(sized: Sized, **parts: int) -> Sized:
+def with_host(sized: Sized, **parts: Any) -> Sized:
     """With other sizes for these parts of the RAM."""
     return replace(sized, memory=replace(sized.memory, host=_totalled(replace(sized.memory.host, **parts))))
 
