@@ -99,3 +99,48 @@ def test_waiting_requests_are_counted_too():
     account = Account(lambda: 12 * REQUEST_BYTES)
     outcomes = run(*(request(account, [1], 3) for _ in range(4)))
     assert [type(each) for each in outcomes] == [type(None)] * 3 + [QueueFull]
+
+
+def test_a_large_request_that_waits_for_a_long_stream_lets_chats_go_on():
+    account, chats_ended = Account(lambda: CAPACITY), asyncio.Event()
+
+    async def stream():
+        with account.reservation() as reservation:
+            await reservation.settle(account.limit // 2)
+            await chats_ended.wait()
+
+    async def chats():
+        for _ in range(300):
+            await request(account, [100, 2**16], 1)
+        chats_ended.set()
+
+    assert run(stream(), request(account, [100, account.limit * 3 // 4]), chats()) == [None] * 3
+
+
+def test_requests_that_wait_for_one_model_leave_room_for_those_of_another():
+    account, has_loaded = Account(lambda: CAPACITY), asyncio.Event()
+
+    async def waits_for_a_load():
+        with account.reservation() as reservation:
+            await reservation.grow(2**20)
+            with reservation.elsewhere():
+                await has_loaded.wait()
+
+    async def served():
+        await request(account, [2**20, 1])
+        has_loaded.set()
+
+    assert run(*(waits_for_a_load() for _ in range(12)), served()) == [None] * 13
+
+
+def test_a_wait_that_ends_at_once_is_no_deadlock():
+    account = Account(lambda: CAPACITY)
+
+    async def passes_a_free_lock():
+        with account.reservation() as reservation:
+            await reservation.grow(account.limit // 3)
+            for _ in range(5):
+                with reservation.elsewhere():
+                    await asyncio.sleep(0)
+
+    assert run(passes_a_free_lock(), request(account, [100, account.limit * 3 // 4])) == [None] * 2

@@ -1,4 +1,4 @@
-from fitserve.core.plan import fit_together
+from fitserve.core.plan import fit_together, request_memory
 from fitserve.core.sizes import GIB
 from fitserve.planner.planner import make_plan
 from fitserve.planner.together import plan_together
@@ -30,6 +30,12 @@ def test_models_that_take_turns_each_leave_room_for_the_encoder():
     assert not fit_together(plans.values())
     assert all(fit_together([plans[name], plans["embed"]]) for name in ("first", "second"))
     assert "in turn" in plans["second"].notes[-1]
+
+
+def test_an_encoder_does_not_cut_the_memory_for_requests_of_models_that_take_turns():
+    plans = plans_for(8 * GIB, first=model(), second=model(), embed=encoder(GIB))
+    lines = {name: plan.memory.host.requests for name, plan in plans.items()}
+    assert request_memory(plans.values()) == min(lines["first"], lines["second"]) > lines["embed"]
 
 
 def test_a_chat_model_leaves_an_encoder_its_place_on_the_card():

@@ -146,7 +146,13 @@ def spare_memory(plans: Iterable[Plan]) -> dict[str, int]:
 def request_memory(plans: Collection[Plan]) -> int:
     """What requests may hold, whichever of these models are loaded."""
     lines = [plan.memory.host.requests for plan in plans]
-    return (max if fit_together(plans) else min)(lines, default=0)
+    if fit_together(plans):
+        return max(lines, default=0)
+    # An encoder's line is the least of all, and does not count where it fits beside a larger one.
+    encoders = [plan for plan in plans if plan.task != "generate"]
+    generators = [plan for plan in plans if plan.task == "generate"]
+    least = min(generators, key=lambda plan: plan.memory.host.requests, default=None)
+    return least.memory.host.requests if least and fit_together([*encoders, least]) else min(lines)
 
 
 def fit_together(plans: Iterable[Plan]) -> bool:

@@ -25,8 +25,10 @@ CONNECTIONS_SHARE, GRAMMARS_SHARE = 1 / 4, 1 / 8
 REQUEST_BYTES = 16 * 2**10
 # Of what can be reserved: for small and for large requests while they prepare.
 _SMALL_SHARE, _LARGE_SHARE = 1 / 8, 3 / 8
-# A request that waits for room lets this many smaller ones pass, and then no more.
+# A request that waits for room lets this many smaller ones pass, and then only those that leave it room.
 _MOST_OVERTAKES = 64
+# Most waits for a model or a lock end at once, and must not look like a deadlock.
+_REAL_WAIT_SECONDS = 0.05
 
 
 class Reservation:
@@ -72,11 +74,11 @@ class Reservation:
     @contextmanager
     def elsewhere(self) -> Iterator[None]:
         """Round a wait for other requests, which must then not be kept waiting for this one."""
-        self.waits_elsewhere = True
-        self.account.grant()
+        timer = asyncio.get_running_loop().call_later(_REAL_WAIT_SECONDS, self.account.set_aside, self)
         try:
             yield
         finally:
+            timer.cancel()
             self.waits_elsewhere = False
 
 
@@ -88,6 +90,7 @@ class Account:
         self.reserved = 0
         self._overhead = 0
         self._numbers = count()
+        self._open: set[Reservation] = set()
         # Those that prepare, with the sum of the small ones' sizes.
         self._small: set[Reservation] = set()
         self._large: set[Reservation] = set()
@@ -116,12 +119,14 @@ class Account:
             )
         reservation = Reservation(self, next(self._numbers))
         self._overhead += overhead
+        self._open.add(reservation)
         token = _CURRENT.set(reservation)
         try:
             yield reservation
         finally:
             _CURRENT.reset(token)
             self._overhead -= overhead
+            self._open.remove(reservation)
             self.release(reservation, reservation.size)
 
     async def reserve(self, reservation: Reservation, size: int, *, settles: bool) -> None:
@@ -148,6 +153,13 @@ class Account:
         self._resize(reservation, reservation.size - size)
         self.grant()
 
+    def set_aside(self, reservation: Reservation) -> None:
+        """It waits for something else, so it leaves the small ones' share to requests that can go on."""
+        reservation.waits_elsewhere = True
+        if reservation.size + sum(each.size for each in self._large) <= self.limit * _LARGE_SHARE:
+            reservation.is_large = True
+        self.release(reservation, 0)
+
     def grant(self) -> None:
         """Serve whoever can be served now."""
         while self.waiting and (chosen := self._next()):
@@ -158,18 +170,19 @@ class Account:
 
     def _next(self) -> Reservation | None:
         growing = sorted(self._growing, key=lambda each: each.number)
-        free = self.limit - self.reserved
+        free = usable = self.limit - self.reserved
         blocked = None
         for each in (*growing, *(queue[0] for queue in self._queues if queue)):
             if not self._keeps_share(each):
                 continue
-            if each.wanted <= free or not self.reserved:
-                if blocked:
+            if each.wanted <= usable or not self.reserved:
+                if blocked and not each.size:
                     blocked.overtaken += 1
                 return each
+            if each.overtaken >= _MOST_OVERTAKES and not blocked:
+                since = sum(other.size for other in self._open if other.number >= each.number)
+                usable = min(free, self.limit - since - each.wanted)
             blocked = blocked or each
-            if blocked.overtaken >= _MOST_OVERTAKES:
-                break
         return self._break_deadlock(growing, free, blocked) if growing else None
 
     def _break_deadlock(

@@ -198,7 +198,7 @@ def test_a_slow_grammar_holds_up_no_other_and_ends_with_its_client():
         await asyncio.wait([slow])
 
     asyncio.run(scenario())
-    assert sum("grammar_helper" in str(child.cmdline()) for child in psutil.Process().children()) == 1
+    assert sum("grammars.helper" in str(child.cmdline()) for child in psutil.Process().children()) == 1
 
 
 def test_a_grammar_beyond_the_memory_for_requests_is_refused_with_the_limit():
@@ -218,6 +218,19 @@ def test_a_lexer_that_grows_without_end_costs_only_its_own_request(chat):
             state.allowed()
             state.accept(int(random.choice([ord("a"), ord("b")])))
     assert chat.permits(chat.prepare(output=output), "a" + "b" * 60 + "c")
+
+
+@pytest.mark.parametrize(
+    ("properties", "is_shared"),
+    [
+        ({"pattern": {"type": "string"}, "format": {"type": "string", "description": "As of 1, 2031"}}, True),
+        ({"code": {"type": "string", "pattern": "^a{2,40}$"}}, False),
+    ],
+)
+def test_only_a_real_pattern_keeps_a_matcher_to_one_request(chat, properties, is_shared):
+    schema = JsonSchema({"type": "object", "properties": properties})
+    first, second = (chat.prepare(output=schema).new_constraint.__self__ for _ in range(2))
+    assert (first is second) == is_shared
 
 
 def test_llguidance_is_not_imported_until_it_is_needed():

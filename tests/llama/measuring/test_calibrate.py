@@ -29,7 +29,7 @@ def test_every_kind_of_model_yields_a_cost_and_one_of_the_choices(kind, tmp_path
 class MadeUpMachine:
     """Two threads are best for a token and four for a batch. Plain attention pays for the whole pool."""
 
-    most_rows, most_outputs = 256, 64
+    most_rows, most_outputs, has_depth = 256, 64, True
 
     def __init__(self, _model, settings):
         self.flash, self.depth = settings.flash_attn, 0

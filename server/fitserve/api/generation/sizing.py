@@ -16,10 +16,11 @@ _TOKEN_BYTES, _LOGPROB_BYTES = 128, 700
 # Those hold for tokens of usual length. A bias can make every token the vocabulary's longest.
 _PER_PIECE_BYTE, _PER_LOGPROB_PIECE_BYTE = 4, 16
 _BIAS_BYTES = 12
+_AMPLE_REPLY_TOKENS = 16_384
 
 
 def sized(model: ServedModel, prompts: Sequence[PreparedChat], order: Order, room: int) -> tuple[Order, int]:
-    """The order and its bytes. A reply without `max_tokens` gets one that keeps it to half of `room`."""
+    """The order and its bytes. A reply without `max_tokens` gets one that leaves room for other replies."""
     bias = order.sampling.logit_bias
     longest = max((len(model.tokenizer.piece(token)) for token in bias if bias[token] > 0), default=0)
     logprobs = 0 if order.top_logprobs is None else 1 + order.top_logprobs
@@ -37,7 +38,8 @@ def sized(model: ServedModel, prompts: Sequence[PreparedChat], order: Order, roo
     most = order.max_tokens
     # Clients also write "no limit" as the whole context or more.
     if most is None or most >= max(lengths):
-        affordable = (room - fixed) // 2 // (per_token * len(prompts))
+        in_half = (room - fixed) // 2 // (per_token * len(prompts))
+        affordable = min(in_half, max(in_half // 4, _AMPLE_REPLY_TOKENS))
         most = affordable if 0 < affordable < max(lengths) else most
     tokens = sum(length if most is None else min(length, most) for length in lengths)
     return replace(order, max_tokens=most), fixed + tokens * per_token

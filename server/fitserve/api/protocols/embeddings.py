@@ -1,7 +1,8 @@
 """OpenAI's `/v1/embeddings`."""
 
 import base64
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -26,8 +27,8 @@ from fitserve.limits.offload import offload, stop_if_abandoned
 TRUNCATE_REMEDY = 'Shorten it, send "truncate": true, or serve with --truncate.'
 # Writing a number costs about this much less than tokenizing a character.
 _NUMBERS_PER_CHARACTER = 8
-# A number as text, in its item and in the whole reply.
-_WRITTEN_BYTES = {"float": 48, "base64": 16}
+# A number as text, in a buffer that grows by an eighth at a time.
+_WRITTEN_BYTES = {"float": 28, "base64": 8}
 
 
 class EmbeddingRequest(ModelRequest):
@@ -102,22 +103,27 @@ def _write(
     request: EmbeddingRequest, results: Sequence[NDArray[np.float32]], name: str, tokens: int
 ) -> bytes:
     """Vector by vector, since a number takes eight times the memory in a Python list."""
-    parts = [b'{"object":"list","data":[']
+    reply = io.BytesIO()
+    reply.write(b'{"object":"list","data":[')
     for index, result in enumerate(results):
         stop_if_abandoned()
-        parts.append(b'%b{"object":"embedding","index":%d,"embedding":' % (b"," * bool(index), index))
-        parts += [*_embedding(request, result), b"}"]
+        reply.write(b'%b{"object":"embedding","index":%d,"embedding":' % (b"," * bool(index), index))
+        reply.writelines(_embedding(request, result))
+        reply.write(b"}")
     usage = dump({"prompt_tokens": tokens, "total_tokens": tokens})
-    return b"".join([*parts, b'],"model":%b,"usage":%b}' % (dump(name), usage)])
+    reply.write(b'],"model":%b,"usage":%b}' % (dump(name), usage))
+    return reply.getvalue()
 
 
-def _embedding(request: EmbeddingRequest, result: NDArray[np.float32]) -> list[bytes]:
+def _embedding(request: EmbeddingRequest, result: NDArray[np.float32]) -> Iterator[bytes]:
     result = result[..., : request.dimensions]
     if request.pooling == "none":
-        return [b"[", b",".join([_encoded(row, request.encoding_format) for row in result]), b"]"]
-    if request.pooling is not None:
-        result = pooled(result, request.pooling)
-    return [_encoded(result / (np.linalg.norm(result) or 1.0), request.encoding_format)]
+        for place, row in enumerate(result):
+            yield (b"," if place else b"[") + _encoded(row, request.encoding_format)
+        yield b"]"
+    else:
+        vector = pooled(result, request.pooling) if request.pooling else result
+        yield _encoded(vector / (np.linalg.norm(vector) or 1.0), request.encoding_format)
 
 
 def _encoded(vector: NDArray[np.floating], encoding_format: str) -> bytes:

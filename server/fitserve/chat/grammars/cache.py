@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 _MATCHER_BYTES = 2**18
 # Copies share a matcher's lexer, which gains states as replies go on. A pattern or a bound on length
 # gains them without end, about nine a character. Such a matcher serves one request, under a limit.
-_COUNTS = re.compile(r"'(?:pattern|patternProperties|format|minLength|maxLength)'")
-_BOUNDS = re.compile(r"(?:Length': |[{,] ?)(\d{1,9})")
+# A property may have a keyword's name, but then its value is a schema.
+_COUNTS = re.compile(r"'(?:pattern|format|minLength|maxLength)': [^{]|'patternProperties'")
+_BOUNDS = re.compile(r"""(?:Length['"]: ?|\{(?:\d*, ?)?(?=\d+,?\}))(\d{1,9})""")
 _STATE_BYTES = 640
 _LEAST_STATES, _STATES_PER_COUNT, MOST_STATES = 4_096, 16, 250_000
 _QUICKLY_BUILT_BYTES = 2**22
@@ -108,8 +109,9 @@ async def _compile(
 def _described(reply: Reply) -> tuple[bytes, int, int]:
     """A digest, a length, and the lexer states to allow; none for a lexer that cannot grow far."""
     text = ascii(reply)
+    enforced = ascii([reply.output, *(tool.parameters for tool in reply.tools if reply.enforces(tool))])
     states = 0
-    if isinstance(reply.output, Regex | Grammar) or _COUNTS.search(text):
-        counted = sum(map(int, _BOUNDS.findall(text)))
+    if isinstance(reply.output, Regex | Grammar) or _COUNTS.search(enforced):
+        counted = sum(map(int, _BOUNDS.findall(enforced)))
         states = min(_LEAST_STATES + _STATES_PER_COUNT * counted + len(text), MOST_STATES)
     return hashlib.sha256(text.encode()).digest(), len(text), states

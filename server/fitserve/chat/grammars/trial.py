@@ -27,6 +27,8 @@ STACK_BYTES = 4 * MIB
 _PROCESS_BYTES = 24 * MIB
 _QUICK_BYTES, _QUICK_SECONDS = GRAMMAR_HELPER_BYTES - _PROCESS_BYTES, 1.0
 MOST_BYTES, MOST_SECONDS = 512 * MIB, 20.0
+# Where there is no memory for a second helper, the quick lane is the only one, and a little more patient.
+_ONLY_LANE_SECONDS = 4.0
 # A helper that has grown by more than this is replaced, or it would hide what later grammars take.
 _WORN_BYTES = 2 * MIB
 _START_SECONDS = 60.0
@@ -46,32 +48,34 @@ class Tried:
 async def try_grammar(reply: Reply, param: str, characters: int) -> Tried:
     """`param` names the field for a `RequestError`, and `characters` is the size of what the client sent."""
     reservation, expected = current_reservation(), characters / _CHARACTERS_PER_SECOND
-    allowance = _QUICK_BYTES
+    has_slow_lane = reservation.room >= GRAMMAR_HELPER_BYTES
+    allowance, seconds = _QUICK_BYTES, _QUICK_SECONDS if has_slow_lane else _ONLY_LANE_SECONDS
     async with lane("quick grammars").turn(expected):
         helper = _resting.pop() if _resting and _resting[-1].is_alive() else _Helper(allowance)
-        outcome = await helper.ask(reply, param, _QUICK_SECONDS, stays=True)
+        outcome = await helper.ask(reply, param, seconds, stays=True)
     # Half of the account at most, so that other requests go on meanwhile.
     more = min(reservation.account.limit // 2 - reservation.size - _PROCESS_BYTES, MOST_BYTES)
-    if outcome == "slow" or (outcome == "large" and more > allowance):
-        allowance = max(more, allowance)
+    if (outcome == "slow" and has_slow_lane) or (outcome == "large" and more > allowance):
+        allowance, seconds = max(more, allowance), MOST_SECONDS
         async with AsyncExitStack() as held:
             with reservation.elsewhere():
                 await held.enter_async_context(lane("slow grammars").turn(expected))
             await held.enter_async_context(reservation.borrowing(_PROCESS_BYTES + allowance))
-            outcome = await _Helper(allowance).ask(reply, param, MOST_SECONDS, stays=False)
+            outcome = await _Helper(allowance).ask(reply, param, seconds, stays=False)
     if isinstance(outcome, Tried):
         return outcome
-    raise _refusal(outcome, "tools" if reply.output is None else param, allowance)
+    raise _refusal(outcome, "tools" if reply.output is None else param, allowance, seconds)
 
 
-def _refusal(excess: _Excess, param: str, allowance: int) -> RequestError:
-    remedy = ", or serve with a larger --request-ram" * (allowance < MOST_BYTES)
+def _refusal(excess: _Excess, param: str, allowance: int, seconds: float) -> RequestError:
+    remedy = ", or serve with a larger --request-ram"
     problem = {
         "deep": f"its references or rules nest deeper than the limit, a stack of {size_text(STACK_BYTES)}. "
         "About 200 in a chain fit. Flatten it",
         "large": f"building its grammar takes more than the limit of {size_text(allowance)}. "
-        f"Simplify it{remedy}",
-        "slow": f"building its grammar takes longer than the limit of {MOST_SECONDS:g} s. Simplify it",
+        f"Simplify it{remedy * (allowance < MOST_BYTES)}",
+        "slow": f"building its grammar takes longer than the limit of {seconds:g} s. "
+        f"Simplify it{remedy * (seconds < MOST_SECONDS)}",
     }[excess]
     return RequestError(f"{param} cannot be enforced: {problem}.", param, "grammar_too_complex")
 
