@@ -98,7 +98,7 @@ def run(subject, rounds, **settings):
 
 def test_a_burst_computes_its_shared_start_once(subject):
     burst = [ask([*text(0, 100), first, *text(first, 5 + first)]) for first in range(4)]
-    replies, _ = run(subject, [burst], cache_bytes=RAM)
+    replies, _ = run(subject, [burst], prompt_cache_bytes=RAM)
     assert [reply.cached_tokens for reply in replies] == [0, 100, 100, 100]
 
 
@@ -111,7 +111,7 @@ def test_the_next_turn_reuses_the_last(subject):
 def test_a_turn_that_drops_the_last_ones_thinking_is_reused_up_to_the_user_turn(subject):
     history = text(3, 80)
     turns = [[ask([*history, 1, 2, 3], 50, stable_prefix=80)], [ask([*history, 9, *text(4, 20)])]]
-    replies, _ = run(subject, turns, cache_bytes=RAM)
+    replies, _ = run(subject, turns, prompt_cache_bytes=RAM)
     assert replies[1].cached_tokens == 80
 
 
@@ -122,8 +122,8 @@ def test_a_prefix_that_cannot_be_rewound_to_is_computed_again(subject):
 
 def test_paused_requests_resume(subject):
     crowd = [ask(text(seed, 30), 50, temperature=1.0) for seed in range(4)]
-    for cache_bytes in (0, RAM):
-        _, stats = run(subject, [crowd], n_ctx=256, cache_bytes=cache_bytes)
+    for prompt_cache_bytes in (0, RAM):
+        _, stats = run(subject, [crowd], n_ctx=256, prompt_cache_bytes=prompt_cache_bytes)
         assert stats.pauses
 
 
@@ -131,21 +131,27 @@ def test_ten_chats_take_turns_on_a_pool_that_holds_two(subject):
     chats = [[chat, *text(chat, 99)] for chat in range(10)]
     openings = [[ask(chat)] for chat in chats]
     returns = [lambda past, at=at: [ask(chats[at] + past[at].tokens + text(at, 8))] for at in range(10)]
-    replies, _ = run(subject, openings + returns, n_ctx=256, cache_bytes=RAM)
+    replies, _ = run(subject, openings + returns, n_ctx=256, prompt_cache_bytes=RAM)
     assert [reply.cached_tokens for reply in replies[10:]] == [105] * 10
 
 
 def test_nothing_crosses_over_from_finished_chats(subject):
     finished = [[ask([chat, *text(chat, 30)], 2)] for chat in range(20)]
     replies, _ = run(
-        subject, [*finished, [ask([100 + chat, *text(chat, 30)]) for chat in range(6)]], cache_bytes=RAM
+        subject,
+        [*finished, [ask([100 + chat, *text(chat, 30)]) for chat in range(6)]],
+        prompt_cache_bytes=RAM,
     )
     assert not any(reply.cached_tokens for reply in replies)
 
 
 def test_prompt_logprobs_are_right_when_the_prompt_is_cached(subject):
     prompt = text(7, 100)
-    run(subject, [[ask(prompt)], [ask(prompt, 2, prompt_logprobs=True), ask(prompt, 3)]], cache_bytes=RAM)
+    run(
+        subject,
+        [[ask(prompt)], [ask(prompt, 2, prompt_logprobs=True), ask(prompt, 3)]],
+        prompt_cache_bytes=RAM,
+    )
 
 
 @pytest.mark.parametrize("kind", ["dense", "sliding"])

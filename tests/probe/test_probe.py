@@ -83,10 +83,10 @@ def test_a_replaced_file_is_read_again(tmp_path):
 
 def test_a_second_plan_needs_no_dry_run_and_no_timing(tiny_chat):
     script = (
-        "import io, sys; from fitserve.core.options import *; from fitserve.probe import jobs, probe;"
+        "import io, sys; from fitserve.core.options import *; from fitserve.probe import jobs, process;"
         "models = {'m': ModelOptions(model=sys.argv[1])};"
-        "jobs.for_serving(models, MachineOptions(calibrate=False), probe.Reporter(io.BytesIO()));"
-        "print(any(f'fitserve.llama.{name}' in sys.modules for name in ('dry_run', 'kernels')))"
+        "jobs.for_serving(models, MachineOptions(calibrate=False), process.Reporter(io.BytesIO()));"
+        "print(any(f'fitserve.llama.{name}' in sys.modules for name in ('dry_run', 'measuring.rates')))"
     )
     flags = [sys.executable, "-c", script, str(write_model(tiny_chat.with_name("new.gguf"), TINY["dense"]))]
     assert [subprocess.check_output(flags, text=True).strip() for _ in range(2)] == ["True", "False"]

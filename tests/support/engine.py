@@ -16,13 +16,13 @@ from fitserve.llama.loading import load
 EAGER_COST = StepCost(((1, 0.01), (512, 0.02)))
 
 
-def plan_for(path, cache_bytes=0, **settings):
+def plan_for(path, prompt_cache_bytes=0, **settings):
     settings = {"n_ctx": 512, "n_parallel": 4, "n_seq_max": 4, "n_outputs_max": 32} | settings
     return Plan(
         path=str(path),
         fits=True,
         context_length=settings["n_ctx"],
-        memory=Memory(MemoryUse(prompt_cache=cache_bytes)),
+        memory=Memory(MemoryUse(prompt_cache=prompt_cache_bytes)),
         predicted=Prediction(None, 0),
         cost=EAGER_COST,
         **settings,

@@ -58,14 +58,8 @@ def build_application(
     tokens.install_tokenizer_info(app, source)
     install_page(app, source)
     account = Account(lambda: source.request_memory() or LEAST_REQUEST_BYTES)
-    access = Access(
-        options.api_key,
-        options.allow_origin,
-        options.allow_host,
-        options.max_body_size,
-        account,
-        lambda: source.request_memory() > 0,
-    )
+    allowed = options.api_key, options.allow_origin, options.allow_host
+    access = Access(*allowed, options.max_body_size, account, lambda: source.request_memory() > 0)
     install_guards(app, access, _refuse)
     install_metrics(app, source, account, json_log=options.log_format == "json")
     app.openapi = cache(lambda: complete_description(app, _PROTOCOLS))  # type: ignore[method-assign]

@@ -3,14 +3,7 @@
 from dataclasses import dataclass
 
 from fitserve.api.wire import Json
-from fitserve.core.errors import (
-    FitserveError,
-    ModelNotFound,
-    QueueFull,
-    RequestError,
-    RequestTooLarge,
-    Unavailable,
-)
+from fitserve.core import errors
 
 _OPENAI_TYPES = {
     401: "authentication_error",
@@ -40,16 +33,15 @@ class Failure:
 
 def failure_of(error: Exception) -> Failure:
     match error:
-        case RequestTooLarge():
+        case errors.RequestTooLarge():
             return Failure(413, str(error), error.code)
-        case RequestError():
-            return Failure(
-                404 if isinstance(error, ModelNotFound) else 400, str(error), error.code, error.param
-            )
-        case QueueFull():
+        case errors.RequestError():
+            status = 404 if isinstance(error, errors.ModelNotFound) else 400
+            return Failure(status, str(error), error.code, error.param)
+        case errors.QueueFull():
             return Failure(429, str(error), "queue_full")
-        case Unavailable():
+        case errors.Unavailable():
             return Failure(503, str(error), "unavailable")
-        case FitserveError():
+        case errors.FitserveError():
             return Failure(500, str(error), "engine_error")
     return Failure(500, "The server failed on this request. Its log has the cause.", "internal_error")

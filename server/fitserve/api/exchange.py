@@ -9,7 +9,7 @@ from functools import partial
 from starlette.responses import Response
 
 from fitserve.api.generation.replying import Framing, Writer, collected
-from fitserve.api.generation.run import Generation, Order
+from fitserve.api.generation.run import Generation, GenerationParams
 from fitserve.api.generation.sizing import sized
 from fitserve.chat.facade import Chat, PreparedChat
 from fitserve.chat.grammars.cache import GrammarCache
@@ -68,16 +68,16 @@ class Exchange:
     _held: AsyncExitStack
 
     async def generate(
-        self, prompts: Sequence[PreparedChat], order: Order, writer: Writer, *, stream: bool
+        self, prompts: Sequence[PreparedChat], params: GenerationParams, writer: Writer, *, stream: bool
     ) -> Response:
         reservation = current_reservation()
-        order, size = sized(self.model, prompts, order, reservation.room)
+        params, size = sized(self.model, prompts, params, reservation.room)
         await reservation.settle(size)
-        if len(prompts) * order.n > _MANY_CHOICES:
+        if len(prompts) * params.n > _MANY_CHOICES:
             # Building so many takes the event loop for a while, so they start apart.
             async with lane("many choices").turn(0):
                 await asyncio.sleep(_PAUSE_SECONDS)
-        generation = Generation(self.model, prompts, order)
+        generation = Generation(self.model, prompts, params)
         self._held.callback(generation.cancel)
         return self._stream(generation, writer) if stream else await collected(generation, writer)
 

@@ -1,4 +1,4 @@
-"""What makes up a wire protocol. Each module or folder of `protocols/` has one such record."""
+"""What makes up a wire protocol. `application.py` lists one such record for each."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass

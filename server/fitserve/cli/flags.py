@@ -7,23 +7,15 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import typer
 from pydantic import BaseModel, ByteSize
 
-from fitserve.core.options import (
-    Flag,
-    MachineOptions,
-    ModelOptions,
-    Selection,
-    ServerOptions,
-    flag_spelling,
-    flags_of,
-)
+from fitserve.core import options
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _PANELS: dict[type[BaseModel], str] = {
-    Selection: "Models",
-    MachineOptions: "Machine",
-    ServerOptions: "Server",
-    ModelOptions: "For every model (what you leave out is chosen for you)",
+    options.Selection: "Models",
+    options.MachineOptions: "Machine",
+    options.ServerOptions: "Server",
+    options.ModelOptions: "For every model (what you leave out is chosen for you)",
 }
 
 
@@ -48,9 +40,9 @@ def given_flags(context: typer.Context, flags: dict[str, Any]) -> dict[str, Any]
 
 
 def _parameters(hidden: Collection[type[BaseModel]]) -> Iterator[inspect.Parameter]:
-    for options, panel in _PANELS.items():
-        for name, flag in flags_of(options).items():
-            field = options.model_fields[name]
+    for group, panel in _PANELS.items():
+        for name, flag in options.flags_of(group).items():
+            field = group.model_fields[name]
             kind = bool if flag.metavar is None else list[str] if flag.repeatable else str
             option = typer.Option(
                 *_spellings(name, flag, field.default),
@@ -58,16 +50,16 @@ def _parameters(hidden: Collection[type[BaseModel]]) -> Iterator[inspect.Paramet
                 metavar=flag.metavar,
                 show_default=False,
                 rich_help_panel=panel,
-                hidden=options in hidden,
+                hidden=group in hidden,
             )
             yield inspect.Parameter(
                 name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
             )
 
 
-def _spellings(name: str, flag: Flag, default: object) -> list[str]:
-    spelling = flag_spelling(name)
-    return [f"{spelling}/{flag_spelling('no_' + name)}" if default is True else spelling, *flag.also]
+def _spellings(name: str, flag: options.Flag, default: object) -> list[str]:
+    spelling = options.flag_spelling(name)
+    return [f"{spelling}/{options.flag_spelling('no_' + name)}" if default is True else spelling, *flag.also]
 
 
 def _values(annotation: Any, default: object) -> Iterator[str]:

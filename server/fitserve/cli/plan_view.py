@@ -8,32 +8,15 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from fitserve.core.options import PINS, flag_spelling
 from fitserve.core.plan import MemoryUse, Plan, PrecisionOption, fit_together, spare_memory
 from fitserve.core.sizes import size_text
 
 BAR_WIDTH = 40
 
-# The plan's settings in the order shown, by the flag that pins each.
-_FLAGS = {
-    "precision": "--precision",
-    "n_gpu_layers": "--gpu-layers",
-    "n_cpu_moe": "--n-cpu-moe",
-    "tensor_split": "--tensor-split",
-    "split_mode": "--split-mode",
-    "n_ctx": "--ctx-size",
-    "n_parallel": "--parallel",
-    "n_threads": "--threads",
-    "n_threads_batch": "--threads-batch",
-    "kernels": "--kernels",
-    "n_batch": "--batch-size",
-    "n_ubatch": "--ubatch-size",
-    "flash_attn": "--flash-attn",
-    "type_k": "--cache-type-k",
-    "type_v": "--cache-type-v",
-    "prompt_cache": "--cache-ram",
-    "requests": "--request-ram",
-    "pooling": "--pooling",
-}
+_SHOWN = ["precision", *PINS, "pooling"]
+_SHOWN.insert(_SHOWN.index("n_batch"), "kernels")
+_FLAGS = {setting: flag_spelling(PINS.get(setting, setting)) for setting in _SHOWN}
 # With fewer devices, these settings change nothing.
 _DEVICES_NEEDED = {"n_cpu_moe": 1, "tensor_split": 2, "split_mode": 2}
 # Each part has a sign as well as a colour, so that the bar reads in a log file too.

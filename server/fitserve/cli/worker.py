@@ -43,14 +43,8 @@ def run_worker(host: str, port: int, threads: int | None, wanted_kernels: str) -
     threading.Thread(target=lend, daemon=True).start()
     try:
         _raise_any(failures)
-        log.info(
-            "Lending %s at %s:%d, with --threads %d and the %s kernels.",
-            devices,
-            host,
-            port,
-            threads,
-            kernels.name,
-        )
+        using = f"--threads {threads} and the {kernels.name} kernels"
+        log.info("Lending %s at %s:%d, with %s.", devices, host, port, using)
         while True:
             _raise_any(failures)
     except KeyboardInterrupt:

@@ -61,14 +61,10 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.envi
     shared = _file_layer(file.shared, f"{file.path}: ") if file else {}
     entries = _entries(selection, file)
     names = _names(selection, [name for name, _ in entries])
-    return Settings(
-        {
-            name: _validate(ModelOptions, shared | own | given)
-            for name, (_, own) in zip(names, entries, strict=True)
-        },
-        _validate(MachineOptions, shared | given),
-        _validate(ServerOptions, shared | given),
-    )
+    layers = {name: shared | own | given for name, (_, own) in zip(names, entries, strict=True)}
+    models = {name: _validate(ModelOptions, layer) for name, layer in layers.items()}
+    common = shared | given
+    return Settings(models, _validate(MachineOptions, common), _validate(ServerOptions, common))
 
 
 def with_keys_from_file(server: ServerOptions) -> ServerOptions:

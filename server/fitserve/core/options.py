@@ -9,18 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ByteSize,
-    ConfigDict,
-    Field,
-    FilePath,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
 from fitserve.core.plan import LEAST_REQUEST_BYTES, KvType, Pooling, SplitMode
 from fitserve.core.sizes import size_text
@@ -103,8 +93,8 @@ Threads = Annotated[Annotated[int, Field(gt=0, le=512)] | None, _auto_for("-1", 
 CacheType = Annotated[KvType | None, _auto_for()]
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class _Options(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
 
 class Selection(_Options):
@@ -159,7 +149,8 @@ class ModelOptions(_Options):
     cont_batching: Annotated[bool, Flag("Let requests join a running batch.", also=("-cb/-nocb",))] = True
     cpu_moe: Annotated[bool, Flag("Keep all experts on the CPU.", also=("-cmoe",))] = False
     n_cpu_moe: Annotated[
-        NonNegativeInt | None, Flag("Keep the experts of the first N layers on the CPU.", "N", ("-ncmoe",))
+        NonNegativeInt | None,
+        Flag("Keep the experts of the first N layers on the CPU.", "N", ("-ncmoe",)),
     ] = None
     tensor_split: Annotated[
         Annotated[tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...], CommaSeparated] | None,
@@ -189,7 +180,7 @@ class ModelOptions(_Options):
         False
     )
     chat_template: Annotated[
-        FilePath | None,
+        pydantic.FilePath | None,
         Flag("Jinja file to use instead of the model's template.", "FILE", ("--chat-template-file",)),
     ] = None
     speculate: Annotated[bool, Flag("Draft tokens from repeats in the text, where that pays.")] = True
@@ -202,7 +193,7 @@ class RpcWorker(_Options):
     endpoint: str
     budget: Size | None = None
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _from_text(cls, value: Any) -> Any:
         if not isinstance(value, str):
@@ -237,7 +228,7 @@ class MachineOptions(_Options):
     ] = "auto"
     calibrate: Annotated[bool, Flag("Time a few settings on the real model when it is first served.")] = True
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _workers_differ(self) -> Self:
         # A worker serves one connection at a time, so the second would wait for the first for ever.
         if len({worker.endpoint for worker in self.rpc}) < len(self.rpc):
@@ -275,7 +266,7 @@ class ServerOptions(_Options):
     log_format: Annotated[Literal["text", "json"], AnyCase, Flag("Format of the log.", "FORMAT")] = "text"
 
 
-def flags_of(options: type[BaseModel]) -> dict[str, Flag]:
+def flags_of(options: type[pydantic.BaseModel]) -> dict[str, Flag]:
     fields = options.model_fields.items()
     return {name: item for name, field in fields for item in field.metadata if isinstance(item, Flag)}
 
@@ -290,3 +281,13 @@ def variable_spelling(name: str) -> str:
 
 # Every setting that may stand at the top level of models.yaml.
 ALL_FLAGS = flags_of(ModelOptions) | flags_of(MachineOptions) | flags_of(ServerOptions)
+
+
+# A plan's settings in the order shown, each with the option that pins it.
+PINS = {
+    "n_gpu_layers": "gpu_layers", "n_cpu_moe": "n_cpu_moe", "tensor_split": "tensor_split",
+    "split_mode": "split_mode", "n_ctx": "ctx_size", "n_parallel": "parallel", "n_threads": "threads",
+    "n_threads_batch": "threads_batch", "n_batch": "batch_size", "n_ubatch": "ubatch_size",
+    "flash_attn": "flash_attn", "type_k": "cache_type_k", "type_v": "cache_type_v",
+    "prompt_cache": "cache_ram", "requests": "request_ram",
+}  # fmt: skip

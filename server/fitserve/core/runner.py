@@ -39,13 +39,13 @@ class Capacity:
 
 
 class Run(Protocol):
-    """Consecutive tokens of one sequence, the last `outputs` of which yield logits, passing over `silent`."""
+    """A chunk: consecutive tokens of one sequence. The last `outputs` of them yield logits."""
 
     slot: int
     start: int
     tokens: list[int]
     outputs: int
-    # Places in `tokens`. They all follow the prompt.
+    # Places in `tokens`, after the prompt, that `outputs` passes over: a grammar forces their next token.
     silent: range
     prompt_length: int
 
@@ -53,8 +53,7 @@ class Run(Protocol):
 class Runner(Protocol):
     """A generating model and its KV cache. Failures raise `EngineError`."""
 
-    @property
-    def capacity(self) -> Capacity: ...
+    capacity: Capacity
 
     def forward(self, runs: Sequence[Run]) -> NDArray[np.float32]:
         """The rows of logits in order, which the caller may change, until the next call."""
@@ -73,14 +72,9 @@ class Runner(Protocol):
 
 
 class Encoder(Protocol):
-    @property
-    def most_tokens(self) -> int: ...
-
-    @property
-    def most_passages(self) -> int: ...
-
-    @property
-    def yields_token_vectors(self) -> bool: ...
+    most_tokens: int
+    most_passages: int
+    yields_token_vectors: bool
 
     def encode(self, passages: Sequence[Passage], per_token: Sequence[bool]) -> list[NDArray[np.float32]]:
         """One pass over all the passages. The results are those of `Embedder.embed`."""

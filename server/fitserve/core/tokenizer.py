@@ -31,15 +31,10 @@ class SpecialTokens:
 class Tokenizer(Protocol):
     """Safe to call from any thread."""
 
-    @property
-    def vocabulary_size(self) -> int: ...
-
-    @property
-    def special(self) -> SpecialTokens: ...
-
-    @property
-    def markers(self) -> Mapping[str, int]:
-        """Control and user-defined tokens by their text. Some vocabularies put whitespace here too."""
+    vocabulary_size: int
+    special: SpecialTokens
+    # Control and user-defined tokens by their text. Some vocabularies put whitespace here too.
+    markers: Mapping[str, int]
 
     def encode(self, text: str, *, add_special: bool = False, parse_markers: bool = True) -> list[int]:
         """With `add_special`, a BOS that the text starts with is not doubled.

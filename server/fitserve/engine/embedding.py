@@ -71,10 +71,10 @@ class EmbeddingWorker:
     def flush(self) -> None:
         """Nothing is held back."""
 
-    def step(self, share: Gap | None) -> None:
+    def step(self, others_gap: Gap | None) -> None:
         """A passage is read whole, however long that takes."""
         started = time.perf_counter()
-        affordable = int(share.seconds / self._token_seconds) if share else self._pack_tokens
+        affordable = int(others_gap.seconds / self._token_seconds) if others_gap else self._pack_tokens
         if pack := self._pack(min(self._pack_tokens, affordable)):
             self._encode(pack)
             seconds = time.perf_counter() - started

@@ -53,9 +53,9 @@ def _move(move: Move, runner: Runner) -> None:
         case Truncate(slot, length):
             runner.truncate(slot, length)
         case Save(slot, snapshot):
-            snapshot.save(runner, slot)
+            snapshot.data = runner.save(slot, partial=snapshot.partial)
         case Restore(slot, snapshot):
-            snapshot.restore(runner, slot)
+            runner.restore(slot, snapshot.data, partial=snapshot.partial)
 
 
 def _compute(chunks: list[Chunk], runner: Runner) -> BatchResult:
@@ -78,7 +78,7 @@ def _sample(chunk: Chunk, logits: NDArray[np.float32]) -> Sampled:
     sequence, result = chunk.sequence, Sampled()
     known = len(chunk.tokens) - chunk.drafted
     try:
-        if sequence.unscored:
+        if sequence.is_scoring_prompt:
             first = chunk.start + len(chunk.tokens) - chunk.outputs + 1
             following = sequence.tokens[first : min(first + chunk.outputs, sequence.prompt_length)]
             result.prompt_logprobs = sequence.verifier.score(logits, following)

@@ -65,10 +65,10 @@ class GenerationWorker:
         if self._unsent:
             self._send()
 
-    def step(self, share: Gap | None) -> None:
+    def step(self, others_gap: Gap | None) -> None:
         started = time.perf_counter()
         try:
-            step = self._scheduler.schedule(share)
+            step = self._scheduler.schedule(others_gap)
             if self._unsent and started + step.expected_seconds > self._sent_at + _SEND_SECONDS:
                 self._send()
             elif self.stats.waiting:

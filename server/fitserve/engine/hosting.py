@@ -52,7 +52,7 @@ class HostedModel:
             embedder = QueuedEmbedder(engine, embedding, loaded.tokenizer.vocabulary_size, length)
             self._workers.append(embedding)
         self._is_remote = bool(plan.rpc)
-        self._doors = [door for door in (generator, embedder) if door is not None]
+        self._front_ends = [front_end for front_end in (generator, embedder) if front_end is not None]
         for worker in self._workers:
             engine.add(worker)
         self.model = replace(served, generator=generator, embedder=embedder)
@@ -61,13 +61,13 @@ class HostedModel:
         return replace(self._workers[0].stats, native_seconds=self._loaded.native_seconds())
 
     async def unload(self) -> None:
-        for door in self._doors:
-            door.is_closed = True
+        for front_end in self._front_ends:
+            front_end.is_closed = True
         for worker in self._workers:
             self._engine.post(worker.close)
             self._engine.remove(worker)
         if self._is_remote:
-            # Should the worker not answer, the next load queues behind this and is what finds out.
+            # Should the RPC worker not answer, the next load queues behind this and is what finds out.
             self._engine.post(self._loaded.close)
             await asyncio.wait(
                 [asyncio.ensure_future(self._engine.call(lambda: None))], timeout=_CLOSING_SECONDS
@@ -82,7 +82,7 @@ def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
     capacity = runner.capacity
     policy = Policy(
         parallel=min(plan.n_parallel, capacity.slots),
-        cache_bytes=plan.memory.host.prompt_cache,
+        prompt_cache_bytes=plan.memory.host.prompt_cache,
         speculate=options.speculate,
         continuous=options.cont_batching,
     )

@@ -20,19 +20,20 @@ _MESSAGE_PATIENCE_SECONDS = 300.0
 
 
 class Worker(Protocol):
-    @property
-    def has_work(self) -> bool: ...
+    """One model's generation or embedding, as the engine thread sees it. It is not an RPC worker."""
+
+    # How long one step may take before the engine counts as stuck.
+    patience_seconds: float
 
     @property
-    def patience_seconds(self) -> float:
-        """How long one step may take before the engine counts as stuck."""
+    def has_work(self) -> bool: ...
 
     @property
     def gap(self) -> Gap | None:
         """The longest pause that its running streams should see. None if it has none."""
 
-    def step(self, share: Gap | None) -> None:
-        """Keeps to `share` where it can, for other models' streams. Reports failures to their requests."""
+    def step(self, others_gap: Gap | None) -> None:
+        """Takes no longer than `others_gap` where it can. Reports failures to their requests."""
 
     def flush(self) -> None:
         """Send what it has held back, since another worker steps next."""

@@ -58,12 +58,8 @@ def budgets_for(free: Free, machine: MachineOptions, *, may_imagine: bool) -> Bu
         notes.append(f"{flag} allows {size_text(asked)}, but only {size_text(there)} is free {where}.")
         return there
 
-    ram = ceiling(
-        "--ram",
-        machine.ram,
-        int(free.ram * _USABLE_SHARE),
-        "in this container" if free.in_container else "here",
-    )
+    where = "in this container" if free.in_container else "here"
+    ram = ceiling("--ram", machine.ram, int(free.ram * _USABLE_SHARE), where)
     sizes: Sequence[int | None] = machine.vram or ()
     # One size holds for every GPU.
     sizes = [*sizes, *[sizes[0] if len(sizes) == 1 else None] * (len(free.gpus) - len(sizes))]

@@ -4,15 +4,6 @@ import ctypes
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from ctypes import (
-    POINTER,
-    c_bool,
-    c_int64,
-    c_uint32,
-    c_void_p,
-    create_string_buffer,
-    pointer,
-)
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -26,8 +17,9 @@ ALIGNMENT = 32
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS: dict[int, Any] = {
-    0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16, 4: c_uint32,
-    5: ctypes.c_int32, 6: ctypes.c_float, 7: c_bool, 10: ctypes.c_uint64, 11: c_int64, 12: ctypes.c_double,
+    0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16, 4: ctypes.c_uint32,
+    5: ctypes.c_int32, 6: ctypes.c_float, 7: ctypes.c_bool, 10: ctypes.c_uint64,
+    11: ctypes.c_int64, 12: ctypes.c_double,
 }  # fmt: skip
 # Longer arrays belong to the vocabulary.
 _LONGEST_LIST = 1024
@@ -83,16 +75,16 @@ def retyped_header(shards: Sequence[Path], types: Mapping[str, int], file_type: 
                 tensor = ggml.get_tensor(tensors, name)
                 gguf.add_tensor(header, tensor)
                 gguf.set_tensor_type(header, name, types[name.decode()])
-        data = create_string_buffer(gguf.get_meta_size(header))
+        data = ctypes.create_string_buffer(gguf.get_meta_size(header))
         gguf.get_meta_data(header, data)
         return data.raw
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[int, c_void_p]]:
-    tensors = c_void_p()
+def _opened(path: Path) -> Iterator[tuple[int, ctypes.c_void_p]]:
+    tensors = ctypes.c_void_p()
     with transcript() as logged:
-        handle = gguf.init_from_file(os.fsencode(path), OpenParams(True, pointer(tensors)))
+        handle = gguf.init_from_file(os.fsencode(path), OpenParams(True, ctypes.pointer(tensors)))
     if not handle:
         cause = logged.errors[0].partition(": ")[2] if logged.errors else "no reason given"
         raise ModelError(f"{path.name} is truncated or damaged ({cause}). Download it again.")
@@ -131,8 +123,8 @@ def _value(handle: int, index: int) -> Any:
     if kind == _STRING:
         return gguf.get_val_str(handle, index).decode(errors="replace")
     if kind != _ARRAY:
-        return ctypes.cast(gguf.get_val_data(handle, index), POINTER(_NUMBERS[kind]))[0]
+        return ctypes.cast(gguf.get_val_data(handle, index), ctypes.POINTER(_NUMBERS[kind]))[0]
     kind, length = gguf.get_arr_type(handle, index), gguf.get_arr_n(handle, index)
     if kind not in _NUMBERS or not 0 < length <= _LONGEST_LIST:
         return range(length)
-    return ctypes.cast(gguf.get_arr_data(handle, index), POINTER(_NUMBERS[kind]))[:length]
+    return ctypes.cast(gguf.get_arr_data(handle, index), ctypes.POINTER(_NUMBERS[kind]))[:length]

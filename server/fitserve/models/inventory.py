@@ -81,14 +81,9 @@ def _downloads(repository: HubFiles) -> list[Stored]:
     for name in repository.downloaded:
         if (path := Path(repository.snapshot).parent / name).is_file():
             groups.setdefault(without_shard_number(name) if name.endswith(".gguf") else "", []).append(path)
+    sizes = {name: sum(path.stat().st_size for path in paths) for name, paths in groups.items()}
     return [
-        Stored(
-            repository.label,
-            tag_of(name),
-            "downloaded",
-            sum(path.stat().st_size for path in paths),
-            tuple(paths),
-        )
+        Stored(repository.label, tag_of(name), "downloaded", sizes[name], tuple(paths))
         for name, paths in groups.items()
     ]
 

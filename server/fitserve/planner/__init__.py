@@ -1,1 +1,1 @@
-"""Chooses llama.cpp's settings for a model on a machine. A pure function: it does no I/O."""
+"""Chooses llama.cpp's settings for a model on a machine. Only `sizer` and `calibration` do any I/O."""

@@ -71,7 +71,7 @@ def _fullest_of_each_group(problem: Problem, base: LlamaSettings) -> Iterator[Ll
 
 
 def _groups(problem: Problem) -> list[list[Device]]:
-    """Sets of devices to try. Each is filled from its end, where the fastest local GPU stands."""
+    """Sets of devices to try, the fastest local GPU last, since layers are placed from the last device."""
     devices = list(problem.hardware.devices)
     if problem.options.tensor_split and problem.options.split_mode != "none":
         return [devices]

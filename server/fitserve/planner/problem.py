@@ -1,4 +1,4 @@
-"""All that a plan depends on. The planner does no I/O: what it measures is passed in here."""
+"""All that a plan depends on. The search does no I/O: what must be measured is passed in here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

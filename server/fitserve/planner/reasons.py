@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fitserve.core.model_info import HOST
-from fitserve.core.options import flag_spelling
+from fitserve.core.options import PINS, flag_spelling
 from fitserve.core.sizes import size_text
 from fitserve.planner import shapes
 from fitserve.planner.memory import Sized, estimate, on_host
@@ -12,14 +12,6 @@ from fitserve.planner.placement import pinned_layers
 from fitserve.planner.problem import Problem
 from fitserve.planner.speed import DISK_BYTES_PER_S, tokens_per_s
 
-# The plan's name of a setting, and the option that pins it.
-PINS = {
-    "n_gpu_layers": "gpu_layers", "n_cpu_moe": "n_cpu_moe", "tensor_split": "tensor_split",
-    "split_mode": "split_mode", "n_threads": "threads", "n_threads_batch": "threads_batch",
-    "n_ctx": "ctx_size", "n_batch": "batch_size", "n_ubatch": "ubatch_size", "n_parallel": "parallel",
-    "flash_attn": "flash_attn", "type_k": "cache_type_k", "type_v": "cache_type_v",
-    "prompt_cache": "cache_ram", "requests": "request_ram",
-}  # fmt: skip
 # The pairs that GPU backends build an attention kernel for unless told otherwise.
 _GPU_KV_PAIRS = {(kind, kind) for kind in ("f16", "bf16", "f32", "q8_0", "q4_0")}
 

@@ -1,8 +1,9 @@
 """The search for settings that fit. It gives things up in a fixed order.
 
-First goes context, down to a floor; then layers on devices; then parallel requests, more context and the
-ubatch; last the KV cache's precision and, if allowed, the weights' place in RAM. It searches on estimates
-from one dry run on the host, and checks the winner by a dry run on the real devices.
+First go spare parallel requests, and context down to a floor; then layers on devices; then the remaining
+parallel requests, more context and the ubatch; last the KV cache's precision and, if allowed, the weights'
+place in RAM. It searches on estimates from one dry run on the host, and checks the winner by a dry run on
+the real devices.
 """
 
 from bisect import bisect_left
@@ -82,16 +83,13 @@ def _ample_context(problem: Problem, shape: Shape, rungs: list[int]) -> int | No
     layers = pinned_layers(problem)
     if layers is None:
         # Devices that would get nothing even at the floor are no reason to keep the context down.
-        at_floor = _placed(_hopeful(problem, rungs[0]), shape, rungs[-1])
+        at_floor = _placed(_optimistic(problem, rungs[0]), shape, rungs[-1])
         layers = len(problem.model.layers) if at_floor and fastest(problem, at_floor).settings.devices else 0
-    return _largest(
-        problem,
-        shape,
-        rungs,
-        lambda each: (
-            each.settings.n_gpu_layers == layers and _keeps_margin(each) and _is_modest(problem, each)
-        ),
-    )
+
+    def is_good(each: Sized) -> bool:
+        return each.settings.n_gpu_layers == layers and _keeps_margin(each) and _is_modest(problem, each)
+
+    return _largest(problem, shape, rungs, is_good)
 
 
 def _last_resort(problem: Problem, rungs: list[int]) -> list[Sized]:
@@ -145,7 +143,7 @@ def _largest(
 
     if works(problem, rungs[0]):
         return rungs[0]
-    at = bisect_left(rungs, True, lo=1, key=partial(works, _hopeful(problem, rungs[0])))
+    at = bisect_left(rungs, True, lo=1, key=partial(works, _optimistic(problem, rungs[0])))
     # The answer is nearly always one of the next two.
     for near in rungs[at : at + 2]:
         if works(problem, near):
@@ -154,7 +152,7 @@ def _largest(
     return rungs[at] if at < len(rungs) else None
 
 
-def _hopeful(problem: Problem, longest: int) -> Problem:
+def _optimistic(problem: Problem, longest: int) -> Problem:
     """Sizes a shorter context without a dry run of its own, and never too high."""
 
     def scaled(settings: LlamaSettings) -> Allocation:

@@ -13,8 +13,7 @@ from typing import NoReturn
 
 from fitserve.core.children import become_child, received
 from fitserve.core.errors import FitserveError
-from fitserve.probe.process import UNWIND_SECONDS
-from fitserve.probe.reporter import Reporter
+from fitserve.probe.process import UNWIND_SECONDS, Reporter
 
 
 def main() -> NoReturn:

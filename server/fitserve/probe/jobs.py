@@ -18,7 +18,7 @@ from fitserve.planner.planner import noted
 from fitserve.planner.replanning import changes, smaller_than
 from fitserve.planner.search import largest_context
 from fitserve.planner.together import plan_together
-from fitserve.probe.reporter import Reporter
+from fitserve.probe.process import Reporter
 from fitserve.probe.subject import Subject, Subjects
 
 _Models = Mapping[str, ModelOptions]

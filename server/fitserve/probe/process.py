@@ -3,9 +3,10 @@
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from fitserve.core.children import computing_environment, received, send, signal_name
 from fitserve.core.errors import ModelError
@@ -21,6 +22,25 @@ _COMMAND = (sys.executable, "-P", "-m", "fitserve.probe")
 _waiting: list[subprocess.Popen[bytes]] = []
 
 
+class Reporter:
+    """The probe's side of the pipe."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+
+    def progress(self, label: str, done: float) -> None:
+        self.send("progress", label, done)
+
+    def doing(self, activity: str) -> None:
+        """Ends the sentence "llama.cpp crashed while", should it come to that."""
+        self.send("doing", activity)
+
+    def send(self, *message: object) -> None:
+        with self._lock:
+            send(self._stream, message)
+
+
 def start_ahead() -> None:
     """Start the next job's probe now. If no job comes, it ends with this process."""
     _waiting.append(_start())
@@ -33,7 +53,7 @@ def _start() -> subprocess.Popen[bytes]:
 
 
 def in_probe(job: str, arguments: tuple[object, ...], progress: Progress | None) -> Any:
-    """Run a function of `prepare.jobs`. Returns once the probe has ended, and so freed all that it held."""
+    """Run a function of `jobs`. Returns once the probe has ended, and so freed all that it held."""
     probe = _waiting.pop() if _waiting else _start()
     assert probe.stdin is not None and probe.stdout is not None
     activity = "starting"

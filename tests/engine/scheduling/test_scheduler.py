@@ -28,7 +28,7 @@ def rows_of(step, sequence):
 
 def test_the_planned_prompt_cache_keeps_ten_chats_on_a_pool_that_holds_two():
     host = make_plan(problem(model(), 64 * GIB, ctx_size=2048)).memory.host
-    rig = Rig(policy={"cache_bytes": host.prompt_cache}, cells=2048, token_bytes=host.kv_cache // 2048)
+    rig = Rig(policy={"prompt_cache_bytes": host.prompt_cache}, cells=2048, token_bytes=host.kv_cache // 2048)
     chats = [[chat, *text(chat, 1000)] for chat in range(10)]
     cached = []
     for prompt in chats + [chat + text(0, 20) for chat in chats]:
@@ -255,7 +255,7 @@ def test_what_the_grammar_expects_is_drafted_and_checked(guess, steps):
 
 
 def test_a_prefix_that_cannot_be_restored_is_computed_again_and_the_others_go_on():
-    rig = Rig(policy={"cache_bytes": 2**20}, cells=512)
+    rig = Rig(policy={"prompt_cache_bytes": 2**20}, cells=512)
     for seed in (1, 2):
         rig.add(text(seed, 300), 1)
         rig.finish()

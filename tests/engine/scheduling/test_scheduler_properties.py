@@ -18,7 +18,7 @@ def random_rig(chance, memory):
     slots = chance.randint(1, 8)
     policy = {
         "parallel": chance.randint(1, slots),
-        "cache_bytes": chance.choice([0, 3_000, 10_000, 10**6]),
+        "prompt_cache_bytes": chance.choice([0, 3_000, 10_000, 10**6]),
         "continuous": chance.random() < 0.9,
     }
     sizes = {"cells": chance.choice([48, 100, 250, 400]), "rows": chance.choice([1, 7, 32, 200])}
@@ -70,7 +70,7 @@ def test_every_request_ends_once_with_its_own_answer_and_no_cell_leaks(memory, f
             for _ in range(chance.choice([0, 0, 0, 1, 5, 40])):
                 if rig.scheduler.has_work:
                     assert rig.step().batches, seed
-                    assert rig.scheduler.kv_cache.snapshots.used_bytes <= rig.policy.cache_bytes
+                    assert rig.scheduler.kv_cache.snapshots.used_bytes <= rig.policy.prompt_cache_bytes
         rig.finish()
         # An idle step makes the moves that the last endings left.
         rig.step()

@@ -74,9 +74,5 @@ def collect_parts(deltas: Iterable[Delta]) -> list[Text | Reasoning | Call]:
             runs[-1][1].append(event.text)
         else:
             runs.append((event, [event.text]))
-    return [
-        Call(first.name, "".join(pieces))
-        if isinstance(first, ToolCallStart)
-        else type(first)("".join(pieces))
-        for first, pieces in runs
-    ]
+    texts = [(first, "".join(pieces)) for first, pieces in runs]
+    return [Call(of.name, text) if isinstance(of, ToolCallStart) else type(of)(text) for of, text in texts]

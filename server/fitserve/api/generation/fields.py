@@ -19,7 +19,7 @@ def _minus_one_means(meaning: int | None) -> AfterValidator:
 
 
 Count = Annotated[int, Field(ge=-1, lt=2**31)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 MaxTokens = Annotated[Annotated[int, Field(ge=-1)] | None, _minus_one_means(None)]
@@ -62,9 +62,9 @@ class GenerationRequest(ModelRequest):
 
     stream: bool = False
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Annotated[Count | None, _minus_one_means(0)] = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repeat_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = Field(

@@ -14,7 +14,7 @@ _SEEDS = 2**63
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerationParams:
     """How to continue each prompt."""
 
     sampling: Sampling
@@ -28,16 +28,16 @@ class Order:
 class Generation:
     """Building one submits it, so a refusal comes before any byte of the reply. Always `cancel` it."""
 
-    def __init__(self, model: ServedModel, prompts: Sequence[PreparedChat], order: Order) -> None:
+    def __init__(self, model: ServedModel, prompts: Sequence[PreparedChat], params: GenerationParams) -> None:
         assert model.generator is not None
         # As lists, so that a prompt's choices share its integers.
         prompts = [replace(prompt, tokens=list(prompt.tokens)) for prompt in prompts]
-        pairs = [(prompt, number) for prompt in prompts for number in range(order.n)]
-        self._choices = [Choice(prompt.new_reader(order.stops)) for prompt, _ in pairs]
-        self._n = order.n
+        pairs = [(prompt, number) for prompt in prompts for number in range(params.n)]
+        self._choices = [Choice(prompt.new_reader(params.stops)) for prompt, _ in pairs]
+        self._n = params.n
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._meter = current_meter()
-        self._job = model.generator.submit([_request(prompt, number, order) for prompt, number in pairs])
+        self._job = model.generator.submit([_request(prompt, number, params) for prompt, number in pairs])
         self._meter.admitted(model.name, self._prompt_tokens)
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
@@ -69,17 +69,17 @@ class Generation:
         )
 
 
-def _request(prompt: PreparedChat, number: int, order: Order) -> Request:
-    sampling = order.sampling
+def _request(prompt: PreparedChat, number: int, params: GenerationParams) -> Request:
+    sampling = params.sampling
     if sampling.seed is not None:
         # With one seed for all, the choices would be copies of each other.
         sampling = replace(sampling, seed=(sampling.seed + number) % _SEEDS)
     return Request(
         prompt=prompt.tokens,
-        max_tokens=order.max_tokens,
+        max_tokens=params.max_tokens,
         sampling=sampling,
         constraint=prompt.new_constraint(),
-        top_logprobs=order.top_logprobs,
-        prompt_logprobs=order.prompt_logprobs,
+        top_logprobs=params.top_logprobs,
+        prompt_logprobs=params.prompt_logprobs,
         stable_prefix=prompt.stable_prefix,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fitserve.api.generation.run import Order
+from fitserve.api.generation.run import GenerationParams
 from fitserve.chat.facade import PreparedChat
 from fitserve.core.serving import ServedModel
 
@@ -19,27 +19,29 @@ _BIAS_BYTES = 12
 _AMPLE_REPLY_TOKENS = 16_384
 
 
-def sized(model: ServedModel, prompts: Sequence[PreparedChat], order: Order, room: int) -> tuple[Order, int]:
-    """The order and its bytes. A reply without `max_tokens` gets one that leaves room for other replies."""
-    bias = order.sampling.logit_bias
+def sized(
+    model: ServedModel, prompts: Sequence[PreparedChat], params: GenerationParams, room: int
+) -> tuple[GenerationParams, int]:
+    """The parameters and their bytes. A reply without `max_tokens` gets one that leaves others room."""
+    bias = params.sampling.logit_bias
     longest = max((len(model.tokenizer.piece(token)) for token in bias if bias[token] > 0), default=0)
-    logprobs = 0 if order.top_logprobs is None else 1 + order.top_logprobs
+    logprobs = 0 if params.top_logprobs is None else 1 + params.top_logprobs
     logprob_bytes = logprobs * _LOGPROB_BYTES + bool(logprobs) * longest * _PER_LOGPROB_PIECE_BYTE
-    per_token = order.n * (_TOKEN_BYTES + longest * _PER_PIECE_BYTE + logprob_bytes)
-    per_prompt_token = _PROMPT_TOKEN_BYTES + order.n * (
-        _LISTED_TOKEN_BYTES + order.prompt_logprobs * logprob_bytes
+    per_token = params.n * (_TOKEN_BYTES + longest * _PER_PIECE_BYTE + logprob_bytes)
+    per_prompt_token = _PROMPT_TOKEN_BYTES + params.n * (
+        _LISTED_TOKEN_BYTES + params.prompt_logprobs * logprob_bytes
     )
     fixed = sum(
         len(prompt.tokens) * per_prompt_token
-        + order.n * (_CHOICE_BYTES + len(bias) * _BIAS_BYTES + prompt.constraint_bytes)
+        + params.n * (_CHOICE_BYTES + len(bias) * _BIAS_BYTES + prompt.constraint_bytes)
         for prompt in prompts
     )
     lengths = [max(model.card.context_length - len(prompt.tokens), 0) for prompt in prompts]
-    most = order.max_tokens
+    most = params.max_tokens
     # Clients also write "no limit" as the whole context or more.
     if most is None or most >= max(lengths):
         in_half = (room - fixed) // 2 // (per_token * len(prompts))
         affordable = min(in_half, max(in_half // 4, _AMPLE_REPLY_TOKENS))
         most = affordable if 0 < affordable < max(lengths) else most
     tokens = sum(length if most is None else min(length, most) for length in lengths)
-    return replace(order, max_tokens=most), fixed + tokens * per_token
+    return replace(params, max_tokens=most), fixed + tokens * per_token

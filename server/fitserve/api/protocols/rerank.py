@@ -98,12 +98,8 @@ def _frame(model: ServedModel, query: str) -> _Frame:
         between = end * 2 if [model.tokenizer.piece(token) for token in end] == [b"</s>"] else end
         frame = _Frame([*special.leading, *_plain(model, query).tokens, *between], end)
     if len(tokens := frame.before + frame.after) >= model.card.context_length:
-        raise too_long(
-            model,
-            Encoded(tokens, max(len(tokens), _plain(model, query).count), is_exact=False),
-            "query",
-            "It leaves no room for a document.",
-        )
+        counted = Encoded(tokens, max(len(tokens), _plain(model, query).count), is_exact=False)
+        raise too_long(model, counted, "query", "It leaves no room for a document.")
     return frame
 
 

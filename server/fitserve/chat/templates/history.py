@@ -102,19 +102,11 @@ class History:
         if not support.writes_calls:
             spelled = [support.family.calls[0].spell(name, arguments) for _, name, arguments in guarded]
             return {"content": "\n".join(filter(None, [text, *spelled]))}
-        made = [
-            {
-                "id": call_id,
-                "type": "function",
-                "function": {
-                    "name": name,
-                    "arguments": json.dumps(given, ensure_ascii=False)
-                    if support.arguments_as_text
-                    else given,
-                },
-            }
-            for call_id, name, given in guarded
-        ]
+        made = []
+        for call_id, name, given in guarded:
+            arguments = json.dumps(given, ensure_ascii=False) if support.arguments_as_text else given
+            function = {"name": name, "arguments": arguments}
+            made.append({"id": call_id, "type": "function", "function": function})
         return {"content": text or support.empty_content, "tool_calls": made}
 
     def _arguments(self, text: str) -> dict[str, Any]:

@@ -37,14 +37,14 @@ class CacheHit:
 class KvCacheManager:
     """It changes nothing itself: each change is booked at once, and queued as a `Move` for the runner."""
 
-    def __init__(self, capacity: Capacity, cache_bytes: int) -> None:
+    def __init__(self, capacity: Capacity, prompt_cache_bytes: int) -> None:
         self._capacity = capacity
         self._tree: PrefixTree[int] = PrefixTree()
         self._free = list(reversed(range(capacity.slots)))
         self._active: set[int] = set()
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._moves: deque[Move] = deque()
-        self.snapshots = SnapshotStore(cache_bytes)
+        self.snapshots = SnapshotStore(prompt_cache_bytes)
 
     @property
     def used_cells(self) -> int:

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fitserve.core.runner import Runner
 from fitserve.engine.kv_cache.prefix_tree import PrefixTree
 
 # A snapshot's tokens are a list of Python integers in the tree.
@@ -13,22 +12,16 @@ _BYTES_PER_LISTED_TOKEN = 40
 
 @dataclass(eq=False)
 class Snapshot:
-    """A slot's first `length` tokens: all their cells or, if `partial`, only the state that forgets.
+    """A slot's first `length` tokens: all their cells or, if `partial`, only what cannot be rewound.
 
-    A partial one is a *state snapshot*. It holds a sliding window or a recurrent state, and is of use
-    only on top of cells that hold the same tokens. `save` and `restore` may fail.
+    A partial one (llama.cpp's word) is a *state snapshot*. It holds a sliding window or a recurrent state,
+    and is of use only on top of cells that hold the same tokens. `data` is filled by a `Save` move.
     """
 
     length: int
     size: int
     partial: bool
-    state: object = None
-
-    def save(self, runner: Runner, slot: int) -> None:
-        self.state = runner.save(slot, partial=self.partial)
-
-    def restore(self, runner: Runner, slot: int) -> None:
-        runner.restore(slot, self.state, partial=self.partial)
+    data: object = None
 
 
 class SnapshotStore:

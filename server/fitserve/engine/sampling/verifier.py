@@ -50,7 +50,7 @@ class Verifier:
     def verify(self, logits: Sequence[Row | None], draft: Sequence[int], room: int, result: Sampled) -> None:
         """Draft acceptance: sample on while the draft agrees, and add up to `room` tokens to `result`.
 
-        `logits` has one row more than the draft, but None for a silent one.
+        `logits` has one row more than the draft, with None where a grammar forces the next token.
 
         Every token is sampled as it would be without a draft, from the same random numbers. An accepted
         token only means that the next row is already there, so drafts cannot change the output.
@@ -64,7 +64,7 @@ class Verifier:
             token = self._sampler.sample(row, constraint.allowed() if constraint else None)
             if distribution is not None:
                 result.logprobs.append(distribution.of(token, alternatives or 0))
-            self._accept(token, result)
+            self._append(token, result)
             self._force(token, result, room)
         # The newest token stays uncomputed, as its logits are the next step's.
         result.accepted = common_length(tokens[:-1], draft)
@@ -82,12 +82,12 @@ class Verifier:
             forced = constraint.forced()[: room - len(result.tokens)]
             for token in forced:
                 if not result.stopped:
-                    self._accept(token, result)
+                    self._append(token, result)
             result.likely = [] if result.stopped else list(constraint.likely())
             if self._proposer is not None and not result.stopped:
                 self._proposer.follow(sampled, forced, result.likely)
 
-    def _accept(self, token: int, result: Sampled) -> None:
+    def _append(self, token: int, result: Sampled) -> None:
         result.tokens.append(token)
         self._sampler.accept(token)
         if token in self._ends:

@@ -1,4 +1,4 @@
-"""Spends a step's token budget: a token for each stream, then drafts, then chunks of prompts."""
+"""Fills a step, by predicted time: a token for each stream, then drafts, then chunks of prompts."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -28,7 +28,9 @@ class BatchBuilder:
         self.gap = Gap(gap_seconds, is_pinned=True) if gap_seconds else Gap()
         self._prefill = ChunkedPrefill(capacity, costs, self.gap)
 
-    def chunks(self, sequences: list[Sequence], with_drafts: bool, share: Gap | None = None) -> list[Chunk]:
+    def chunks(
+        self, sequences: list[Sequence], with_drafts: bool, others_gap: Gap | None = None
+    ) -> list[Chunk]:
         """What the step computes. Streams come first, since their clients are waiting for each token."""
         longest = min(_LONGEST_DECODE, self._capacity.rows)
         streams = [
@@ -40,7 +42,7 @@ class BatchBuilder:
         if with_drafts and streams:
             self._drafts.add_likely(streams)
             self._drafts.add_drafts(streams)
-        prefill = self._prefill.chunks(prompts, streams, share) if prompts else []
+        prefill = self._prefill.chunks(prompts, streams, others_gap) if prompts else []
         if with_drafts:
             self._drafts.add_likely(prefill)
         return streams + prefill

@@ -14,7 +14,7 @@ _SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 5
 _SHORT_PROMPT = 256
 
 # Each is a sequence and a number of its next tokens.
-_Runs = list[tuple[Sequence, int]]
+_Lengths = list[tuple[Sequence, int]]
 
 
 class ChunkedPrefill:
@@ -24,15 +24,15 @@ class ChunkedPrefill:
         self._gap = gap
         self._oldest_goes_first = False
 
-    def chunks(self, prompts: list[Sequence], streams: list[Chunk], share: Gap | None) -> list[Chunk]:
+    def chunks(self, prompts: list[Sequence], streams: list[Chunk], others_gap: Gap | None) -> list[Chunk]:
         """The most prompt tokens that keep the streams' gap, unless that would make prefill crawl.
 
-        `share` is the time that other models' streams leave for the step.
+        `others_gap` is the time that other models' streams leave for the step.
         """
-        wanted = [(sequence, self._longest_run(sequence)) for sequence in self._in_turn(prompts)]
+        wanted = [(sequence, self._longest_chunk(sequence)) for sequence in self._in_turn(prompts)]
         most = min(sum(rows for _, rows in wanted), self._capacity.rows)
         beside = shape_of(streams)
-        gaps = [share] if share else []
+        gaps = [others_gap] if others_gap else []
         if streams and not self._is_one_burst(prompts, streams):
             gaps.append(self._gap)
         if gaps:
@@ -50,7 +50,7 @@ class ChunkedPrefill:
             speeds[rows] = rows / (self._seconds([self._typical(*run) for run in runs]) + decoding)
         needed = least_speed * max(speeds.values())
         allowed = max(allowed, min(seconds[rows] for rows in seconds if speeds[rows] >= needed))
-        # The largest, even if it looks slower: a wrong estimate of a size that never runs stays wrong.
+        # The largest, even if it is predicted to be slower: only running it can correct that prediction.
         rows = max(rows for rows in seconds if seconds[rows] <= allowed)
         return [Chunk.of(sequence, length) for sequence, length in _fill(wanted, rows)]
 
@@ -68,7 +68,7 @@ class ChunkedPrefill:
         )
 
     def _typical(self, sequence: Sequence, rows: int) -> BatchShape:
-        """Halfway through what one batch could hold, since a small chunk only puts off attention's work."""
+        """A chunk at the prompt's mean depth. At its real depth a small one would look unfairly cheap."""
         ahead = min(sequence.pending, self._capacity.rows)
         return BatchShape.of_run(rows, sequence.computed + (ahead - rows) // 2, 0)
 
@@ -76,20 +76,20 @@ class ChunkedPrefill:
         """As one batch or as several, whichever is quicker."""
         return min(self._costs.seconds(joined(shapes)), sum(map(self._costs.seconds, shapes)))
 
-    def _longest_run(self, sequence: Sequence) -> int:
+    def _longest_chunk(self, sequence: Sequence) -> int:
         """Up to the prompt's end, or to a length from which another request will start."""
         ahead = (at for at in sequence.sharing.boundaries if at > sequence.computed)
         end = min(ahead, default=len(sequence.tokens))
         rows = end - sequence.computed
-        return min(rows, self._capacity.outputs) if sequence.unscored else rows
+        return min(rows, self._capacity.outputs) if sequence.is_scoring_prompt else rows
 
 
 def _is_short(sequence: Sequence) -> bool:
-    """By all that it has to compute, or the end of a long prompt would pass."""
+    """Counts all that it had to compute, so that a long prompt does not become short near its end."""
     return len(sequence.tokens) - (sequence.reported.cached_tokens or 0) <= _SHORT_PROMPT
 
 
-def _fill(wanted: _Runs, rows: int) -> _Runs:
+def _fill(wanted: _Lengths, rows: int) -> _Lengths:
     """Share out this many rows, in order."""
     runs = []
     for sequence, length in wanted:

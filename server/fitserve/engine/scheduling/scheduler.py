@@ -38,7 +38,7 @@ _OPENING_TOKENS = 4
 @dataclass(frozen=True)
 class Policy:
     parallel: int
-    cache_bytes: int = 0
+    prompt_cache_bytes: int = 0
     speculate: bool = True
     # Whether requests may join a running batch.
     continuous: bool = True
@@ -56,9 +56,9 @@ class Scheduler:
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}
         # Set when the queue was tried in vain; only an arrival or an ending can change that.
-        self._queue_is_blocked = False
+        self._skip_admission = False
         self._outputs: list[tuple[Sequence, Output]] = []
-        self.kv_cache = KvCacheManager(capacity, policy.cache_bytes)
+        self.kv_cache = KvCacheManager(capacity, policy.prompt_cache_bytes)
         self.stats = EngineStats(kv_capacity_tokens=capacity.cells)
 
     @property
@@ -76,7 +76,7 @@ class Scheduler:
         sequence.tokens += opening.tokens
         sequence.likely = opening.likely
         self._waiting[sequence] = None
-        self._queue_is_blocked = False
+        self._skip_admission = False
         if opening.error or opening.stopped or (opening.tokens and len(sequence.tokens) == sequence.limit):
             self._report(sequence, opening)
 
@@ -89,10 +89,10 @@ class Scheduler:
         for sequence in [*self._running, *(self._waiting if waiting_too else ())]:
             sequence.slot = None
             self._finish(sequence, Output(sequence.index, error=error), "error")
-        self.kv_cache = KvCacheManager(self._capacity, self._policy.cache_bytes)
+        self.kv_cache = KvCacheManager(self._capacity, self._policy.prompt_cache_bytes)
 
-    def schedule(self, share: Gap | None = None) -> Step:
-        """Admit what fits, and build a step. `share` is the time that other models' streams leave it.
+    def schedule(self, others_gap: Gap | None = None) -> Step:
+        """Admit what fits, and build a step. `others_gap` is the time that other models' streams leave it.
 
         If the KV cache is too full for the step, cached prefixes are evicted first, then drafts are left
         out, and then the newest request is preempted.
@@ -102,7 +102,7 @@ class Scheduler:
         while True:
             self._start_followers()
             running = [each for each in self._running if each.status is Status.RUNNING]
-            chunks = self._builder.chunks(running, with_drafts, share)
+            chunks = self._builder.chunks(running, with_drafts, others_gap)
             if self.kv_cache.make_room(sum(len(chunk.tokens) for chunk in chunks)):
                 batches = self._builder.batches(chunks)
                 return Step(self.kv_cache.take_moves(), batches, sum(map(self._builder.seconds, batches)))
@@ -117,7 +117,7 @@ class Scheduler:
         for sequence in [each for each in self._running if each.slot in result.lost_slots]:
             self._requeue(sequence, keep_cells=False)
             sequence.sharing.may_reuse, sequence.reported.cached_tokens = False, 0
-            self._queue_is_blocked = False
+            self._skip_admission = False
         for batch in result.batches:
             self._builder.observe(batch.chunks, batch.seconds)
             for chunk, sampled in zip(batch.chunks, batch.sampled, strict=True):
@@ -136,7 +136,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """First come, first served, except that a few smaller requests may pass one that has no room."""
-        if self._running and (self._queue_is_blocked or not self._policy.continuous):
+        if self._running and (self._skip_admission or not self._policy.continuous):
             return
         passed: list[Sequence] = []
         while len(self._running) < self._policy.parallel and len(passed) < _MOST_OVERTAKES:
@@ -147,7 +147,7 @@ class Scheduler:
                 passed.append(sequence)
             elif passed:
                 passed[0].priority.overtaken += 1
-        self._queue_is_blocked = True
+        self._skip_admission = True
 
     def _try_to_admit(self, sequence: Sequence) -> bool:
         """Only if its prompt fits beside those of all that run, so that prefill seldom preempts."""
@@ -174,7 +174,7 @@ class Scheduler:
         hit = self.kv_cache.find(reusable)
         leader, most = None, hit.length + _WORTH_SHARING - 1
         # Without RAM for a state snapshot, a follower could not start from its leader's state.
-        if self._capacity.causal and (self._capacity.rewind == "any" or self._policy.cache_bytes):
+        if self._capacity.causal and (self._capacity.rewind == "any" or self._policy.prompt_cache_bytes):
             for other in self._running:
                 if other.status is Status.RUNNING and other.pending > 1:
                     shared = common_length(reusable, other.tokens)
@@ -203,7 +203,7 @@ class Scheduler:
             leader.sharing.boundaries.add(shared)
             return
         sequence.slot, sequence.computed = self.kv_cache.acquire(hit)
-        if self._capacity.rewind != "any" and self._policy.cache_bytes:
+        if self._capacity.rewind != "any" and self._policy.prompt_cache_bytes:
             # Snapshot where this prompt left an earlier one, and where the next is likely to leave this one.
             forks = (hit.matched, sequence.request.stable_prefix or sequence.prompt_length - 1)
             sequence.sharing.boundaries.update(at for at in forks if at >= sequence.computed + _WORTH_SHARING)
@@ -216,7 +216,7 @@ class Scheduler:
         """Its cells become a cached prefix, so it recomputes only what is evicted before it resumes."""
         self.stats.pauses += 1
         self._requeue(sequence, keep_cells=True)
-        self._queue_is_blocked = True
+        self._skip_admission = True
 
     def _requeue(self, sequence: Sequence, *, keep_cells: bool) -> None:
         self._release(sequence, Status.WAITING, keep_cells=keep_cells)
@@ -268,7 +268,7 @@ class Scheduler:
         output.finish = finish
         self._outputs.append((sequence, output))
         self._release(sequence, Status.FINISHED, keep_cells=finish != "error")
-        self._queue_is_blocked = False
+        self._skip_admission = False
 
     def _release(self, sequence: Sequence, status: Status, *, keep_cells: bool) -> None:
         self._waiting.pop(sequence, None)

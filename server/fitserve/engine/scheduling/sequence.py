@@ -21,7 +21,7 @@ class Status(Enum):
 
 @dataclass(slots=True)
 class Priority:
-    """The scheduler's. The first two are readings of its clock, which counts events."""
+    """What orders admission, prefill and preemption. Its times are from the scheduler's count of events."""
 
     arrived: int = 0
     # When its first few tokens went out. Prompts that arrived before then belong to the same burst.
@@ -32,7 +32,7 @@ class Priority:
 
 @dataclass(slots=True)
 class PrefixSharing:
-    """The scheduler's. Chunked prefill reads `boundaries`."""
+    """Its part as a leader or a follower. The scheduler writes it, and chunked prefill reads it."""
 
     # While `FOLLOWING`: the sequence that is computing its first `length` tokens.
     leader: "Sequence | None" = None
@@ -55,7 +55,7 @@ class Reporting:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """It has *known* tokens, of which the first `computed` are in the KV cache. Steps close that gap.
+    """It has *known* tokens, of which the first `computed` are in the KV cache. Steps compute the rest.
 
     So prefill, decoding, resuming after preemption and tokens that a grammar forces are all the same work.
     `slot` is set exactly while it is `RUNNING`, and `computed` is 0 otherwise.
@@ -88,7 +88,7 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
-    def unscored(self) -> bool:
+    def is_scoring_prompt(self) -> bool:
         """Whether the prompt's own logprobs are still being computed."""
         wanted = self.request.prompt_logprobs and not self.reported.tokens
         return wanted and len(self.reported.prompt_logprobs) < self.prompt_length - 1
@@ -96,5 +96,5 @@ class Sequence:
     @property
     def reusable(self) -> list[int]:
         """The tokens that may come from a cache: none whose logits are still needed."""
-        end = len(self.reported.prompt_logprobs) if self.unscored else -1
+        end = len(self.reported.prompt_logprobs) if self.is_scoring_prompt else -1
         return self.tokens[:end] if self.sharing.may_reuse else []

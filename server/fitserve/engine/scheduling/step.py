@@ -28,9 +28,9 @@ class Chunk:
         """The next `rows` tokens that the sequence has not computed."""
         assert sequence.slot is not None
         start = sequence.computed
-        # Each row gives the next token's logprob, so the rows before the first unscored one are of no use.
+        # Each row gives the next token's logprob, so rows whose next token has one already need no logits.
         scored = min(max(len(sequence.reported.prompt_logprobs) - start, 0), rows)
-        outputs = rows - scored if sequence.unscored else int(rows == sequence.pending)
+        outputs = rows - scored if sequence.is_scoring_prompt else int(rows == sequence.pending)
         tokens = sequence.tokens[start : start + rows]
         return Chunk(sequence, sequence.slot, start, tokens, outputs, sequence.prompt_length)
 

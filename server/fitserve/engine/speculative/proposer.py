@@ -14,10 +14,10 @@ class Proposal(NamedTuple):
     """A draft of some length."""
 
     rows: int
-    # That all of it is accepted, and the steps that it is expected to save.
+    # The probability that all of it is accepted, and the steps that it is expected to save.
     chance: float
     gain: float
-    # Rows that are expected to be computed in a later step if not in this one.
+    # How many of its rows a later step would compute anyway, so that they cost nothing extra.
     due: float = 0.0
     # The places in it whose next token the grammar forces, so that they need no logits.
     silent: range = range(0)

@@ -1,28 +1,17 @@
 """The functions of ggml that llama-cpp-python does not declare: `ggml.init` is `ggml_init`."""
 
-from ctypes import (
-    CFUNCTYPE,
-    POINTER,
-    Structure,
-    c_bool,
-    c_char_p,
-    c_int,
-    c_int64,
-    c_size_t,
-    c_uint8,
-    c_uint32,
-    c_void_p,
-)
+import ctypes
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint8, c_uint32, c_void_p
 from typing import Any
 
 from fitserve.llama.bindings.library import bind
 
 
-class OpenParams(Structure):
+class OpenParams(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("tensors", POINTER(c_void_p)))
 
 
-class DeviceProperties(Structure):
+class DeviceProperties(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
         ("description", c_char_p),
@@ -34,18 +23,18 @@ class DeviceProperties(Structure):
     )
 
 
-class ContextParams(Structure):
+class ContextParams(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
 
 
-class TypeTraits(Structure):
+class TypeTraits(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
         ("block_length", c_int64),
         ("interleave", c_int64),
         ("block_size", c_size_t),
         ("is_quantized", c_bool),
-        ("to_float", CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
     )
 
 

@@ -36,13 +36,8 @@ def choices_for(problem: Problem, plan: Plan) -> Alternatives:
     more = [
         count for count in fewer_or_more if count > plan.n_threads_batch and not problem.options.threads_batch
     ]
-    return Alternatives(
-        (plan.n_threads, *fewer_or_more),
-        (plan.n_threads_batch, *more),
-        (plan.n_ubatch, *ubatches),
-        tuple(attention),
-        plan.cost,
-    )
+    threads, threads_batch = (plan.n_threads, *fewer_or_more), (plan.n_threads_batch, *more)
+    return Alternatives(threads, threads_batch, (plan.n_ubatch, *ubatches), tuple(attention), plan.cost)
 
 
 def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan | None:

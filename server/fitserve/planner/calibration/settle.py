@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fitserve.core.calibration import TIMED_CELLS, Calibration
 from fitserve.core.errors import AllocationError
+from fitserve.core.options import PINS
 from fitserve.core.plan import Plan
 from fitserve.core.sizes import size_text
 from fitserve.hardware.store import DOUBTFUL_LIFETIME, Store
@@ -15,15 +16,7 @@ from fitserve.planner.planner import noted, sized_of
 from fitserve.planner.problem import Problem
 from fitserve.planner.sizer import Sizer
 
-_TIMED_PINS = {
-    "threads",
-    "threads_batch",
-    "batch_size",
-    "ubatch_size",
-    "flash_attn",
-    "cache_type_k",
-    "cache_type_v",
-}
+_TIMED = ("n_threads", "n_threads_batch", "n_batch", "n_ubatch", "flash_attn", "type_k", "type_v")
 
 
 def settled(
@@ -35,7 +28,10 @@ def settled(
     *,
     counts_probe: bool,
 ) -> Plan:
-    """Without `progress` nothing is timed. With `counts_probe` the total covers the start that does time."""
+    """The plan with a stored calibration applied or, if `progress` is given, a new one.
+
+    With `counts_probe`, its total includes what a start that calibrates needs beyond serving.
+    """
     key = _key(sizer, problem, plan)
     if (known := store.get(Calibration, key)) and (tuned := calibrated(problem, plan, known)):
         return with_overturned(tuned)
@@ -78,7 +74,7 @@ def _key(sizer: Sizer, problem: Problem, plan: Plan) -> object:
     cores = problem.hardware.cores
     devices = [problem.device(name).description for name in plan.devices]
     placement = (plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode) if devices else ()
-    pins = problem.options.model_dump(include=_TIMED_PINS)
+    pins = problem.options.model_dump(include={PINS[setting] for setting in _TIMED})
     work = (plan.task, plan.type_k, plan.load_mode, plan.n_ubatch, plan.kernels, plan.left_to_stock)
     # Attention is timed on a KV cache that grows with the context, up to a limit.
     cells = min(plan.n_ctx, TIMED_CELLS), problem.options.ctx_size

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from fitserve.api.generation.fields import MaxTokens, TopLogprobs
-from fitserve.api.generation.run import Order
+from fitserve.api.generation.run import GenerationParams
 from fitserve.api.protocols.choices import ChoicesRequest
 from fitserve.api.protocols.content import Content, result_text, text_of
 from fitserve.api.protocols.tools import Effort, Function, History, ReasoningOptions, Tools, only_allowed
@@ -111,11 +111,13 @@ class ChatRequest(ChoicesRequest):
     reasoning: ReasoningOptions | None = None
     chat_template_kwargs: Schema = Field(default_factory=dict)
 
-    def order(self, model: ServedModel) -> Order:
+    def order(self, model: ServedModel) -> GenerationParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError('top_logprobs needs "logprobs": true.', "top_logprobs")
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return Order(self.sampling(model), self.max_completion_tokens, self.stops(), self.n, top_logprobs)
+        return GenerationParams(
+            self.sampling(model), self.max_completion_tokens, self.stops(), self.n, top_logprobs
+        )
 
     def conversation(self) -> Conversation:
         tools, tool_choice = self._tools()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic import AliasChoices, Field
 
 from fitserve.api.generation.fields import MaxTokens, TopLogprobs
-from fitserve.api.generation.run import Order
+from fitserve.api.generation.run import GenerationParams
 from fitserve.api.inputs import Inputs
 from fitserve.api.limits import MAX_ECHOED_LOGPROBS, MAX_INPUT_TOKENS, MAX_INPUTS
 from fitserve.api.protocols.choices import ChoicesRequest
@@ -25,12 +25,12 @@ class CompletionRequest(ChoicesRequest):
     best_of: int | None = Field(None, description="Only where it equals `n`.")
     add_special_tokens: bool = Field(True, description="Put the model's start token before a text prompt.")
 
-    def order(self, model: ServedModel) -> Order:
+    def order(self, model: ServedModel) -> GenerationParams:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "Ask for n choices with logprobs, and pick one.")
         if self.echo and self.suffix:
             raise RequestError("echo cannot be used with suffix.", "echo")
-        return Order(
+        return GenerationParams(
             self.sampling(model), self.max_tokens, self.stops(), self.n, self.logprobs, self.scores_prompt
         )
 

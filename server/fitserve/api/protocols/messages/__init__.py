@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from fitserve.api.errors import Failure
 from fitserve.api.exchange import Exchange
-from fitserve.api.generation.run import Order
+from fitserve.api.generation.run import GenerationParams
 from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.protocols.messages.reply import MessageWriter, error_body
 from fitserve.api.protocols.messages.request import MessagesRequest
@@ -13,7 +13,7 @@ from fitserve.core.errors import ContextOverflow
 
 
 async def create(request: MessagesRequest, exchange: Exchange) -> Response:
-    order = Order(request.sampling(exchange.model), request.max_tokens, request.stop_sequences)
+    order = GenerationParams(request.sampling(exchange.model), request.max_tokens, request.stop_sequences)
     prompt = await exchange.chat.prepare(request.conversation())
     return await exchange.generate([prompt], order, MessageWriter(exchange.model.name), stream=request.stream)
 

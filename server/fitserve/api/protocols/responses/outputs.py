@@ -29,7 +29,7 @@ class MessageOutput:
 
     def item(self, status: str) -> Json:
         content = [self._part()] if self.pieces else []
-        return {"id": self.id, "type": "message", "role": "assistant", "status": status, "content": content}
+        return {"id": self.id, **self._head(), "status": status, "content": content}
 
     def begin(self) -> Iterator[Json]:
         yield _in_part("content_part.added", part=self._part())
@@ -37,12 +37,18 @@ class MessageOutput:
     def extend(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
         self.pieces.append(text)
         self.logprobs += logprobs
-        yield _in_part("output_text.delta", delta=text, logprobs=logprobs)
+        yield self._text_event("delta", logprobs, delta=text)
 
     def end(self) -> Iterator[Json]:
         part = self._part()
-        yield _in_part("output_text.done", text=part["text"], logprobs=part["logprobs"])
+        yield self._text_event("done", self.logprobs, text=part["text"])
         yield _in_part("content_part.done", part=part)
+
+    def _head(self) -> Json:
+        return {"type": "message", "role": "assistant"}
+
+    def _text_event(self, stage: str, logprobs: list[Json], **fields: str) -> Json:
+        return _in_part(f"output_text.{stage}", **fields, logprobs=logprobs)
 
     def _part(self) -> Json:
         text = "".join(self.pieces)
@@ -50,25 +56,14 @@ class MessageOutput:
 
 
 @dataclass
-class ReasoningOutput:
+class ReasoningOutput(MessageOutput):
     id: str = field(default_factory=lambda: new_id("rs_"))
-    pieces: list[str] = field(default_factory=list)
 
-    def item(self, status: str) -> Json:
-        content = [self._part()] if self.pieces else []
-        return {"id": self.id, "type": "reasoning", "status": status, "summary": [], "content": content}
+    def _head(self) -> Json:
+        return {"type": "reasoning", "summary": []}
 
-    def begin(self) -> Iterator[Json]:
-        yield _in_part("content_part.added", part=self._part())
-
-    def extend(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
-        self.pieces.append(text)
-        yield _in_part("reasoning_text.delta", delta=text)
-
-    def end(self) -> Iterator[Json]:
-        part = self._part()
-        yield _in_part("reasoning_text.done", text=part["text"])
-        yield _in_part("content_part.done", part=part)
+    def _text_event(self, stage: str, logprobs: list[Json], **fields: str) -> Json:
+        return _in_part(f"reasoning_text.{stage}", **fields)
 
     def _part(self) -> Json:
         return {"type": "reasoning_text", "text": "".join(self.pieces)}

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from fitserve.api.generation.fields import GenerationRequest, MaxTokens, TopLogprobs
-from fitserve.api.generation.run import Order
+from fitserve.api.generation.run import GenerationParams
 from fitserve.api.protocols.output_formats import ResponseFormat
 from fitserve.api.protocols.responses.items import STATELESS, Item, ToolsItem, messages_of
 from fitserve.api.protocols.responses.toolbox import ResponseTool, Toolbox, flat_name
@@ -68,10 +68,10 @@ class ResponsesRequest(GenerationRequest):
     previous_response_id: str | None = Field(None, description="Refused: nothing is stored.")
     conversation_: str | Json | None = Field(None, alias="conversation", description="Refused likewise.")
 
-    def order(self, model: ServedModel) -> Order:
+    def order(self, model: ServedModel) -> GenerationParams:
         wants_logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
         top_logprobs = self.top_logprobs if wants_logprobs else None
-        return Order(self.sampling(model), self.max_output_tokens, top_logprobs=top_logprobs)
+        return GenerationParams(self.sampling(model), self.max_output_tokens, top_logprobs=top_logprobs)
 
     def toolbox(self) -> Toolbox:
         items = [] if isinstance(self.input, str) else self.input
