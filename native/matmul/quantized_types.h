@@ -49,6 +49,10 @@ struct SignedBytes {
         if constexpr (kHasVnni) return Type::bytes(block, group, step, vector) ^ 128 * kEachByte;
         return ShortCoding::widen(Type::bytes(block, group, step / 2, vector), step);
     }
+
+  private:
+    friend Type;
+    SignedBytes() = default;
 };
 
 struct Q8_0 : PlainScale, SignedBytes<Q8_0> {
