@@ -49,6 +49,7 @@ class ScriptedRunner:
         self.state_at = dict.fromkeys(self.slots, 0)
         self.latest_starts = {}
         self.computed = 0
+        self.reserved = []
 
     @property
     def cells(self):
@@ -96,6 +97,10 @@ class ScriptedRunner:
             self.state_at[slot] = length
         assert self.capacity.rewind == "any" or self.state_at[slot] == length
         del self.slots[slot][length:]
+
+    def reserve(self, slot, size):
+        assert self.slots[slot]
+        self.reserved.append(size)
 
     def save(self, slot, *, partial):
         assert self.capacity.rewind == "any" or self.state_at[slot] == len(self.slots[slot])

@@ -12,9 +12,11 @@ import pytest
 from fitserve.chat.conversation import JsonSchema
 from fitserve.chat.facade import Chat
 from fitserve.core.request import Request, Sampling
+from fitserve.engine.kv_cache import manager
 from fitserve.llama.context import Context
 from fitserve.llama.loading import load
 from fitserve.llama.model import Model
+from fitserve.llama.runners.decoder import LlamaRunner
 from tests.support.engine import generate, hosted, plan_for
 from tests.support.generated_models import tiny_model
 from tests.support.kernels import best_set
@@ -133,6 +135,19 @@ def test_ten_chats_take_turns_on_a_pool_that_holds_two(subject):
     returns = [lambda past, at=at: [ask(chats[at] + past[at].tokens + text(at, 8))] for at in range(10)]
     replies, _ = run(subject, openings + returns, n_ctx=256, prompt_cache_bytes=RAM)
     assert [reply.cached_tokens for reply in replies[10:]] == [105] * 10
+
+
+def test_a_prefix_that_is_evicted_beside_a_stream_comes_back_whole(subject, monkeypatch):
+    reserved = []
+    reserve = LlamaRunner.reserve
+    monkeypatch.setattr(LlamaRunner, "reserve", lambda *given: reserved.append(reserve(*given)))
+    monkeypatch.setattr(manager, "_RESERVED_PER_STEP", 2**13)
+    first = [1, *text(1, 119)]
+    turns = [[ask(first)], [ask([2], 60), ask([3, *text(3, 159)])]]
+    turns.append(lambda past: [ask(first + past[0].tokens + text(4, 8))])
+    replies, _ = run(subject, turns, n_ctx=256, prompt_cache_bytes=RAM)
+    assert replies[-1].cached_tokens == 125
+    assert reserved
 
 
 def test_nothing_crosses_over_from_finished_chats(subject):

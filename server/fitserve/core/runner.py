@@ -63,6 +63,9 @@ class Runner(Protocol):
 
     def truncate(self, slot: int, length: int) -> None: ...
 
+    def reserve(self, slot: int, size: int) -> None:
+        """Get the first bytes of the memory for saving this slot. The next `save` uses or frees them."""
+
     def save(self, slot: int, *, partial: bool) -> object:
         """Copy a slot's state to RAM; with `partial`, only the part that cannot be rewound."""
 

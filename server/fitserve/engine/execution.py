@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError, FitserveError
 from fitserve.core.runner import Runner
-from fitserve.engine.kv_cache.moves import Move, Restore, Save, Share, Truncate
+from fitserve.engine.kv_cache.moves import Move, Reserve, Restore, Save, Share, Truncate
 from fitserve.engine.sampling.verifier import Sampled
 from fitserve.engine.scheduling.step import BatchResult, Chunk, Step, StepResult
 
@@ -52,6 +52,8 @@ def _move(move: Move, runner: Runner) -> None:
             runner.share(source, target, length)
         case Truncate(slot, length):
             runner.truncate(slot, length)
+        case Reserve(slot, size):
+            runner.reserve(slot, size)
         case Save(slot, snapshot):
             snapshot.data = runner.save(slot, partial=snapshot.partial)
         case Restore(slot, snapshot):

@@ -7,7 +7,7 @@ import pytest
 from fitserve.core.cost import StepCost
 from fitserve.core.errors import EngineError
 from fitserve.core.request import Sampling
-from fitserve.core.sizes import GIB
+from fitserve.core.sizes import GIB, MIB
 from fitserve.engine.scheduling.gap import Gap
 from fitserve.planner.planner import make_plan
 from tests.engine.scripted import END, VOCABULARY, Rig, continuation, mostly_cyclic
@@ -101,6 +101,26 @@ def test_a_long_prompt_keeps_a_stream_within_the_gap(gap_seconds):
         assert rows_of(step, stream) == 1
         assert rows_of(step, prompt) >= 1
         assert step.expected_seconds <= (gap_seconds or 0.15)
+
+
+def test_a_large_eviction_beside_a_stream_is_spread_over_steps_and_loses_nothing():
+    rig = Rig(cells=1024, token_bytes=MIB // 10, policy=NO_DRAFTS | {"prompt_cache_bytes": GIB})
+    rig.add(text(0, 600), 1)
+    rig.finish()
+    stream = rig.add([END - 1], 100)
+    for _ in range(5):
+        rig.step()
+    prompt = rig.add(text(1, 600), 1)
+    steps = []
+    while rig.replies[prompt].finish is None:
+        steps.append(rig.step())
+    assert rig.runner.reserved == [16 * MIB, 32 * MIB, 48 * MIB, 64 * MIB]
+    assert [rows_of(step, prompt) for step in steps].count(0) == 4
+    assert all(rows_of(step, stream) == 1 for step in steps)
+    rig.finish()
+    again = rig.add(text(0, 600), 1)
+    rig.finish()
+    assert rig.replies[again].cached_tokens == 599
 
 
 @pytest.mark.parametrize(("steps_between", "within_gap"), [(0, False), (1, False), (2, False), (4, True)])

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fitserve.core.runner import Capacity
-from fitserve.engine.kv_cache.moves import Move, Restore, Save, Share, Truncate
+from fitserve.core.sizes import MIB
+from fitserve.engine.kv_cache.moves import Move, Reserve, Restore, Save, Share, Truncate
 from fitserve.engine.kv_cache.prefix_tree import PrefixTree
 from fitserve.engine.kv_cache.snapshots import Snapshot, SnapshotStore
 
@@ -21,6 +22,8 @@ from fitserve.engine.kv_cache.snapshots import Snapshot, SnapshotStore
 WORTH_COPYING = 32
 # A snapshot holds its shared start too, so a prefix with less of its own than this wastes the cache.
 _LEAST_OWN_SHARE = 1 / 16
+# Fresh memory takes up to 25 times as long to touch as to copy into, so a step touches only this much.
+_RESERVED_PER_STEP = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class KvCacheManager:
         self._active: set[int] = set()
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._moves: deque[Move] = deque()
+        self._reserved: Reserve | None = None
         self.snapshots = SnapshotStore(prompt_cache_bytes)
 
     @property
@@ -177,11 +181,29 @@ class KvCacheManager:
 
     def make_room(self, cells: int, keep: Sequence[Snapshot] = ()) -> bool:
         """Evict the oldest cached prefixes until this many cells are free, or none is left."""
-        while max(self._tree.size, self._window_cells(self._held())) + cells > self._capacity.cells:
+        while self._lacks(cells):
             if not self._cached:
                 return False
             self._evict(next(iter(self._cached)), keep)
         return True
+
+    def make_room_gradually(self, cells: int) -> bool:
+        """The same without a long pause. False while a large snapshot's memory needs more steps."""
+        while self._lacks(cells) and self._cached:
+            slot = next(iter(self._cached))
+            snapshot = self._blank_snapshot(self._tree.length(slot), partial=False)
+            ready = self._reserved.size if self._reserved and self._reserved.slot == slot else 0
+            is_slow = snapshot.size > max(ready, _RESERVED_PER_STEP)
+            is_saved = is_slow and self._is_worth_saving(slot, self._tree.unshared(slot))
+            if is_saved and self.snapshots.make_room(snapshot):
+                self._reserved = Reserve(slot, ready + _RESERVED_PER_STEP)
+                self._moves.append(self._reserved)
+                return False
+            self._evict(slot, ())
+        return True
+
+    def _lacks(self, cells: int) -> bool:
+        return max(self._tree.size, self._window_cells(self._held())) + cells > self._capacity.cells
 
     def _held(self) -> set[int]:
         """The slots that hold a window."""
@@ -198,14 +220,22 @@ class KvCacheManager:
 
     def _save(self, slot: int, lost: int, keep: Sequence[Snapshot]) -> None:
         """Snapshot a slot that is about to lose this many cells, unless that gains too little."""
+        self._reserved = None
+        if self._is_worth_saving(slot, lost):
+            self._snapshot(slot, self._tree.tokens(slot), keep, partial=False)
+
+    def _is_worth_saving(self, slot: int, lost: int) -> bool:
         length = self._tree.length(slot)
-        if lost >= max(WORTH_COPYING, length * _LEAST_OWN_SHARE):
-            tokens = self._tree.tokens(slot)
-            if length - self.snapshots.longest_match(tokens)[0] >= WORTH_COPYING:
-                self._snapshot(slot, tokens, keep, partial=False)
+        return (
+            lost >= max(WORTH_COPYING, length * _LEAST_OWN_SHARE)
+            and length - self.snapshots.longest_match(self._tree.tokens(slot))[0] >= WORTH_COPYING
+        )
+
+    def _blank_snapshot(self, length: int, *, partial: bool) -> Snapshot:
+        return Snapshot(length, self._capacity.snapshot_bytes(length, partial=partial), partial)
 
     def _snapshot(self, slot: int, tokens: list[int], keep: Sequence[Snapshot], *, partial: bool) -> None:
-        snapshot = Snapshot(len(tokens), self._capacity.snapshot_bytes(len(tokens), partial=partial), partial)
+        snapshot = self._blank_snapshot(len(tokens), partial=partial)
         if self.snapshots.add(snapshot, tokens, keep):
             self._moves.append(Save(slot, snapshot))
 

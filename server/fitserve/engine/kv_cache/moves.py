@@ -16,6 +16,13 @@ class Truncate(NamedTuple):
     length: int
 
 
+class Reserve(NamedTuple):
+    """Have this many bytes of the slot's coming snapshot ready in RAM."""
+
+    slot: int
+    size: int
+
+
 class Save(NamedTuple):
     slot: int
     snapshot: Snapshot
@@ -26,4 +33,4 @@ class Restore(NamedTuple):
     snapshot: Snapshot
 
 
-Move = Share | Truncate | Save | Restore
+Move = Share | Truncate | Reserve | Save | Restore

@@ -49,6 +49,14 @@ class SnapshotStore:
         return self._trees[snapshot.partial].tokens(snapshot)
 
     def add(self, snapshot: Snapshot, tokens: Sequence[int], keep: Sequence[Snapshot] = ()) -> bool:
+        if not self.make_room(snapshot, keep):
+            return False
+        self._by_age[snapshot] = None
+        self._trees[snapshot.partial].add(snapshot, tokens)
+        self.used_bytes += _footprint(snapshot)
+        return True
+
+    def make_room(self, snapshot: Snapshot, keep: Sequence[Snapshot] = ()) -> bool:
         """False if it cannot fit beside those to keep."""
         if sum(map(_footprint, (snapshot, *keep))) > self._budget_bytes:
             return False
@@ -56,9 +64,6 @@ class SnapshotStore:
             self.touch(kept)
         while self.used_bytes + _footprint(snapshot) > self._budget_bytes:
             self.drop(next(iter(self._by_age)))
-        self._by_age[snapshot] = None
-        self._trees[snapshot.partial].add(snapshot, tokens)
-        self.used_bytes += _footprint(snapshot)
         return True
 
     def touch(self, snapshot: Snapshot) -> None:

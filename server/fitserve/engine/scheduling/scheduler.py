@@ -95,7 +95,7 @@ class Scheduler:
         """Admit what fits, and build a step. `others_gap` is the time that other models' streams leave it.
 
         If the KV cache is too full for the step, cached prefixes are evicted first, then drafts are left
-        out, and then the newest request is preempted.
+        out, and then the newest request is preempted. Beside streams, prompts wait for a slow eviction.
         """
         self._admit()
         with_drafts = self._speculates
@@ -103,7 +103,10 @@ class Scheduler:
             self._start_followers()
             running = [each for each in self._running if each.status is Status.RUNNING]
             chunks = self._builder.chunks(running, with_drafts, others_gap)
-            if self.kv_cache.make_room(sum(len(chunk.tokens) for chunk in chunks)):
+            streams = [chunk for chunk in chunks if chunk.sequence.reported.tokens]
+            if 0 < len(streams) < len(chunks) and not self.kv_cache.make_room_gradually(_rows(chunks)):
+                chunks = streams
+            if self.kv_cache.make_room(_rows(chunks)):
                 batches = self._builder.batches(chunks)
                 return Step(self.kv_cache.take_moves(), batches, sum(map(self._builder.seconds, batches)))
             if not with_drafts:
@@ -276,6 +279,10 @@ class Scheduler:
         if sequence.slot is not None:
             self.kv_cache.release(sequence.slot, keep_cells=keep_cells)
         sequence.status, sequence.slot, sequence.computed, sequence.sharing.leader = status, None, 0, None
+
+
+def _rows(chunks: list[Chunk]) -> int:
+    return sum(chunk.rows for chunk in chunks)
 
 
 def _growth(sequence: Sequence, held: int) -> int:

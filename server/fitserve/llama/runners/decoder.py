@@ -18,6 +18,7 @@ NO_LOGITS: NDArray[np.float32] = np.empty((0, 0), np.float32)
 class LlamaRunner:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._reserved: mmap.mmap | None = None
         self.capacity = self._measure()
 
     def _measure(self) -> Capacity:
@@ -62,10 +63,13 @@ class LlamaRunner:
         if not native.llama_memory_seq_rm(self._context.memory, slot, length or -1, -1):
             raise EngineError("llama.cpp could not cut a sequence back.")
 
+    def reserve(self, slot: int, size: int) -> None:
+        self._reserved = self._mapping(self._state_size(slot, False))
+        np.frombuffer(self._reserved, np.uint8)[: size : mmap.PAGESIZE] = 0
+
     def save(self, slot: int, *, partial: bool) -> object:
         size = self._state_size(slot, partial)
-        # Mapped rather than allocated, so that dropping it gives the memory back to the system.
-        state = (ctypes.c_uint8 * size).from_buffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+        state = (ctypes.c_uint8 * size).from_buffer(self._mapping(size))
         if not native.llama_state_seq_get_data_ext(self._context.handle, state, size, slot, partial):
             raise EngineError("llama.cpp could not save a sequence.")
         return state
@@ -77,6 +81,13 @@ class LlamaRunner:
 
     def clear(self) -> None:
         self._context.clear()
+
+    def _mapping(self, size: int) -> mmap.mmap:
+        """Mapped rather than allocated, so that dropping it gives the memory back to the system."""
+        reserved, self._reserved = self._reserved, None
+        return (
+            reserved if reserved and len(reserved) == size else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        )
 
     def _state_size(self, slot: int, partial: bool) -> int:
         return int(native.llama_state_seq_get_size_ext(self._context.handle, slot, partial))
