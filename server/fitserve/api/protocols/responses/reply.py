@@ -83,9 +83,9 @@ class ResponseWriter:
             case ToolCallStart():
                 yield from self._open_item(CallOutput(self._toolbox.origin(event.name)))
                 return
-            case Text() if not isinstance(self._open, MessageOutput):
+            case Text() if type(self._open) is not MessageOutput:
                 yield from self._open_item(MessageOutput())
-            case Reasoning() if not isinstance(self._open, ReasoningOutput):
+            case Reasoning() if type(self._open) is not ReasoningOutput:
                 yield from self._open_item(ReasoningOutput())
         assert self._open is not None
         logprobs = self._take_logprobs(event.text) if self._logprobs else []
