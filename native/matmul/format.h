@@ -30,7 +30,7 @@ struct Activations {
 
 // So few tokens wait for memory. They read several panels in turn, which keeps more of it busy than one stream.
 constexpr int kFewTokens = 3;
-constexpr int kMostStreams = 4;
+constexpr int kMostStreams = 3;
 
 // More than one only for few tokens.
 struct Panels {
