@@ -9,10 +9,10 @@ from fitserve.api.protocols.chat_completions.request import ChatRequest
 
 
 async def create(request: ChatRequest, exchange: Exchange) -> Response:
-    order = request.order(exchange.model)
+    params = request.params(exchange.model)
     prompt = await exchange.chat.prepare(request.conversation())
     return await exchange.generate(
-        [prompt], order, ChatWriter(request, exchange.model), stream=request.stream
+        [prompt], params, ChatWriter(request, exchange.model), stream=request.stream
     )
 
 

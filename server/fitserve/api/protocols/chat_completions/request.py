@@ -111,7 +111,7 @@ class ChatRequest(ChoicesRequest):
     reasoning: ReasoningOptions | None = None
     chat_template_kwargs: Schema = Field(default_factory=dict)
 
-    def order(self, model: ServedModel) -> GenerationParams:
+    def params(self, model: ServedModel) -> GenerationParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError('top_logprobs needs "logprobs": true.', "top_logprobs")
         top_logprobs = self.top_logprobs if self.logprobs else None

@@ -19,7 +19,7 @@ _ECHO_BYTES = 8
 
 async def create(request: CompletionRequest, exchange: Exchange) -> Response:
     model = exchange.model
-    order = request.order(model)
+    params = request.params(model)
     output, param = request.output()
     given = as_list(request.prompt)
     encode = partial(encode_prompt, model, request)
@@ -32,7 +32,7 @@ async def create(request: CompletionRequest, exchange: Exchange) -> Response:
         echoes = await offload(sum(map(len, tokens)), partial(echoes_of, model, given, tokens))
     prompts = await exchange.chat.prepare_plain(tokens, output, param)
     return await exchange.generate(
-        prompts, order, CompletionWriter(request, model, echoes), stream=request.stream
+        prompts, params, CompletionWriter(request, model, echoes), stream=request.stream
     )
 
 

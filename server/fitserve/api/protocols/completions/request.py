@@ -25,7 +25,7 @@ class CompletionRequest(ChoicesRequest):
     best_of: int | None = Field(None, description="Only where it equals `n`.")
     add_special_tokens: bool = Field(True, description="Put the model's start token before a text prompt.")
 
-    def order(self, model: ServedModel) -> GenerationParams:
+    def params(self, model: ServedModel) -> GenerationParams:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "Ask for n choices with logprobs, and pick one.")
         if self.echo and self.suffix:

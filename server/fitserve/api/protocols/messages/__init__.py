@@ -13,9 +13,11 @@ from fitserve.core.errors import ContextOverflow
 
 
 async def create(request: MessagesRequest, exchange: Exchange) -> Response:
-    order = GenerationParams(request.sampling(exchange.model), request.max_tokens, request.stop_sequences)
+    params = GenerationParams(request.sampling(exchange.model), request.max_tokens, request.stop_sequences)
     prompt = await exchange.chat.prepare(request.conversation())
-    return await exchange.generate([prompt], order, MessageWriter(exchange.model.name), stream=request.stream)
+    return await exchange.generate(
+        [prompt], params, MessageWriter(exchange.model.name), stream=request.stream
+    )
 
 
 async def count_tokens(request: MessagesRequest, exchange: Exchange) -> Response:

@@ -12,11 +12,11 @@ from fitserve.core.errors import ContextOverflow
 
 
 async def create(request: ResponsesRequest, exchange: Exchange) -> Response:
-    order = request.order(exchange.model)
+    params = request.params(exchange.model)
     toolbox = request.toolbox()
     prompt = await exchange.chat.prepare(request.conversation(toolbox))
-    writer = ResponseWriter(request.echoed(order.sampling), exchange.model, toolbox)
-    return await exchange.generate([prompt], order, writer, stream=request.stream)
+    writer = ResponseWriter(request.echoed(params.sampling), exchange.model, toolbox)
+    return await exchange.generate([prompt], params, writer, stream=request.stream)
 
 
 async def count_tokens(request: ResponsesRequest, exchange: Exchange) -> Response:

@@ -68,7 +68,7 @@ class ResponsesRequest(GenerationRequest):
     previous_response_id: str | None = Field(None, description="Refused: nothing is stored.")
     conversation_: str | Json | None = Field(None, alias="conversation", description="Refused likewise.")
 
-    def order(self, model: ServedModel) -> GenerationParams:
+    def params(self, model: ServedModel) -> GenerationParams:
         wants_logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
         top_logprobs = self.top_logprobs if wants_logprobs else None
         return GenerationParams(self.sampling(model), self.max_output_tokens, top_logprobs=top_logprobs)
