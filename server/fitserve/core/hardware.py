@@ -28,6 +28,9 @@ class Kernels:
     operation_seconds: float = 0.0
     # To hand a graph over and have its result back.
     round_trip_seconds: float = 0.0
+    # Between its products a graph normalises, rotates and waits for threads. `make bench-plan` holds
+    # this allowance against the outcome.
+    graph_overhead: float = 1.2
 
     @property
     def bandwidth(self) -> float:

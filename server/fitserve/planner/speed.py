@@ -1,11 +1,12 @@
 """Predicts a placement's speed from each layer's tensors and the measured rates of its processor."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from fitserve.core.cost import StepCost
 from fitserve.core.hardware import Kernels
+from fitserve.core.kernels import STOCK
 from fitserve.core.model_info import HOST, ModelInfo, Tensors
 from fitserve.core.plan import LlamaSettings, Prediction
 from fitserve.planner.memory import Sized, on_host
@@ -20,9 +21,8 @@ DISK_BYTES_PER_S, BUS_BYTES_PER_S = 1e9, 10e9
 _SERVER_SECONDS, _SAMPLING_SECONDS = 8e-4, 6e-9
 # A graph has about this many operations for each tensor of weights.
 _OPERATIONS_PER_TENSOR = 2.5
-# Between its products a graph normalises, rotates and waits for threads. benchmarks/ holds this
-# allowance against the outcome.
-_GRAPH_OVERHEAD = 1.2
+# Our kernels fuse the small operations between products.
+_FUSED_GRAPH_OVERHEAD = 1.1
 # From this many rows, llama.cpp has a GPU compute the host's layers too.
 _STAGED_ROWS = 32
 # llama.cpp's attention skips other sequences' cells, but has to look at their mask.
@@ -43,6 +43,8 @@ def step_cost(problem: Problem, sized: Sized) -> StepCost:
     kernels = {HOST: problem.hardware.kernels} | {
         name: problem.device(name).kernels for name in settings.devices
     }
+    if settings.kernels != STOCK:
+        kernels[HOST] = replace(kernels[HOST], graph_overhead=_FUSED_GRAPH_OVERHEAD)
     homes = model.homes(settings)
     kv_by_layer = problem.dry_run(on_host(settings)).kv_by_layer
     work: defaultdict[str, _Work] = defaultdict(_Work)
@@ -112,7 +114,7 @@ def _seconds(tensors: Tensors, kernels: Kernels, read: float, rows: float) -> fl
     streaming = sum(size / kernels.rates[kind].bytes_per_s for kind, size in tensors.bytes.items())
     arithmetic = sum(count / kernels.rates[kind].products_per_s for kind, count in tensors.weights.items())
     launching = tensors.count * _OPERATIONS_PER_TENSOR * kernels.operation_seconds
-    return _GRAPH_OVERHEAD * (read * streaming + max(rows - read, 0) * arithmetic) + launching
+    return kernels.graph_overhead * (read * streaming + max(rows - read, 0) * arithmetic) + launching
 
 
 def _touched(model: ModelInfo, rows: int) -> float:
