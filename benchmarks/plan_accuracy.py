@@ -33,7 +33,7 @@ _TIMED_SECONDS = 1.0
 
 
 def measure_memory(arguments: list[str], env: dict[str, str], seconds: float) -> Json:
-    """From the first moment, so that the probe and the calibration count."""
+    """The start has its own peak, since calibration borrows the memory that fills only with use."""
     with (
         running_server(*arguments, env=env, wait=False) as running,
         Peak(resident_bytes_of(running.launcher.pid)) as peak,
@@ -42,12 +42,13 @@ def measure_memory(arguments: list[str], env: dict[str, str], seconds: float) ->
         starting = peak.bytes
         server = Endpoint(running.url)
         plan = server.get("/plan")
-        run_full_load(server, plan, seconds)
+        with Peak(resident_bytes_of(running.launcher.pid)) as serving:
+            run_full_load(server, plan, seconds)
         host = plan["memory"]["host"]
         return {
             "plan": plan,
             "starting_peak": starting,
-            "peak": peak.bytes,
+            "peak": serving.bytes,
             "expected": host["total"] - unused(server, plan),
         }
 
@@ -81,11 +82,11 @@ def _embedding_rate(server: Endpoint, rng: Random, tokens: int) -> float:
 def memory_table(rows: dict[str, Json]) -> str:
     def cells(found: Json) -> list[str]:
         host = found["plan"]["memory"]["host"]
-        sizes = (host["budget"], host["total"], found["expected"], found["peak"])
+        sizes = (host["budget"], host["total"], found["starting_peak"], found["expected"], found["peak"])
         error = _error(found["peak"], found["expected"], MEMORY_TOLERANCE)
         return [f"{found['plan']['n_ctx']:,}", *map(tables.mebibytes, sizes), error]
 
-    heads = ["Model", "Context", "Budget, MiB", "Planned", "Less unfilled cache", "Peak", "Error"]
+    heads = ["Model", "Context", "Budget, MiB", "Planned", "Starting", "Less unfilled", "Serving", "Error"]
     return tables.table(heads, [[f"`{case}`", *cells(found)] for case, found in rows.items()])
 
 
@@ -114,8 +115,9 @@ def _error(outcome: float, planned: float, tolerance: float) -> str:
 
 
 def is_right(memory: Json) -> bool:
-    within_budget = memory["peak"] <= memory["plan"]["memory"]["host"]["budget"]
-    return within_budget and abs(memory["peak"] / memory["expected"] - 1) <= MEMORY_TOLERANCE
+    host = memory["plan"]["memory"]["host"]
+    within_plan = max(memory["starting_peak"], memory["peak"]) <= min(host["total"], host["budget"])
+    return within_plan and abs(memory["peak"] / memory["expected"] - 1) <= MEMORY_TOLERANCE
 
 
 def main() -> None:
