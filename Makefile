@@ -8,6 +8,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation -Cbuild-dir=$(VENV)/native --editable
 TIDY_FLAGS := $(if $(filter x86_64,$(shell uname -m)),-march=haswell -DFITSERVE_LANES=8,-DFITSERVE_NEON -DFITSERVE_LANES=4)
 CXX_FILES := $(wildcard native/*.h native/*/*.h native/*/*.cpp)
+# The server asks for them itself. Benchmarks that compute in their own process must too.
+HUGE_PAGES := GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 # Named after the build of llama.cpp, so that another CPU, card or CMAKE_ARGS installs another.
 LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/llama_wheel.py --name)
 
@@ -79,7 +81,7 @@ bench: $(VENV)/.extra-dev ## Race llama-server
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-kernels: $(VENV)/.extra-dev ## Time each CPU kernel beside llama.cpp's
-	$(BIN)/python -m benchmarks.kernels $(ARGS)
+	$(HUGE_PAGES) $(BIN)/python -m benchmarks.kernels $(ARGS)
 
 # torch is large, and nothing else needs it.
 bench-accuracy: $(VENV)/.extra-dev ## Compare both sets of kernels with transformers in float32
@@ -97,7 +99,7 @@ bench-plan: $(VENV)/.extra-dev ## Compare plans with measured memory and speed
 	$(BIN)/python -m benchmarks.plan_accuracy $(ARGS)
 
 bench-precision: $(VENV)/.extra-dev ## Compare the precisions of one model
-	$(BIN)/python -m benchmarks.precision $(ARGS)
+	$(HUGE_PAGES) $(BIN)/python -m benchmarks.precision $(ARGS)
 
 bench-import: $(VENV)/.extra-dev ## Measure the memory that importing a checkpoint takes
 	$(BIN)/python -m benchmarks.import_memory $(ARGS)

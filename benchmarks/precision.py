@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks import machine, tables
 from benchmarks.results import Results
+from fitserve.llama.bindings.extension import instruction_sets
 from fitserve.llama.tokenizer import load_tokenizer
 from fitserve.models.precision import PRECISIONS
 from tests.support.raw_outputs import encoded, log_softmax, logits_after, opened, relative_error
@@ -45,21 +46,22 @@ def tokens_of(path) -> list[list[int]]:
     return [tokenizer.encode(text, add_special=True) for text in PASSAGES]
 
 
-def threads() -> dict[str, int]:
-    return dict.fromkeys(("n_threads", "n_threads_batch"), machine.core_count())
+def on_this_cpu() -> dict[str, int | str]:
+    cores = machine.core_count()
+    return {"n_threads": cores, "n_threads_batch": cores, "kernels": instruction_sets()[0]}
 
 
 def logprobs_of(path, passages) -> np.ndarray:
-    with opened(path, **threads()) as (context, _):
+    with opened(path, **on_this_cpu()) as (context, _):
         return np.concatenate([log_softmax(logits_after(context, tokens)) for tokens in passages])
 
 
 def speed_of(path, passages, rounds: int) -> tuple[float, float]:
-    """Tokens a second of llama.cpp alone, in prefill and in decoding."""
+    """Tokens a second without the server, in prefill and in decoding."""
     tokens = [token for passage in passages for token in passage]
     as_served = {"flash_attn": True, "type_k": "f16", "type_v": "f16", "n_outputs_max": 1, "n_ctx": 512}
     prefill, decode = [], []
-    with opened(path, length=PROMPT_TOKENS, **as_served, **threads()) as (context, _):
+    with opened(path, length=PROMPT_TOKENS, **as_served, **on_this_cpu()) as (context, _):
 
         def seconds_for(start: int, count: int) -> float:
             context.batch.clear()
@@ -101,7 +103,7 @@ def measure_t5(model: str) -> list[dict]:
     passages = tokens_of(imported(model))
 
     def states(path) -> np.ndarray:
-        return np.concatenate(encoded(path, passages, per_token=True, **threads()))
+        return np.concatenate(encoded(path, passages, per_token=True, **on_this_cpu()))
 
     exact, rows = states(imported(model)), []
     for precision in PRECISIONS[1:]:
