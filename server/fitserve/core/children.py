@@ -20,6 +20,11 @@ def computing_environment() -> dict[str, str]:
     return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "GLIBC_TUNABLES": tunables}
 
 
+def small_pages_environment() -> dict[str, str]:
+    """For a child of the server that reads no weights, where huge pages would only take memory."""
+    return {**os.environ, "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "").replace(_HUGE_PAGES, "")}
+
+
 def send(stream: IO[bytes], message: object) -> None:
     """If the other side has died, `received` is what finds out."""
     with suppress(OSError):

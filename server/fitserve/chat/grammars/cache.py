@@ -12,7 +12,8 @@ import anyio
 
 from fitserve.chat.conversation import Grammar, Regex
 from fitserve.chat.formats.reply import Reply
-from fitserve.chat.grammars.trial import Tried, try_grammar
+from fitserve.chat.grammars.helper_terms import Tried
+from fitserve.chat.grammars.trial import try_grammar
 from fitserve.limits.account import GRAMMARS_SHARE, current_reservation
 from fitserve.limits.offload import lane, offload
 

@@ -14,8 +14,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from fitserve.chat.conversation import JsonObject
 from fitserve.chat.formats.reply import Reply
+from fitserve.chat.grammars.helper_terms import STACK_BYTES, Tried
 from fitserve.chat.grammars.reply_grammar import parser_limits, reply_grammar
-from fitserve.chat.grammars.trial import STACK_BYTES, Tried
 from fitserve.core.children import become_child, received, send
 from fitserve.core.errors import RequestError
 

@@ -8,21 +8,19 @@ import subprocess
 import sys
 import threading
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 from typing import Literal
 
 from anyio.to_thread import run_sync
 
 from fitserve.chat.formats.reply import Reply
-from fitserve.core.children import received, send, signal_name
+from fitserve.chat.grammars.helper_terms import STACK_BYTES, Tried
+from fitserve.core.children import received, send, signal_name, small_pages_environment
 from fitserve.core.errors import RequestError, Unavailable
 from fitserve.core.plan import GRAMMAR_HELPER_BYTES
 from fitserve.core.sizes import MIB, size_text
 from fitserve.limits.account import current_reservation
 from fitserve.limits.offload import lane
 
-# Half of what the server's threads have, so that what passes here is safe there.
-STACK_BYTES = 4 * MIB
 # A helper at rest. The plan holds one, with the quick lane's allowance.
 _PROCESS_BYTES = 24 * MIB
 _QUICK_BYTES, _QUICK_SECONDS = GRAMMAR_HELPER_BYTES - _PROCESS_BYTES, 1.0
@@ -36,13 +34,6 @@ _CHARACTERS_PER_SECOND = 1e6
 _COMMAND = (sys.executable, "-P", "-m", "fitserve.chat.grammars.helper")
 
 _Excess = Literal["deep", "large", "slow"]
-
-
-@dataclass(frozen=True)
-class Tried:
-    grammar: str
-    # By how many bytes building it made the helper grow.
-    growth: int
 
 
 async def try_grammar(reply: Reply, param: str, characters: int) -> Tried:
@@ -89,6 +80,7 @@ class _Helper:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            env=small_pages_environment(),
         )
         assert self._process.stdout is not None
         self._answers = received(self._process.stdout)
