@@ -8,6 +8,7 @@ import time
 import httpx
 import pytest
 
+from fitserve.core.plan import GRAMMAR_HELPER_BYTES
 from tests.support.crowd import encoded, post, send_at_once, statuses, watching
 from tests.support.generated_models import tiny_model
 from tests.support.large_inputs import (
@@ -100,6 +101,27 @@ def test_a_crowd_stays_within_the_budget_and_each_is_served_or_refused(tight, pa
     answers = send_at_once(tight, requests)
     assert min(expected) in statuses(answers), answers[0]
     assert [answer for answer in answers if answer.status not in expected][:1] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc's heap is trimmed")
+def test_what_requests_have_freed_goes_back_to_the_system(tiny_chat):
+    bodies = [chat(padding=prose(size)) for size in range(200_000, 4_000_000, 200_000)]
+    with running_server("-m", tiny_chat, "--no-calibrate", "--request-ram", "256MiB", "-t", 1) as server:
+        assert post(server, CHAT, chat()).status == 200
+        before = server.resident_bytes()
+        assert statuses(send_at_once(server, [encoded(CHAT, body) for body in bodies])) == {200: len(bodies)}
+        assert post(server, CHAT, bodies[-1]).status == 200
+        deadline = time.monotonic() + 5
+        while (kept := server.resident_bytes() - before) > 16 * 2**20:
+            assert time.monotonic() < deadline, f"{kept / 2**20:.0f} MiB are still held"
+            time.sleep(0.05)
+
+
+def test_the_resting_grammar_helper_leaves_room_for_its_allowance(tiny_chat):
+    with running_server("-m", tiny_chat, "--no-calibrate") as server:
+        assert post(server, CHAT, under_schema(optional_properties(2))).status == 200
+        (helper,) = [each for each in server.processes() if "grammars.helper" in str(each.cmdline())]
+        assert helper.memory_info().rss <= GRAMMAR_HELPER_BYTES - 8 * 2**20
 
 
 def test_an_indexer_waits_instead_of_being_refused(tiny_encoder):

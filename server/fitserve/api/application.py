@@ -1,5 +1,6 @@
 """Joins the routes, guards, metrics and page into one ASGI application."""
 
+from collections.abc import Callable
 from functools import cache
 
 from fastapi import FastAPI
@@ -40,7 +41,11 @@ _PROTOCOLS: list[WireProtocol] = [
 
 
 def build_application(
-    source: ModelSource, options: ServerOptions, *, lifespan: Lifespan[FastAPI] | None = None
+    source: ModelSource,
+    options: ServerOptions,
+    *,
+    lifespan: Lifespan[FastAPI] | None = None,
+    trim_heap: Callable[[], None] = lambda: None,
 ) -> FastAPI:
     """`options.api_key` must already hold the key file's keys."""
     app = FastAPI(
@@ -57,7 +62,7 @@ def build_application(
     install_status(app, source)
     tokens.install_tokenizer_info(app, source)
     install_page(app, source)
-    account = Account(lambda: source.request_memory() or LEAST_REQUEST_BYTES)
+    account = Account(lambda: source.request_memory() or LEAST_REQUEST_BYTES, trim_heap)
     allowed = options.api_key, options.allow_origin, options.allow_host
     access = Access(*allowed, options.max_body_size, account, lambda: source.request_memory() > 0)
     install_guards(app, access, _refuse)

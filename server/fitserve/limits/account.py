@@ -10,6 +10,7 @@ parts of that half and separate queues, so that uploads cannot lock chats out.
 
 import asyncio
 import sys
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -29,6 +30,8 @@ _SMALL_SHARE, _LARGE_SHARE = 1 / 8, 3 / 8
 _MOST_OVERTAKES = 64
 # Most waits for a model or a lock end at once, and must not look like a deadlock.
 _REAL_WAIT_SECONDS = 0.05
+# The heap is trimmed whenever this share of the account has been released, once its objects are gone too.
+_TRIMMED_SHARE, _TRIM_DELAY_SECONDS = 1 / 8, 0.02
 
 
 class Reservation:
@@ -83,10 +86,19 @@ class Reservation:
 
 
 class Account:
-    """It lives on the event loop. `capacity` gives the plan's `requests` line, which a new plan changes."""
+    """It lives on the event loop. `capacity` gives the plan's `requests` line, which a new plan changes.
 
-    def __init__(self, capacity: Callable[[], int] = lambda: sys.maxsize) -> None:
+    `trim_heap` returns freed memory to the system. The allocator keeps it for the thread that had it, so
+    each thread would come to hold the account's worth.
+    """
+
+    def __init__(
+        self, capacity: Callable[[], int] = lambda: sys.maxsize, trim_heap: Callable[[], None] = lambda: None
+    ) -> None:
         self.capacity = capacity
+        self._trim_heap = trim_heap
+        self._trimming: threading.Timer | None = None
+        self._untrimmed = 0
         self.reserved = 0
         self._overhead = 0
         self._numbers = count()
@@ -151,6 +163,7 @@ class Account:
 
     def release(self, reservation: Reservation, size: int) -> None:
         self._resize(reservation, reservation.size - size)
+        self._trim_after(size)
         self.grant()
 
     def set_aside(self, reservation: Reservation) -> None:
@@ -167,6 +180,14 @@ class Account:
             if not granted.cancelled():
                 self._resize(chosen, chosen.size + chosen.wanted, settles=chosen.settles)
                 granted.set_result(None)
+
+    def _trim_after(self, released: int) -> None:
+        self._untrimmed += released
+        is_under_way = self._trimming is not None and self._trimming.is_alive()
+        if self._untrimmed >= self.limit * _TRIMMED_SHARE and not is_under_way:
+            self._untrimmed = 0
+            self._trimming = threading.Timer(_TRIM_DELAY_SECONDS, self._trim_heap)
+            self._trimming.start()
 
     def _next(self) -> Reservation | None:
         growing = sorted(self._growing, key=lambda each: each.number)

@@ -19,6 +19,7 @@ from fitserve.core.plan import Plan, fit_together
 from fitserve.engine.hosting import host
 from fitserve.engine.loader import load_watched
 from fitserve.engine.thread import EngineThread
+from fitserve.llama.bindings.library import return_freed_memory
 from fitserve.llama.loading import load
 from fitserve.planner.calibration.overturning import overturn
 from fitserve.probe import plan_models, replan_models
@@ -55,7 +56,9 @@ class Service:
         from fitserve.api import build_application
 
         lifespan = self._lifespan if loads_models else None
-        return build_application(self.registry, self._settings.server, lifespan=lifespan)
+        return build_application(
+            self.registry, self._settings.server, lifespan=lifespan, trim_heap=return_freed_memory
+        )
 
     @asynccontextmanager
     async def _lifespan(self, _app: FastAPI) -> AsyncIterator[None]:

@@ -93,7 +93,7 @@ def address_of(name: str) -> int | None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a model has freed, which the next model's plan does not count on."""
+    """glibc keeps what a model or a request has freed, which no plan counts on."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
