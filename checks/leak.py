@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 import tempfile
+import time
 import urllib.request
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from tests.support.turn_taking import models_that_take_turns
 
 # The allocator's pools settle during these.
 WARM_UP_ROUNDS = 5
+# The heap is trimmed only now and then. A leak shows in the least that is held over this many rounds.
+MEASURED_ROUNDS = 10
 ALLOWED_GROWTH = 4 * 2**20
 
 
@@ -37,6 +40,15 @@ def holdings(server: Server) -> tuple[int, int, int]:
     return server.resident_bytes(), process.num_threads(), files
 
 
+def least_holdings(server: Server) -> tuple[int, ...]:
+    seen = []
+    for _ in range(MEASURED_ROUNDS):
+        one_round(server)
+        time.sleep(0.1)
+        seen.append(holdings(server))
+    return tuple(map(min, zip(*seen, strict=True)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=50, help="each loads and unloads both models")
@@ -47,10 +59,11 @@ def main() -> None:
     ):
         for _ in range(WARM_UP_ROUNDS):
             one_round(server)
-        before, unloads_before = holdings(server), server.log().count("Unloaded ")
+        before, unloads_before = least_holdings(server), server.log().count("Unloaded ")
         for _ in range(rounds):
             one_round(server)
-        after, unloads = holdings(server), server.log().count("Unloaded ") - unloads_before
+        unloads = server.log().count("Unloaded ") - unloads_before
+        after = least_holdings(server)
     print(f"{unloads} unloads in {rounds} rounds")
     for when, (resident, threads, files) in (("before", before), ("after", after)):
         print(f"  {when}: {resident / 2**20:.1f} MiB resident, {threads} threads, {files} open files")

@@ -11,11 +11,13 @@ from typing import IO, Any
 # Where Linux gives huge pages on request only, glibc now asks. A step reads every weight once, and
 # with small pages much of its time goes to translating addresses.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
+# With a heap for each thread, what one has freed is of no use to the next, and no trim reaches its end.
+_ONE_HEAP = "glibc.malloc.arena_max=1"
 
 
 def computing_environment() -> dict[str, str]:
     """For the server and the probe. The user's values win: of two equal tunables, glibc takes the last."""
-    tunables = ":".join(filter(None, (_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES"))))
+    tunables = ":".join(filter(None, (_HUGE_PAGES, _ONE_HEAP, os.environ.get("GLIBC_TUNABLES"))))
     # numpy's idle BLAS threads would spin on the kernels' cores.
     return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "GLIBC_TUNABLES": tunables}
 

@@ -10,7 +10,6 @@ parts of that half and separate queues, so that uploads cannot lock chats out.
 
 import asyncio
 import sys
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -88,8 +87,7 @@ class Reservation:
 class Account:
     """It lives on the event loop. `capacity` gives the plan's `requests` line, which a new plan changes.
 
-    `trim_heap` returns freed memory to the system. The allocator keeps it for the thread that had it, so
-    each thread would come to hold the account's worth.
+    `trim_heap` returns freed memory to the system, where a helper process or a model may need it.
     """
 
     def __init__(
@@ -97,8 +95,8 @@ class Account:
     ) -> None:
         self.capacity = capacity
         self._trim_heap = trim_heap
-        self._trimming: threading.Timer | None = None
         self._untrimmed = 0
+        self._is_trim_due = False
         self.reserved = 0
         self._overhead = 0
         self._numbers = count()
@@ -183,11 +181,13 @@ class Account:
 
     def _trim_after(self, released: int) -> None:
         self._untrimmed += released
-        is_under_way = self._trimming is not None and self._trimming.is_alive()
-        if self._untrimmed >= self.limit * _TRIMMED_SHARE and not is_under_way:
-            self._untrimmed = 0
-            self._trimming = threading.Timer(_TRIM_DELAY_SECONDS, self._trim_heap)
-            self._trimming.start()
+        if self._untrimmed >= self.limit * _TRIMMED_SHARE and not self._is_trim_due:
+            self._is_trim_due = True
+            asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, self._trim)
+
+    def _trim(self) -> None:
+        self._untrimmed, self._is_trim_due = 0, False
+        self._trim_heap()
 
     def _next(self) -> Reservation | None:
         growing = sorted(self._growing, key=lambda each: each.number)
