@@ -16,7 +16,7 @@ from tests.support.turn_taking import models_that_take_turns
 
 # The allocator's pools settle during these.
 WARM_UP_ROUNDS = 5
-# The heap is trimmed only now and then. A leak shows in the least that is held over this many rounds.
+# The heap is trimmed only now and then, so what counts is the most that is held over this many rounds.
 MEASURED_ROUNDS = 10
 ALLOWED_GROWTH = 4 * 2**20
 
@@ -40,13 +40,13 @@ def holdings(server: Server) -> tuple[int, int, int]:
     return server.resident_bytes(), process.num_threads(), files
 
 
-def least_holdings(server: Server) -> tuple[int, ...]:
+def most_holdings(server: Server) -> tuple[int, ...]:
     seen = []
     for _ in range(MEASURED_ROUNDS):
         one_round(server)
         time.sleep(0.1)
         seen.append(holdings(server))
-    return tuple(map(min, zip(*seen, strict=True)))
+    return tuple(map(max, zip(*seen, strict=True)))
 
 
 def main() -> None:
@@ -59,11 +59,11 @@ def main() -> None:
     ):
         for _ in range(WARM_UP_ROUNDS):
             one_round(server)
-        before, unloads_before = least_holdings(server), server.log().count("Unloaded ")
+        before, unloads_before = most_holdings(server), server.log().count("Unloaded ")
         for _ in range(rounds):
             one_round(server)
         unloads = server.log().count("Unloaded ") - unloads_before
-        after = least_holdings(server)
+        after = most_holdings(server)
     print(f"{unloads} unloads in {rounds} rounds")
     for when, (resident, threads, files) in (("before", before), ("after", after)):
         print(f"  {when}: {resident / 2**20:.1f} MiB resident, {threads} threads, {files} open files")

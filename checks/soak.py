@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.crowd import watching
 from tests.support.generated_models import tiny_model
 from tests.support.server import Server, running_server
 
@@ -30,7 +31,7 @@ PATIENCE_SECONDS = 60
 KNOWN_INPUTS = 40
 # Batch shape changes rounding.
 TOLERANCE = 5e-3
-ALLOWED_GROWTH = 8 * 2**20
+ALLOWED_GROWTH = 4 * 2**20
 
 
 class Wrong(Exception):
@@ -204,13 +205,15 @@ def steady_phase(server: Server, traffic: Traffic, requests: int) -> bool:
     outcomes: Counter = Counter()
     memory = []
     for fifth in range(5):
-        outcomes += send_all(traffic, range(requests * fifth // 5, requests * (fifth + 1) // 5))
-        memory.append(server.resident_bytes())
+        # A single reading would depend on when the heap was last trimmed.
+        with watching(server) as watch:
+            outcomes += send_all(traffic, range(requests * fifth // 5, requests * (fifth + 1) // 5))
+        memory.append(watch.peak_bytes)
     idle = is_idle(traffic)
     print(f"steady: {dict(outcomes)}; nothing left running: {idle}")
-    print("  resident MiB after each fifth:", ", ".join(f"{each / 2**20:.1f}" for each in memory))
-    # Caches and buffers fill during the first two.
-    is_level = memory[-1] - memory[1] <= ALLOWED_GROWTH
+    print("  peak resident MiB in each fifth:", ", ".join(f"{each / 2**20:.1f}" for each in memory))
+    # Caches, buffers and the heap settle during the first three.
+    is_level = memory[-1] - memory[2] <= ALLOWED_GROWTH
     return outcomes["right"] == requests and idle and is_level and process.is_running()
 
 
