@@ -34,20 +34,18 @@ _TIMED_SECONDS = 1.0
 
 def measure_memory(arguments: list[str], env: dict[str, str], seconds: float) -> Json:
     """The start has its own peak, since calibration borrows the memory that fills only with use."""
-    with (
-        running_server(*arguments, env=env, wait=False) as running,
-        Peak(resident_bytes_of(running.launcher.pid)) as peak,
-    ):
-        running.wait_until_healthy(timeout=900)
-        starting = peak.bytes
+    with running_server(*arguments, env=env, wait=False) as running:
+        resident_bytes = resident_bytes_of(running.launcher.pid)
+        with Peak(resident_bytes) as starting:
+            running.wait_until_healthy(timeout=900)
         server = Endpoint(running.url)
         plan = server.get("/plan")
-        with Peak(resident_bytes_of(running.launcher.pid)) as serving:
+        with Peak(resident_bytes) as serving:
             run_full_load(server, plan, seconds)
         host = plan["memory"]["host"]
         return {
             "plan": plan,
-            "starting_peak": starting,
+            "starting_peak": starting.bytes,
             "peak": serving.bytes,
             "expected": host["total"] - unused(server, plan),
         }
