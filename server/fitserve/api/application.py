@@ -52,6 +52,7 @@ def build_application(
         title="fitserve",
         version="1",
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
         exception_handlers={HTTPException: _no_such_route, FitserveError: _failed, Exception: _failed},
     )

@@ -31,6 +31,24 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     ignore_eos: bool = False
+    # Until so many tokens have been generated, none may end the reply.
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    # The rest have llama.cpp's meanings and defaults.
+    typical_p: float = 1.0
+    top_n_sigma: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 2**31 - 1
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
 
 
 class Constraint(Protocol):
