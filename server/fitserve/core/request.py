@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from fitserve.core.errors import FitserveError
 
 Finish = Literal["stop", "length", "cancelled", "error"]
+SamplerName = Literal["top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+LLAMA_CPP_ORDER: tuple[SamplerName, ...] = get_args(SamplerName)
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,10 @@ class Sampling:
     dry_multiplier: float = 0.0
     dry_base: float = 1.75
     dry_allowed_length: int = 2
-    dry_penalty_last_n: int = 2**31 - 1
+    dry_penalty_last_n: int = 64
     dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
+    # The order of the samplers that cut or reshape. None is ours, unless one of llama.cpp's own is on.
+    samplers: Sequence[SamplerName] | None = None
 
 
 class Constraint(Protocol):
@@ -85,6 +89,9 @@ class Request:
     # How many prompt tokens the chat's next turn will repeat, if known. Models that cannot
     # rewind save their state there.
     stable_prefix: int = 0
+    reuses_prefix: bool = True
+    # Report the logprobs that `sampling.samplers` leave, instead of the model's own.
+    sampled_logprobs: bool = False
 
 
 @dataclass(frozen=True, slots=True)

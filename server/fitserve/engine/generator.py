@@ -53,6 +53,7 @@ class QueuedGenerator:
         if request.prompt_logprobs and not self._worker.capacity.causal:
             raise RequestError("An encoder-decoder model gives no logprobs for its prompt.", "echo")
         check_ids(request.prompt, self._tokenizer.vocabulary_size, "prompt")
+        check_ids(request.sampling.stop_token_ids, self._tokenizer.vocabulary_size, "stop_token_ids")
 
     def _sequence(self, request: Request, index: int, job: "QueuedJob") -> Sequence:
         length = len(request.prompt)
@@ -62,11 +63,13 @@ class QueuedGenerator:
         proposer = (
             GrammarProposer(self._fields, self._tokenizer, request.prompt) if request.constraint else None
         )
-        verifier = Verifier(request, self._tokenizer.special, proposer)
+        verifier = Verifier(request, self._tokenizer.special, proposer, self._tokenizer.piece)
         tokens = list(request.prompt)
-        return Sequence(
+        sequence = Sequence(
             request, index, job.receive, verifier, tokens, length, limit, [proposer] if proposer else []
         )
+        sequence.sharing.may_reuse = request.reuses_prefix
+        return sequence
 
 
 class QueuedJob:

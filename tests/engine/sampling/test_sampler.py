@@ -5,7 +5,8 @@ import pytest
 
 from fitserve.core.errors import EngineError
 from fitserve.core.request import Sampling
-from fitserve.engine.sampling.sampler import Distribution, Sampler, top_places
+from fitserve.engine.sampling.sampler import Distribution, Sampler
+from fitserve.engine.sampling.weights import top_places
 
 
 def plain_distribution(logits, settings):

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,28 +11,35 @@ from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError
 from fitserve.core.request import Sampling, TokenLogprobs
+from fitserve.engine.sampling.chain import Chain, needs_chain
+from fitserve.engine.sampling.dry import DryPenalty
+from fitserve.engine.sampling.weights import GREEDY_BELOW, Row, nucleus, place_at, top_places, weights_of
 
-Row = NDArray[np.float32]
-
-_BLOCK = 256
-# Below this, dividing by the temperature overflows float32.
-_GREEDY_BELOW = 1e-5
-# Weights under e**-80 would be denormal numbers, which are slow.
-_LOWEST_EXPONENT = -80.0
 # What all unlikely tokens together are offered at, where the likeliest weighs 1.
 _TAIL_WEIGHT = 0.5
 _NOT_A_NUMBER = "The model's logits are not numbers. The file may be damaged, or its precision too low."
 
 
 class Sampler:
-    """Applies bias, penalties, the mask, temperature, top-k, top-p and min-p, in that order."""
+    """Applies bias, penalties and the mask. Then temperature, top-k, top-p and min-p, or else a `Chain`."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int], banned: Collection[int]) -> None:
+    def __init__(
+        self,
+        settings: Sampling,
+        prompt: Sequence[int],
+        banned: Collection[int],
+        ends: Collection[int] = (),
+        piece: Callable[[int], bytes] = lambda token: b"",
+    ) -> None:
         self._settings = settings
         self._random = random.Random(settings.seed)
         self._banned = banned
+        self._ends = list(ends) if settings.min_tokens else []
+        self._generated = 0
         self._counts: Counter[int] = Counter()
         self._recent = list(prompt) if settings.repeat_penalty != 1 else []
+        self._dry = DryPenalty(settings, prompt, piece) if DryPenalty.is_on(settings) else None
+        self._chain = Chain(settings, self._random) if needs_chain(settings) else None
 
     @cached_property
     def _bias(self) -> tuple[NDArray[np.intp], Row]:
@@ -45,10 +52,21 @@ class Sampler:
             self._counts[token] += 1
         if self._settings.repeat_penalty != 1:
             self._recent.append(token)
+        if self._dry:
+            self._dry.accept(token)
+        self._generated += 1
 
     def sample(self, logits: Row, allowed: NDArray[np.bool_] | None = None) -> int:
         """Overwrites `logits`."""
+        return self.sample_with_chances(logits, allowed, None)[0]
+
+    def sample_with_chances(
+        self, logits: Row, allowed: NDArray[np.bool_] | None, alternatives: int | None
+    ) -> tuple[int, TokenLogprobs | None]:
+        """With `alternatives`, a chain also tells the logprobs that it has drawn by."""
         self._adjust(logits)
+        if self._generated < self._settings.min_tokens:
+            self._forbid_ending(logits, allowed)
         tokens = None
         if allowed is not None:
             tokens = np.flatnonzero(allowed[: len(logits)])
@@ -58,9 +76,16 @@ class Sampler:
             raise EngineError("No token is left that the grammar, the logit bias and ignore_eos allow.")
         if not math.isfinite(logits[best]):
             raise EngineError(_NOT_A_NUMBER)
-        if self._settings.temperature >= _GREEDY_BELOW and self._settings.top_k != 1:
+        if self._chain:
+            return self._chain.draw(logits, np.arange(len(logits)) if tokens is None else tokens, alternatives)
+        if self._settings.temperature >= GREEDY_BELOW and self._settings.top_k != 1:
             best = self._draw(logits, logits[best])
-        return best if tokens is None else int(tokens[best])
+        return best if tokens is None else int(tokens[best]), None
+
+    def _forbid_ending(self, logits: Row, allowed: NDArray[np.bool_] | None) -> None:
+        """Unless a grammar leaves nothing else."""
+        if allowed is None or np.count_nonzero(allowed) > np.count_nonzero(allowed[self._ends]):
+            logits[self._ends] = -math.inf
 
     def _adjust(self, logits: Row) -> None:
         settings = self._settings
@@ -78,6 +103,8 @@ class Sampler:
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
             seen = np.fromiter(self._counts, np.intp, len(self._counts))
             logits[seen] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if self._dry:
+            self._dry.apply(logits)
 
     def _draw(self, logits: Row, highest: np.float32) -> int:
         settings = self._settings
@@ -85,11 +112,11 @@ class Sampler:
         cuts_tail = settings.top_p < 1 or settings.min_p > 0
         if places is None and not cuts_tail:
             return self._draw_from_all(logits, highest)
-        weights = _weights(logits if places is None else logits[places], highest, settings.temperature)
+        weights = weights_of(logits if places is None else logits[places], highest, settings.temperature)
         if cuts_tail:
-            kept = _nucleus(weights, settings.top_p, settings.min_p)
+            kept = nucleus(weights, settings.top_p, settings.min_p)
             places, weights = kept if places is None else places[kept], weights[kept]
-        drawn = _place_at(weights, self._random.random())
+        drawn = place_at(weights, self._random.random())
         return drawn if places is None else int(places[drawn])
 
     def _draw_from_all(self, logits: Row, highest: np.float32) -> int:
@@ -101,64 +128,14 @@ class Sampler:
         ceiling = _TAIL_WEIGHT / len(logits)
         floor = np.float32(highest + temperature * math.log(ceiling))
         likely = np.flatnonzero(logits >= floor)
-        weights = _weights(logits[likely], highest, temperature)
+        weights = weights_of(logits[likely], highest, temperature)
         share = 1 / (1 + _TAIL_WEIGHT / float(weights.sum()))
         while (fraction := uniform()) >= share:
             token = int(uniform() * len(logits))
             logit = logits[token]
             if logit < floor and uniform() * ceiling < math.exp(float(logit - highest) / temperature):
                 return token
-        return int(likely[_place_at(weights, fraction / share)])
-
-
-def _weights(logits: Row, highest: np.float32, temperature: float) -> Row:
-    """In place. The likeliest token weighs 1."""
-    logits -= highest
-    logits *= np.float32(1 / temperature)
-    np.maximum(logits, _LOWEST_EXPONENT, out=logits)
-    return np.exp(logits, out=logits)
-
-
-def _nucleus(weights: Row, top_p: float, min_p: float) -> NDArray[np.intp]:
-    if top_p >= 1:
-        return np.flatnonzero(weights >= min_p)
-    wanted = top_p * float(weights.sum())
-    # The nucleus is nearly always among the few heavy tokens, so only those are sorted.
-    for floor in (1e-2, 1e-4, 1e-6, 0.0):
-        places = np.flatnonzero(weights >= max(floor, min_p))
-        heavy = weights[places]
-        if floor <= min_p or heavy.sum() >= wanted:
-            break
-    order = np.argsort(-heavy)
-    return places[order[: np.searchsorted(heavy[order].cumsum(dtype=np.float64), wanted) + 1]]
-
-
-def _place_at(weights: Row, fraction: float) -> int:
-    """Where the running sum passes this fraction of the total: first by block, then within it."""
-    start = 0
-    if len(weights) > 4 * _BLOCK:
-        sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-        running = sums.cumsum(dtype=np.float64)
-        target = fraction * running[-1]
-        block = int(running.searchsorted(target, "right"))
-        fraction = min(1 - (running[block] - target) / sums[block], 1 - 1e-9)
-        start = block * _BLOCK
-        weights = weights[start : start + _BLOCK]
-    running = weights.cumsum(dtype=np.float64)
-    return start + int(running.searchsorted(max(fraction, 1e-12) * running[-1], "right"))
-
-
-def top_places(logits: Row, count: int) -> NDArray[np.intp]:
-    """The places of the highest logits, highest first."""
-    if count * _BLOCK >= len(logits):
-        places = np.arange(len(logits))
-    else:
-        # At least `count` logits reach the count-th highest of the blocks' maxima.
-        maxima = np.maximum.reduceat(logits, np.arange(0, len(logits), _BLOCK))
-        places = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
-    if count < len(places):
-        places = places[np.argpartition(logits[places], -count)[-count:]]
-    return places[np.argsort(-logits[places], kind="stable")]
+        return int(likely[place_at(weights, fraction / share)])
 
 
 class Distribution:
@@ -168,7 +145,7 @@ class Distribution:
         highest = logits.max()
         if not math.isfinite(highest):
             raise EngineError(_NOT_A_NUMBER)
-        self._logprobs = logits - np.float32(highest + math.log(_weights(logits.copy(), highest, 1).sum()))
+        self._logprobs = logits - np.float32(highest + math.log(weights_of(logits.copy(), highest, 1).sum()))
 
     def of(self, token: int, alternatives: int) -> TokenLogprobs:
         top = top_places(self._logprobs, alternatives).tolist() if alternatives else []

@@ -1,6 +1,6 @@
 """Chooses one request's next tokens: it samples, verifies a draft, and appends what a grammar forces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from fitserve.core.errors import FitserveError
 from fitserve.core.request import Request, TokenLogprobs, common_length
 from fitserve.core.tokenizer import SpecialTokens
-from fitserve.engine.sampling.sampler import Distribution, Row, Sampler
+from fitserve.engine.sampling.sampler import Distribution, Sampler
+from fitserve.engine.sampling.weights import Row
 from fitserve.engine.speculative.grammar import GrammarProposer
 
 
@@ -32,13 +33,18 @@ class Verifier:
     """One for each sequence. It owns the sampler and the grammar's state."""
 
     def __init__(
-        self, request: Request, special: SpecialTokens, proposer: GrammarProposer | None = None
+        self,
+        request: Request,
+        special: SpecialTokens,
+        proposer: GrammarProposer | None = None,
+        piece: Callable[[int], bytes] = lambda token: b"",
     ) -> None:
         self._request = request
         self._proposer = proposer
-        self._ends = special.end_of_generation
-        banned = special.suppressed | self._ends if request.sampling.ignore_eos else special.suppressed
-        self._sampler = Sampler(request.sampling, request.prompt, banned)
+        sampling, natural_ends = request.sampling, special.end_of_generation
+        self._ends = natural_ends.union(sampling.stop_token_ids) if sampling.stop_token_ids else natural_ends
+        banned = special.suppressed | natural_ends if sampling.ignore_eos else special.suppressed
+        self._sampler = Sampler(sampling, request.prompt, banned, self._ends, piece)
 
     def opening(self, room: int) -> Sampled:
         """What the grammar forces before anything is sampled. It is computed with the prompt."""
@@ -60,10 +66,13 @@ class Verifier:
         while not result.stopped and len(tokens) < room and common_length(tokens, draft) == len(tokens):
             if (row := logits[len(tokens)]) is None:
                 break
-            distribution = None if alternatives is None else Distribution(row)
-            token = self._sampler.sample(row, constraint.allowed() if constraint else None)
-            if distribution is not None:
-                result.logprobs.append(distribution.of(token, alternatives or 0))
+            is_own = alternatives is not None and not self._request.sampled_logprobs
+            distribution = Distribution(row) if is_own else None
+            token, chances = self._sampler.sample_with_chances(
+                row, constraint.allowed() if constraint else None, None if is_own else alternatives
+            )
+            if entry := distribution.of(token, alternatives or 0) if distribution else chances:
+                result.logprobs.append(entry)
             self._append(token, result)
             self._force(token, result, room)
         # The newest token stays uncomputed, as its logits are the next step's.

@@ -39,7 +39,7 @@ class PrefixSharing:
     length: int = 0
     # Lengths at which a prefill chunk must end, because another request will start from there.
     boundaries: set[int] = field(default_factory=set)
-    # False once a cached prefix has failed it, so that it cannot fail in that way again.
+    # False if the client says so, or once a cached prefix has failed it, lest that happen again.
     may_reuse: bool = True
 
 
