@@ -4,6 +4,7 @@ import random
 import pytest
 
 from fitserve.core.errors import ModelError, ModelNotFound, Unavailable
+from fitserve.core.options import ModelOptions
 from fitserve.core.serving import EngineStats
 from fitserve.serving import registry as registry_module
 from fitserve.serving.registry import ModelRegistry, Resident
@@ -17,13 +18,14 @@ class Machine:
         self.loaded, self.loads, self.broken, self.stuck = set(), [], set(), False
         self.room = room
         self.plans = {name: plan_for(name, task=task) for name, task in tasks.items()}
+        self.options = {name: ModelOptions(model=name) for name in tasks}
         self.registry = ModelRegistry(
-            self._load, lambda plans: len(plans) <= room, lambda: self.stuck, self._replan
+            self._load, lambda plans: len(plans) <= room, lambda: self.stuck, self._replan, None
         )
         self.replaced = {}
 
     async def start(self):
-        self.registry.assign(self.plans)
+        self.registry.assign(self.plans, self.options)
         await self.registry.preload()
         self.registry.accept_requests()
         return self

@@ -16,6 +16,7 @@ _PANELS: dict[type[BaseModel], str] = {
     options.MachineOptions: "Machine",
     options.ServerOptions: "Server",
     options.ModelOptions: "For every model (what you leave out is chosen for you)",
+    options.ModelDefaults: "Defaults for every model's requests",
 }
 
 
@@ -42,6 +43,8 @@ def given_flags(context: typer.Context, flags: dict[str, Any]) -> dict[str, Any]
 def _parameters(hidden: Collection[type[BaseModel]]) -> Iterator[inspect.Parameter]:
     for group, panel in _PANELS.items():
         for name, flag in options.flags_of(group).items():
+            if group is options.ModelOptions and name in options.ModelDefaults.model_fields:
+                continue
             field = group.model_fields[name]
             kind = bool if flag.metavar is None else list[str] if flag.repeatable else str
             option = typer.Option(
@@ -50,7 +53,7 @@ def _parameters(hidden: Collection[type[BaseModel]]) -> Iterator[inspect.Paramet
                 metavar=flag.metavar,
                 show_default=False,
                 rich_help_panel=panel,
-                hidden=group in hidden,
+                hidden=any(issubclass(each, group) for each in hidden),
             )
             yield inspect.Parameter(
                 name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]

@@ -34,13 +34,25 @@ class _TextLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(
                     problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
                 )
             seen.add(str(key.value))
+            if _field_name(str(key.value)) == "chat_template_kwargs":
+                _give_types(value)
         return super().construct_mapping(node, deep)
+
+
+def _give_types(node: yaml.Node) -> None:
+    """A template's variables have no field to give them a type, and to Jinja the text "false" is true."""
+    if isinstance(node, yaml.CollectionNode):
+        for item in node.value:
+            _give_types(item[1] if isinstance(item, tuple) else item)
+    elif isinstance(node, yaml.ScalarNode) and node.style is None:
+        tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
+        node.tag = tag if tag.endswith((":bool", ":int", ":float")) else node.tag
 
 
 def default_models_file() -> Path:

@@ -4,6 +4,7 @@ Each field is declared once, here. Its name gives the flag (`--ctx-size`), the e
 (`FITSERVE_CTX_SIZE`) and the key in models.yaml (`ctx_size`). All three arrive as text.
 """
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,6 +83,40 @@ def _enough_for_requests(size: int) -> int:
     return size
 
 
+def _seconds(value: Any) -> Any:
+    """Times as Ollama writes them: `300`, `5m`, `1h30m`. A negative one means never."""
+    text = str(value).lower().replace(" ", "")
+    if text in ("never", "off", "none", "false") or re.match(r"-\d", text):
+        return None
+    part = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|$)(?:ec|econd|in|inute|r|our|ay)?s?"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise ValueError("should be a time such as 300, 5m or 1h, or never")
+    units = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+    return sum(float(count) * units[unit] for count, unit in re.findall(part, text))
+
+
+def _json_object(value: Any) -> Any:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("""should be a JSON object, as in '{"enable_thinking": false}'""")
+    return value
+
+
+def _breakers(value: Any) -> Any:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        return value
+    return [str(item).replace("\\n", "\n").replace("\\t", "\t") for item in items if item != "none"]
+
+
+def _below(least: float, *, means: float | None) -> AfterValidator:
+    """llama-server's values for "off" and "all" lie below a setting's range."""
+    return AfterValidator(lambda value: means if value is not None and value < least else value)
+
+
 AnyCase = BeforeValidator(_lower)
 CommaSeparated = BeforeValidator(_split_commas)
 Size = Annotated[ByteSize, BeforeValidator(_spell_unit)]
@@ -90,6 +125,11 @@ Port = Annotated[int, Field(ge=0, le=65_535)]
 # The upper bounds are llama.cpp's: beyond them it wraps round or aborts.
 Tokens = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, _auto_for()]
 Threads = Annotated[Annotated[int, Field(gt=0, le=512)] | None, _auto_for("-1", "0")]
+Number = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+Probability = Annotated[Number, Field(ge=0, le=1)]
+Count = Annotated[int, Field(lt=2**31)]
+Window = Annotated[Count | None, _below(0, means=2**31 - 1)]
 CacheType = Annotated[KvType | None, _auto_for()]
 
 
@@ -121,7 +161,93 @@ class Selection(_Options):
     ] = None
 
 
-class ModelOptions(_Options):
+class ModelDefaults(_Options):
+    """What a request may overrule. A loaded model takes a change of these without loading again.
+
+    The samplers have the names of `Sampling`, and None leaves the GGUF's own value.
+    """
+
+    temperature: Annotated[
+        Number | None, _below(0, means=0.0), Flag("0 takes the likeliest token.", "X", ("--temp",))
+    ] = None
+    top_k: Annotated[Count | None, _below(0, means=0), Flag("Keep the N likeliest tokens.", "N")] = None
+    top_p: Annotated[Probability | None, Flag("Keep the likeliest tokens up to this sum.", "P")] = None
+    min_p: Annotated[Probability | None, Flag("Drop tokens below this share of the likeliest.", "P")] = None
+    typical_p: Annotated[Probability | None, Flag("Typical sampling.", "P", ("--typical",))] = None
+    top_n_sigma: Annotated[
+        Number | None,
+        _below(0, means=0.0),
+        Flag("Keep logits within X deviations of the largest.", "X", ("--top-nsigma",)),
+    ] = None
+    presence_penalty: Annotated[Number | None, Flag("Penalty for a token that was generated.", "X")] = None
+    frequency_penalty: Annotated[Number | None, Flag("The same, for each time that it was.", "X")] = None
+    repeat_penalty: Annotated[
+        Positive | None, Flag("Divides the logits of recent tokens.", "X", ("--repetition-penalty",))
+    ] = None
+    repeat_last_n: Annotated[Window, Flag("Tokens that count as recent; -1 for all.", "N")] = None
+    xtc_probability: Annotated[Probability | None, Flag("How often XTC drops the top choices.", "P")] = None
+    xtc_threshold: Annotated[Probability | None, Flag("What XTC counts as a top choice.", "P")] = None
+    dynatemp_range: Annotated[
+        Number | None, _below(0, means=0.0), Flag("How far the temperature follows the entropy.", "X")
+    ] = None
+    dynatemp_exponent: Annotated[Positive | None, Flag("How steeply it does.", "X", ("--dynatemp-exp",))] = (
+        None
+    )
+    mirostat: Annotated[Annotated[int, Field(ge=0, le=2)] | None, Flag("Mirostat's version.", "N")] = None
+    mirostat_tau: Annotated[Number | None, Flag("Mirostat's target entropy.", "X", ("--mirostat-ent",))] = (
+        None
+    )
+    mirostat_eta: Annotated[Number | None, Flag("Mirostat's learning rate.", "X", ("--mirostat-lr",))] = None
+    dry_multiplier: Annotated[
+        Number | None, _below(0, means=0.0), Flag("DRY's penalty for going on with a repeat.", "X")
+    ] = None
+    dry_base: Annotated[Number | None, _below(1, means=None), Flag("Its growth for each token.", "X")] = None
+    dry_allowed_length: Annotated[
+        Count | None, _below(0, means=0), Flag("Longest repeat that DRY lets pass.", "N")
+    ] = None
+    dry_penalty_last_n: Annotated[Window, Flag("Tokens that DRY looks back; -1 for all.", "N")] = None
+    dry_sequence_breakers: Annotated[
+        tuple[str, ...] | None,
+        BeforeValidator(_breakers),
+        Flag("Text that ends a repeat, or none.", "TEXT", ("--dry-sequence-breaker",), repeatable=True),
+    ] = None
+    seed: Annotated[
+        int | None,
+        _auto_for("-1", str(2**32 - 1)),
+        Flag("Seed for sampling; -1 for a random one.", "N", ("-s",)),
+    ] = None
+    ignore_eos: Annotated[bool, Flag("Never end a reply before its limit.")] = False
+    max_tokens: Annotated[
+        Count | None,
+        _below(0, means=None),
+        Flag("Most tokens in a reply; -1 for no limit.", "N", ("-n", "--n-predict", "--predict")),
+    ] = None
+    system: Annotated[
+        str | None, Flag("System prompt for a chat that brings none.", "TEXT", ("-sys", "--system-prompt"))
+    ] = None
+    reasoning_format: Annotated[
+        Literal["auto", "none", "deepseek", "deepseek-legacy"],
+        AnyCase,
+        Flag("Where a chat completion has its reasoning.", "FORMAT"),
+    ] = "auto"
+    chat_template_kwargs: Annotated[
+        dict[str, pydantic.JsonValue],
+        BeforeValidator(_json_object),
+        Flag("Variables for the chat template.", "JSON"),
+    ] = {}
+    query_prefix: Annotated[str | None, Flag("Text before a query that is embedded.", "TEXT")] = None
+    document_prefix: Annotated[str | None, Flag("Text before a document that is embedded.", "TEXT")] = None
+    truncate: Annotated[bool, Flag("Cut embedding inputs that are too long instead of refusing them.")] = (
+        False
+    )
+    idle_unload: Annotated[
+        Number | None,
+        BeforeValidator(_seconds),
+        Flag("Unload a model that was idle so long: 300, 5m, 1h.", "TIME", ("--sleep-idle-seconds",)),
+    ] = None
+
+
+class ModelOptions(ModelDefaults):
     """One entry of models.yaml. As a flag, a field holds for every model."""
 
     model: str = Field(min_length=1)
@@ -176,9 +302,6 @@ class ModelOptions(_Options):
     pooling: Annotated[
         Pooling | None, _auto_for(), Flag("How token vectors become one embedding.", "KIND")
     ] = None
-    truncate: Annotated[bool, Flag("Cut embedding inputs that are too long instead of refusing them.")] = (
-        False
-    )
     chat_template: Annotated[
         pydantic.FilePath | None,
         Flag("Jinja file to use instead of the model's template.", "FILE", ("--chat-template-file",)),

@@ -1,9 +1,9 @@
 """What the API is handed: loaded models, and the source that lends them."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import dataclass, field, fields, replace
+from typing import Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +58,11 @@ class Embedder(Protocol):
         """
 
 
+def sampling_with(own: Sampling, options: ModelOptions) -> Sampling:
+    """The user's defaults, over those of the GGUF."""
+    return replace(own, **options.model_dump(include={each.name for each in fields(own)}, exclude_none=True))
+
+
 @dataclass(frozen=True)
 class ModelCard:
     """What a loaded GGUF says about how to talk to it."""
@@ -70,6 +75,15 @@ class ModelCard:
     # With {query} and {document}, for rerankers that read a prompt instead of a pair.
     rerank_template: str | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    # The most tokens that the model can read, whatever the cache holds.
+    trained_length: int = 0
+    # What an embedding model expects before each kind of input.
+    query_prefix: str = ""
+    document_prefix: str = ""
+
+    def with_defaults(self, options: ModelOptions) -> Self:
+        prefixes = options.model_dump(include={"query_prefix", "document_prefix"}, exclude_none=True)
+        return replace(self, sampling=sampling_with(self.sampling, options), **prefixes)
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,35 @@ class ModelStatus:
     plan: Plan
     # None while the model is not loaded.
     stats: EngineStats | None
+    # In epoch seconds, if nothing uses it until then. None if it stays, or is not loaded.
+    unloads_at: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelDescription:
+    """What is known of a model without loading it."""
+
+    status: ModelStatus
+    options: ModelOptions
+    architecture: str
+    parameters: int
+    trained_length: int
+    embedding_width: int
+    layers: int
+    # These two as they are in force, the options included.
+    chat_template: str | None
+    sampling: Sampling
+    # Whether it has fill-in-the-middle tokens.
+    infills: bool
+    # Of its files: bytes, and epoch seconds.
+    size: int
+    modified: float
+
+
+def find_name(name: str, served: Collection[str]) -> str | None:
+    """Ollama's clients add `:latest` to a name or leave it out, as they please."""
+    spellings = name, name.removesuffix(":latest"), f"{name}:latest"
+    return next((each for each in spellings if each in served), None)
 
 
 class ModelSource(Protocol):
@@ -120,6 +163,17 @@ class ModelSource(Protocol):
         Without a name, the first model that does `task`. The caller checks the lent model's task.
         Raises `ModelNotFound` or `Unavailable`.
         """
+
+    def keep(self, name: str | None, task: Task | None, seconds: float | None) -> None:
+        """Ollama's `keep_alive`: how long the model stays once it is idle, from now until it unloads.
+
+        0 unloads it as soon as it is idle, `math.inf` never, and None goes back to its `idle_unload`.
+        It does nothing to a model that is not loaded, so a request calls it while it holds its lease.
+        Raises as `lease` does.
+        """
+
+    async def describe(self, name: str | None) -> ModelDescription:
+        """Never loads the model. Raises as `lease` does."""
 
     def statuses(self) -> Sequence[ModelStatus]: ...
 

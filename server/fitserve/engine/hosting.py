@@ -27,7 +27,7 @@ async def host(
     except BaseException:
         engine.post(loaded.close)
         raise
-    served = ServedModel(name, plan.task, loaded.card, options, loaded.tokenizer)
+    served = ServedModel(name, plan.task, loaded.card.with_defaults(options), options, loaded.tokenizer)
     return HostedModel(engine, loaded, plan, served, runners)
 
 

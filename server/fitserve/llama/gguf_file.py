@@ -50,6 +50,15 @@ class TensorTable:
     # An array of text, or a long one, stands as a range of its length.
     metadata: dict[str, Any]
 
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.rows * tensor.row_length for tensor in self.tensors)
+
+    def number(self, key: str, default: int = 0) -> int:
+        """One of the architecture's own. Of one that each layer has, the largest."""
+        value = self.metadata.get(f"{self.architecture}.{key}") or default
+        return int(max(value) if isinstance(value, list) else value)
+
 
 def read_table(shards: Sequence[Path]) -> TensorTable:
     """The files need hold no more than their headers."""

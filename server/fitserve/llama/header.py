@@ -3,7 +3,6 @@
 import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from fitserve.core.errors import ModelError
 from fitserve.core.files import file_stamp, shard_paths
@@ -49,12 +48,7 @@ def read_header(path: Path) -> TensorTable:
 
 def summarize(table: TensorTable, model: Model) -> ModelInfo:
     """`model` is a dry run of the same file, so llama.cpp has accepted its metadata."""
-
-    def number(key: str, default: int = 0) -> int:
-        value: Any = table.metadata.get(f"{table.architecture}.{key}") or default
-        # Some have a value for each layer.
-        return int(max(value) if isinstance(value, list) else value)
-
+    number = table.number
     task = _task(table, model)
     width, heads = number("embedding_length"), number("attention.head_count")
     key_size = number("attention.key_length", width // max(heads, 1))
@@ -64,7 +58,7 @@ def summarize(table: TensorTable, model: Model) -> ModelInfo:
         task=task,
         precision=precision_of(table).upper(),
         size=sum(tensor.size for tensor in table.tensors),
-        parameters=sum(tensor.rows * tensor.row_length for tensor in table.tensors),
+        parameters=table.parameters,
         trained_context=number("context_length", _ASSUMED_CONTEXT),
         width=width,
         attention_width=heads * (key_size + number("attention.value_length", key_size)),

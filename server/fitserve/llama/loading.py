@@ -2,30 +2,19 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 from fitserve.core.calibration import ThreadSetting
 from fitserve.core.plan import Plan
-from fitserve.core.request import Sampling
 from fitserve.core.runner import LoadedModel, Runners
 from fitserve.core.serving import ModelCard
 from fitserve.llama.context import Context, pooling_of
+from fitserve.llama.description import own_sampling
 from fitserve.llama.model import Model
 from fitserve.llama.runners.decoder import LlamaRunner
 from fitserve.llama.runners.encoder import LlamaEncoder
 from fitserve.llama.runners.encoder_decoder import Seq2SeqRunner
 from fitserve.llama.thread_trial import ThreadTrial
 from fitserve.llama.tokenizer import LlamaTokenizer
-
-# A GGUF's key under `general.sampling`, our name for it, and the values that make sense.
-_SAMPLING_KEYS = (
-    ("temp", "temperature", float, 0, 100),
-    ("top_k", "top_k", int, 0, 2**31),
-    ("top_p", "top_p", float, 0, 1),
-    ("min_p", "min_p", float, 0, 1),
-    ("penalty_repeat", "repeat_penalty", float, 0.01, 100),
-    ("penalty_last_n", "repeat_last_n", int, -1, 2**31),
-)
 
 
 def load(
@@ -53,7 +42,10 @@ def load(
             chat_template=model.metadata("tokenizer.chat_template"),
             tool_chat_template=model.metadata("tokenizer.chat_template.tool_use"),
             rerank_template=model.metadata("tokenizer.chat_template.rerank"),
-            sampling=_own_sampling(model),
+            sampling=own_sampling(model.metadata),
+            trained_length=model.trained_length or plan.context_length,
+            query_prefix=model.metadata("fitserve.prompt.query") or "",
+            document_prefix=model.metadata("fitserve.prompt.document") or "",
         )
 
         def start() -> Runners:
@@ -63,13 +55,3 @@ def load(
             return Seq2SeqRunner(context) if plan.task == "generate" else None, encoder
 
         return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, opened.pop_all().close)
-
-
-def _own_sampling(model: Model) -> Sampling:
-    values: dict[str, Any] = {}
-    for key, name, kind, lowest, highest in _SAMPLING_KEYS:
-        with contextlib.suppress(ValueError):
-            value = kind(model.metadata(f"general.sampling.{key}") or "")
-            if lowest <= value <= highest:
-                values[name] = value
-    return Sampling(**values)

@@ -83,6 +83,10 @@ class Model:
         return int(native.llama_model_n_embd_out(self.handle))
 
     @property
+    def trained_length(self) -> int:
+        return int(native.llama_model_n_ctx_train(self.handle))
+
+    @property
     def has_encoder(self) -> bool:
         """True for T5, whose encoder has a call of its own. BERT is run as a decoder without memory."""
         return bool(native.llama_model_has_encoder(self.handle))

@@ -55,6 +55,7 @@ class _Server(uvicorn.Server):
     def __init__(self, settings: Settings, reports: IO[bytes]) -> None:
         service = Service(settings)
         self._registry = service.registry
+        self._models = settings.models
         self._report = partial(send, reports)
         self._registry.on_request = cache(lambda: self._report(Asked()))
         self._is_built = asyncio.Event()
@@ -126,7 +127,7 @@ class _Server(uvicorn.Server):
 
     async def _load(self, plans: dict[str, Plan]) -> None:
         try:
-            self._registry.assign(plans)
+            self._registry.assign(plans, self._models)
             await self._registry.preload()
         except FitserveError as error:
             self._die(str(error))

@@ -23,6 +23,7 @@ from fitserve.llama.bindings.library import return_freed_memory
 from fitserve.llama.loading import load
 from fitserve.planner.calibration.overturning import overturn
 from fitserve.probe import plan_models, replan_models
+from fitserve.serving.descriptions import Descriptions
 from fitserve.serving.registry import ModelRegistry, Resident
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Service:
         # so that a worker that stops answering stops no others.
         self._engines: dict[bool, EngineThread] = {}
         self.registry = ModelRegistry(
-            self._load_or_shrink, fit_together, self._is_stuck, self._plan_if_replaced
+            self._load_or_shrink, fit_together, self._is_stuck, self._plan_if_replaced, Descriptions().of
         )
 
     def application(self, *, loads_models: bool = False) -> FastAPI:
@@ -117,6 +118,6 @@ class Service:
 def embedded_application(settings: Settings) -> FastAPI:
     """For another program's ASGI server. Without its lifespan, as in a mount, models load on demand."""
     service = Service(replace(settings, server=with_keys_from_file(settings.server)))
-    service.registry.assign(plan_models(settings.models, settings.machine, build=True))
+    service.registry.assign(plan_models(settings.models, settings.machine, build=True), settings.models)
     service.registry.accept_requests()
     return service.application(loads_models=True)

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from fitserve.core.errors import FitserveError, ModelNotFound, Unavailable
+from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan, Task, request_memory
-from fitserve.core.serving import EngineStats, Health, ModelStatus, ServedModel
+from fitserve.core.serving import EngineStats, Health, ModelDescription, ModelStatus, ServedModel, find_name
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +36,30 @@ class Resident:
 class _Slot:
     name: str
     plan: Plan
+    options: ModelOptions
     resident: Resident | None = None
     leases: int = 0
     last_used: float = 0.0
     # Chosen to make way. New requests wait, or a busy model would keep the other out for ever.
     leaving: bool = False
     waiters: list[asyncio.Future[None]] = field(default_factory=list)
+    # A client's `keep_alive`, which goes before the model's `idle_unload`.
+    kept_seconds: float | None = None
+    idle_timer: asyncio.TimerHandle | None = None
+
+    def idle_seconds(self) -> float:
+        """How long it stays loaded without a request."""
+        choices = self.kept_seconds, self.options.idle_unload, math.inf
+        return next(seconds for seconds in choices if seconds is not None)
+
+    def idle_seconds_left(self) -> float:
+        return self.idle_seconds() - (0 if self.leases else time.monotonic() - self.last_used)
+
+    def status(self) -> ModelStatus:
+        if self.resident is None:
+            return ModelStatus(self.name, self.plan, None)
+        end = time.time() + self.idle_seconds_left()
+        return ModelStatus(self.name, self.plan, self.resident.stats(), end if end < math.inf else None)
 
     def is_wanted(self) -> bool:
         return not all(waiter.done() for waiter in self.waiters)
@@ -54,7 +74,9 @@ class ModelRegistry:
         fit_together: Callable[[Sequence[Plan]], bool],
         is_stuck: Callable[[], bool],
         plan_if_replaced: Callable[[str, Plan], Awaitable[Plan | None]],
+        describe: Callable[[ModelStatus, ModelOptions], Awaitable[ModelDescription]],
     ) -> None:
+        self._describe = describe
         self._plan_if_replaced = plan_if_replaced
         self._request_memory = 0
         self._load = load
@@ -65,15 +87,15 @@ class ModelRegistry:
         self._stopping = False
         self._turn = asyncio.Lock()
         self._demand_changed = asyncio.Event()
-        self._admissions: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         # Why the start is held up, if it is. Requests are then refused at once.
         self.obstacle: str | None = None
         # Called as a request begins to use a model.
         self.on_request: Callable[[], None] = lambda: None
 
-    def assign(self, plans: Mapping[str, Plan]) -> None:
+    def assign(self, plans: Mapping[str, Plan], options: Mapping[str, ModelOptions]) -> None:
         self.obstacle = None
-        self._slots = {name: _Slot(name, plan) for name, plan in plans.items()}
+        self._slots = {name: _Slot(name, plan, options[name]) for name, plan in plans.items()}
         self._request_memory = request_memory(plans.values())
 
     def revise(self, name: str, change: Callable[[Plan], Plan]) -> None:
@@ -86,6 +108,7 @@ class ModelRegistry:
             for slot in self._slots.values():
                 if slot.resident is None and self._fits(slot, self._loaded()):
                     await self._bring_in(slot)
+                    self._watch_idleness(slot)
 
     def accept_requests(self) -> None:
         """A model that is not loaded by now loads when it is asked for."""
@@ -114,11 +137,20 @@ class ModelRegistry:
         finally:
             self._release(slot)
 
+    def keep(self, name: str | None, task: Task | None, seconds: float | None) -> None:
+        slot = self._find(name, task)
+        if slot.resident is not None:
+            slot.kept_seconds, slot.last_used = seconds, time.monotonic()
+            self._watch_idleness(slot)
+
+    async def describe(self, name: str | None) -> ModelDescription:
+        if not self._slots:
+            await self._wait_for_start()
+        slot = self._find(name, None)
+        return await self._describe(slot.status(), slot.options)
+
     def statuses(self) -> Sequence[ModelStatus]:
-        return [
-            ModelStatus(slot.name, slot.plan, slot.resident.stats() if slot.resident else None)
-            for slot in self._slots.values()
-        ]
+        return [slot.status() for slot in self._slots.values()]
 
     def health(self) -> Health:
         if self._stopping:
@@ -139,11 +171,13 @@ class ModelRegistry:
 
     def _find(self, name: str | None, task: Task | None) -> _Slot:
         slots = list(self._slots.values())
+        if not slots:
+            raise Unavailable(self.obstacle or "The model is still loading. Try again shortly.")
         if not name or len(slots) == 1:
             return next((slot for slot in slots if slot.plan.task == task), slots[0])
-        if name not in self._slots:
+        if (found := find_name(name, self._slots)) is None:
             raise ModelNotFound(name, self._slots)
-        return self._slots[name]
+        return self._slots[found]
 
     async def _acquire(self, slot: _Slot) -> None:
         if slot.resident is not None and not slot.leaving:
@@ -153,9 +187,7 @@ class ModelRegistry:
         slot.waiters.append(waiter)
         if len(slot.waiters) == 1:
             # A task of its own, so that a client that hangs up cannot leave a load half done.
-            admission = asyncio.create_task(self._admit(slot))
-            self._admissions.add(admission)
-            admission.add_done_callback(self._admissions.discard)
+            self._spawn(self._admit(slot))
         try:
             await waiter
         except asyncio.CancelledError:
@@ -168,6 +200,27 @@ class ModelRegistry:
         slot.leases -= 1
         slot.last_used = time.monotonic()
         self._demand_changed.set()
+        self._watch_idleness(slot)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _watch_idleness(self, slot: _Slot) -> None:
+        if slot.idle_timer is not None:
+            slot.idle_timer.cancel()
+        if slot.resident is not None and not slot.leases and (left := slot.idle_seconds_left()) < math.inf:
+            loop = asyncio.get_running_loop()
+            slot.idle_timer = loop.call_later(left, lambda: self._spawn(self._unload_if_idle(slot)))
+
+    async def _unload_if_idle(self, slot: _Slot) -> None:
+        async with self._turn:
+            if slot.resident is None or slot.leases or slot.is_wanted() or slot.idle_seconds_left() > 0:
+                self._watch_idleness(slot)
+                return
+            await self._unload(slot)
+            log.info("Unloaded %s, which was idle.", slot.name)
 
     async def _admit(self, slot: _Slot) -> None:
         """Load a model and lease it to all who wait for it, before the next load can unload it again."""
@@ -189,6 +242,7 @@ class ModelRegistry:
                     waiter.set_result(None)
                 else:
                     waiter.set_exception(Unavailable(problem))
+            self._watch_idleness(slot)
 
     async def _prepare(self, slot: _Slot) -> bool:
         """Room is made before any planning too, since the probe needs memory and measures what is free."""
@@ -243,9 +297,10 @@ class ModelRegistry:
 
     async def _bring_in(self, slot: _Slot) -> None:
         slot.resident = await self._load(slot.name, slot.plan)
+        slot.last_used = time.monotonic()
         self._set_plan(slot, slot.resident.plan)
 
     async def _unload(self, slot: _Slot) -> None:
-        resident, slot.resident = slot.resident, None
+        resident, slot.resident, slot.kept_seconds = slot.resident, None, None
         assert resident is not None
         await resident.unload()

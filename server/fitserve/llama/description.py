@@ -1,0 +1,75 @@
+"""What a GGUF's header tells clients about its model."""
+
+import contextlib
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fitserve.core.files import shard_paths
+from fitserve.core.options import ModelOptions
+from fitserve.core.request import Sampling
+from fitserve.core.serving import ModelDescription, ModelStatus
+from fitserve.llama.gguf_file import TensorTable, read_table
+
+# A GGUF's key under `general.sampling`, our name for it, and the values that make sense.
+_SAMPLING_KEYS = (
+    ("temp", "temperature", float, 0, 100),
+    ("top_k", "top_k", int, 0, 2**31),
+    ("top_p", "top_p", float, 0, 1),
+    ("min_p", "min_p", float, 0, 1),
+    ("penalty_repeat", "repeat_penalty", float, 0.01, 100),
+    ("penalty_last_n", "repeat_last_n", int, -1, 2**31),
+    ("xtc_probability", "xtc_probability", float, 0, 1),
+    ("xtc_threshold", "xtc_threshold", float, 0, 1),
+    ("mirostat", "mirostat", int, 0, 2),
+    ("mirostat_tau", "mirostat_tau", float, 0, 100),
+    ("mirostat_eta", "mirostat_eta", float, 0, 100),
+)
+# Most GGUFs do not name their fill-in-the-middle tokens, and llama.cpp knows them by their text.
+_INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
+_INFILL_TOKENS = (
+    "<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>",
+    "<|code_prefix|>", "<|prefix|>", "<|plamo:fim_prefix|>",
+)  # fmt: skip
+
+
+def own_sampling(metadata: Callable[[str], Any]) -> Sampling:
+    values: dict[str, Any] = {}
+    for key, name, kind, lowest, highest in _SAMPLING_KEYS:
+        with contextlib.suppress(ValueError, TypeError):
+            # A 32-bit 0.6 would show as 0.6000000238.
+            value = round(kind(metadata(f"general.sampling.{key}")), 6)
+            if lowest <= value <= highest:
+                values[name] = value
+    return Sampling(**values)
+
+
+def read_description(status: ModelStatus, options: ModelOptions) -> ModelDescription:
+    """With the file's own template and sampling. Raises `ModelError` or `OSError`."""
+    shards = shard_paths(Path(status.plan.path))
+    states = [shard.stat() for shard in shards]
+    table = read_table(shards)
+    return ModelDescription(
+        status=status,
+        options=options,
+        architecture=str(table.architecture),
+        parameters=table.parameters,
+        trained_length=table.number("context_length", status.plan.context_length),
+        embedding_width=table.number("embedding_length_out", table.number("embedding_length")),
+        layers=table.number("block_count"),
+        chat_template=table.metadata.get("tokenizer.chat_template"),
+        sampling=own_sampling(table.metadata.get),
+        infills=_infills(table, shards[0]),
+        size=sum(state.st_size for state in states),
+        modified=max(state.st_mtime for state in states),
+    )
+
+
+def _infills(table: TensorTable, path: Path) -> bool:
+    """Searches the header's bytes, where a string follows its length, rather than build the vocabulary."""
+    if any(key in table.metadata for key in _INFILL_KEYS):
+        return True
+    with path.open("rb") as file:
+        header = file.read(table.header_size)
+    return any(struct.pack("<Q", len(text)) + text in header for text in map(str.encode, _INFILL_TOKENS))

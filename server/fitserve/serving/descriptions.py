@@ -1,0 +1,41 @@
+"""Describes models without loading them. A file's header is read once, and again when it changes."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+
+from fitserve.core.errors import ModelError, Unavailable
+from fitserve.core.files import FileStamp, file_stamp
+from fitserve.core.options import ModelOptions
+from fitserve.core.serving import ModelDescription, ModelStatus, sampling_with
+from fitserve.llama.bindings.library import return_freed_memory
+from fitserve.llama.description import read_description
+
+
+class Descriptions:
+    def __init__(self) -> None:
+        self._read: dict[str, tuple[FileStamp, ModelDescription]] = {}
+        # Reading a header takes some megabytes for its vocabulary.
+        self._one_at_a_time = asyncio.Lock()
+
+    async def of(self, status: ModelStatus, options: ModelOptions) -> ModelDescription:
+        try:
+            async with self._one_at_a_time:
+                return await asyncio.to_thread(self._describe, status, options)
+        except (OSError, UnicodeError, ModelError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise Unavailable(f"The files of the model {status.name!r} cannot be read: {cause}") from None
+
+    def _describe(self, status: ModelStatus, options: ModelOptions) -> ModelDescription:
+        path = status.plan.path
+        stamp = file_stamp(Path(path))
+        # A loaded model outlives its file.
+        if path not in self._read or (stamp and stamp != self._read[path][0]):
+            self._read[path] = stamp, read_description(status, options)
+            return_freed_memory()
+        own = self._read[path][1]
+        template = (
+            options.chat_template.read_text("utf-8-sig") if options.chat_template else own.chat_template
+        )
+        sampling = sampling_with(own.sampling, options)
+        return replace(own, status=status, options=options, chat_template=template, sampling=sampling)
