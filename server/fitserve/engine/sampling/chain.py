@@ -122,7 +122,9 @@ class Chain:
             chances = _chances(logits)
             flatness = min(max(-_dot(chances, np.log(chances)) / math.log(len(logits)), 0), 1)
             lowest = max(temperature - spread, 0)
-            temperature = lowest + (temperature + spread - lowest) * flatness**self._settings.dynatemp_exponent
+            temperature = (
+                lowest + (temperature + spread - lowest) * flatness**self._settings.dynatemp_exponent
+            )
         return _heat(logits, temperature)
 
     def _mirostat(self, logits: Row) -> Places:

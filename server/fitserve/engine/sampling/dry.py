@@ -1,4 +1,4 @@
-"""DRY ("don't repeat yourself"): penalises the token that would extend a repeat, the more the longer it is."""
+"""DRY ("don't repeat yourself"): penalises a token that would extend a repeat, more so for a long one."""
 
 import math
 import re

@@ -77,7 +77,9 @@ class Sampler:
         if not math.isfinite(logits[best]):
             raise EngineError(_NOT_A_NUMBER)
         if self._chain:
-            return self._chain.draw(logits, np.arange(len(logits)) if tokens is None else tokens, alternatives)
+            return self._chain.draw(
+                logits, np.arange(len(logits)) if tokens is None else tokens, alternatives
+            )
         if self._settings.temperature >= GREEDY_BELOW and self._settings.top_k != 1:
             best = self._draw(logits, logits[best])
         return best if tokens is None else int(tokens[best]), None
