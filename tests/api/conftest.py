@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import anthropic
 import httpx
+import ollama
 import openai
 import pytest
 import uvicorn
@@ -84,3 +85,14 @@ def openai_client(_shared_clients, script):
 @pytest.fixture
 def anthropic_client(_shared_clients, script):
     return _shared_clients[1]
+
+
+@pytest.fixture(scope="session")
+def _shared_ollama(_shared_http):
+    with ollama.Client(str(_shared_http.base_url)) as client:
+        yield client
+
+
+@pytest.fixture
+def ollama_client(_shared_ollama, script):
+    return _shared_ollama

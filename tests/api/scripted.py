@@ -13,7 +13,14 @@ from fitserve.core.errors import ContextOverflow, ModelNotFound
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Memory, MemoryUse, Plan, Prediction
 from fitserve.core.request import Output, TokenLogprobs
-from fitserve.core.serving import EngineStats, ModelCard, ModelStatus, ServedModel
+from fitserve.core.serving import (
+    EngineStats,
+    ModelCard,
+    ModelDescription,
+    ModelStatus,
+    ServedModel,
+    find_name,
+)
 from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens
 
 MARKERS = {
@@ -93,6 +100,10 @@ class Script:
     passages: list = field(default_factory=list)
     cancelled: list = field(default_factory=list)
     leases: int = 0
+    # Each `keep_alive`, as the model and its seconds.
+    kept: list = field(default_factory=list)
+    # Settings of every model, as models.yaml would give them.
+    options: dict = field(default_factory=dict)
 
     @property
     def prompt(self):
@@ -159,8 +170,8 @@ class Stage:
         self._models = {
             name: self._served(name, task, card, vocabulary)
             for name, task, card, vocabulary in [
-                ("chat", "generate", ModelCard(4096, chat_template=TEMPLATE), plain),
-                ("org/coder", "generate", ModelCard(512), coder),
+                ("chat", "generate", ModelCard(4096, chat_template=TEMPLATE, trained_length=8192), plain),
+                ("org/coder", "generate", ModelCard(512, trained_length=512), coder),
                 ("t5", "generate", ModelCard(512), ByteTokenizer(trailing=(EOS,))),
                 ("embed", "embed", ModelCard(512, embedding_width=4), bert),
                 ("cutting", "embed", ModelCard(512, embedding_width=4096), bert),
@@ -180,14 +191,39 @@ class Stage:
     @asynccontextmanager
     async def lease(self, name, task):
         name = name or next(model.name for model in self._models.values() if task in (None, model.task))
-        if name not in self._models:
-            raise ModelNotFound(name, self._models)
-        script, self._lent = self.script, self._models[name]
+        script, self._lent = self.script, self._configured(name)
         script.leases += 1
         try:
             yield self._lent
         finally:
             script.leases -= 1
+
+    def _configured(self, name):
+        if (found := find_name(name, self._models)) is None:
+            raise ModelNotFound(name, self._models)
+        model = self._models[found]
+        options = model.options.model_copy(update=self.script.options)
+        return replace(model, options=options, card=model.card.with_defaults(options))
+
+    def keep(self, name, task, seconds):
+        self.script.kept.append((name, seconds))
+
+    async def describe(self, name):
+        model = self._configured(name or "chat")
+        return ModelDescription(
+            status=ModelStatus(model.name, _plan(model), EngineStats()),
+            options=model.options,
+            architecture="llama",
+            parameters=135_000_000,
+            trained_length=model.card.trained_length,
+            embedding_width=model.card.embedding_width,
+            layers=30,
+            chat_template=model.card.chat_template,
+            sampling=model.card.sampling,
+            infills=model.tokenizer.special.fim_middle is not None,
+            size=10**8,
+            modified=1e9,
+        )
 
     def statuses(self):
         return [ModelStatus(name, _plan(model), EngineStats()) for name, model in self._models.items()]

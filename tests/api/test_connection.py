@@ -71,3 +71,29 @@ def test_a_reader_that_never_reads_keeps_its_reservation_until_it_is_dropped(ser
         assert client.recv(12) == b"HTTP/1.1 200"
         assert "fitserve_request_memory_bytes 0.0" not in http.get("/metrics").text
         assert eventually(lambda: "fitserve_request_memory_bytes 0.0" in http.get("/metrics").text)
+
+
+@pytest.mark.parametrize("framing", ["length", "chunks"])
+@pytest.mark.parametrize("pause", [0, 0.05])
+def test_an_offer_of_http2_is_answered_over_http1_with_its_body(http, framing, pause):
+    body = b'{"model": "chat", "content": "abc"}'
+    head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade, HTTP2-Settings\r\n"
+    head += b"Upgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    if framing == "length":
+        head += b"Content-Length: %d\r\n\r\n" % len(body)
+    else:
+        head, body = (
+            head + b"Transfer-Encoding: chunked\r\n\r\n",
+            b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body),
+        )
+    with connected(http) as client:
+        for _ in range(2):
+            client.sendall(head if pause else head + body)
+            time.sleep(pause)
+            client.sendall(body if pause else b"")
+            reply = b""
+            while not reply.endswith(b"}"):
+                reply += (piece := client.recv(4096))
+                assert piece
+            assert reply.startswith(b"HTTP/1.1 200")
+            assert b"[97,98,99]" in reply

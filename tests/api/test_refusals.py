@@ -1,11 +1,13 @@
 import codecs
 import json
+import re
 
 import pytest
 
 from fitserve.api import limits
 from fitserve.core.errors import EngineError, QueueFull, Unavailable
-from tests.api.wire import GENERATING, HELLO, refusal_of
+from tests.api.scripted import eventually
+from tests.api.wire import ALL_GENERATING, GENERATING, HELLO, refusal_of
 
 CHAT = "/v1/chat/completions"
 
@@ -30,11 +32,11 @@ def user(*parts):
         (user({"type": "image_url", "image_url": {"url": "x"}}), "messages[0].content[0]", "text only"),
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"temperature": "warm"}, "temperature", "valid number"),
-        ({"max_tokens": -2}, "max_tokens", "greater than"),
+        ({"max_tokens": -3}, "max_tokens", "greater than"),
         ({"max_tokens": 1.5}, "max_tokens", "valid integer"),
         ({"n": 0}, "n", "greater than"),
         ({"stop": ["a", 5]}, "stop[1]", "valid string"),
-        ({"logit_bias": {"word": 1}}, "logit_bias.word", "valid integer"),
+        ({"logit_bias": {"5": "high"}}, "logit_bias.5", "valid number"),
         ({"logit_bias": {"99999": 1}}, "logit_bias", "99999"),
         ({"top_logprobs": 2}, "top_logprobs", '"logprobs": true'),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name", "is required"),
@@ -45,7 +47,7 @@ def user(*parts):
         ({"tool_choice": {"type": "hosted"}}, "tool_choice", "'hosted'"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "no schema"),
         ({"regex": "a", "grammar": "start: /a/"}, "grammar", "regex and grammar"),
-        ({"mirostat": 2}, "mirostat", "not supported"),
+        ({"tfs_z": 0.9}, "tfs_z", "not supported"),
         ({"modalities": ["text", "audio"]}, "modalities", "not supported"),
         ({"functions": [{"name": "f"}]}, "functions", "not supported"),
         ({"web_search_options": {}}, "web_search_options", "not supported"),
@@ -68,11 +70,10 @@ def test_a_mistake_is_a_400_that_names_the_field_and_the_cause(http, script, fie
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (b"", "not valid"),
+        (b"", "is empty"),
         (b"{'messages': []}", "line 1 column 2"),
         (b'{"temperature": NaN}', "not valid"),
-        (b'{"messages": [{"role": "user", "content": "\\ud83e"}]}', "not valid"),
-        ('{"messages": []}'.encode("utf-16"), "UTF-8"),
+        (b'{"messages": "\xff"}', "UTF-8"),
         (b"[]", "The request body should be an object"),
         (b'{"messages": [{"role": "user", "content": ""}], "top_p": 1e999}', "top_p"),
         (b"[" * 200 + b"]" * 200, "nested"),
@@ -91,13 +92,11 @@ def test_json_is_read_whatever_it_is_called(http, content_type, start):
 
 
 def test_unsupported_fields_pass_at_values_that_change_nothing(http):
-    neutral = {"mirostat": 0, "typical_p": 1.0, "modalities": ["text"], "functions": [], "audio": None}
+    neutral = {"tfs_z": 1.0, "top_a": 0, "modalities": ["text"], "functions": [], "audio": None}
     assert http.post(CHAT, json={"messages": HELLO} | neutral).status_code == 200
 
 
-@pytest.mark.parametrize(
-    ("method", "path", "status"), [("POST", "/chat/completions", 404), ("GET", CHAT, 405)]
-)
+@pytest.mark.parametrize(("method", "path", "status"), [("POST", "/v1/chat", 404), ("GET", CHAT, 405)])
 def test_a_wrong_route_lists_the_right_ones(http, method, path, status):
     message = refusal_of(http.request(method, path), status)["message"]
     assert f"POST {CHAT}" in message
@@ -143,6 +142,22 @@ def test_an_overflow_gives_both_counts_in_the_protocols_own_words(http, path, wo
     assert "4096" in error["message"]
     assert " 50" in error["message"]
     assert error.get("code") == (None if path == "/v1/messages" else "context_length_exceeded")
+
+
+@pytest.mark.parametrize("path", ALL_GENERATING)
+@pytest.mark.parametrize(
+    ("model", "limit", "advice"),
+    [("chat", 4096, "larger --ctx-size"), ("org/coder", 512, "not trained on longer")],
+)
+def test_an_overflow_advises_a_larger_context_only_where_the_model_has_one(
+    http, caplog, path, model, limit, advice
+):
+    body = json.loads(json.dumps(ALL_GENERATING[path]).replace("Hello", "x" * 5000))
+    with caplog.at_level("INFO", "fitserve.requests"):
+        message = str(refusal_of(http.post(path, json=body | {"model": model})))
+        assert eventually(lambda: re.search(rf"prompt_tokens=50\d\d context_length={limit}", caplog.text))
+    assert advice in message
+    assert ("--ctx-size" in message) == (model == "chat")
 
 
 @pytest.mark.parametrize(

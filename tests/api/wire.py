@@ -1,4 +1,4 @@
-"""Small requests for each protocol, and a reader of server-sent events."""
+"""Small requests for each protocol, and readers of their streams."""
 
 import json
 
@@ -10,6 +10,12 @@ GENERATING = {
     "/v1/responses": {"input": "Hello"},
     "/v1/messages": {"messages": HELLO, "max_tokens": 100},
 }
+# With those whose streams and errors are not shaped as OpenAI's or Anthropic's.
+ALL_GENERATING = GENERATING | {
+    "/api/chat": {"messages": HELLO},
+    "/api/generate": {"prompt": "Hello"},
+    "/completion": {"prompt": "Hello"},
+}
 
 
 def events_of(response):
@@ -17,6 +23,12 @@ def events_of(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     lines = response.text.split("\n")
     return [json.loads(line[6:]) for line in lines if line.startswith("data: ") and line != "data: [DONE]"]
+
+
+def lines_of(response):
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"] == "application/x-ndjson"
+    return [json.loads(line) for line in response.text.splitlines()]
 
 
 def refusal_of(response, status=400):

@@ -22,7 +22,9 @@ from fitserve.api.protocols import (
     chat_completions,
     completions,
     embeddings,
+    llama_server,
     messages,
+    ollama,
     rerank,
     responses,
     tokens,
@@ -34,9 +36,21 @@ from fitserve.core.options import ServerOptions
 from fitserve.core.plan import LEAST_REQUEST_BYTES
 from fitserve.core.serving import ModelSource
 from fitserve.limits.account import Account
+from fitserve.limits.response_store import ResponseStore
 
 _PROTOCOLS: list[WireProtocol] = [
-    each.PROTOCOL for each in (chat_completions, completions, responses, messages, embeddings, rerank, tokens)
+    each.PROTOCOL
+    for each in (
+        chat_completions,
+        completions,
+        responses,
+        messages,
+        embeddings,
+        rerank,
+        tokens,
+        ollama,
+        llama_server,
+    )
 ]
 
 
@@ -56,12 +70,12 @@ def build_application(
         redoc_url=None,
         exception_handlers={HTTPException: _no_such_route, FitserveError: _failed, Exception: _failed},
     )
-    shared = Shared(source, Chats(source), options.sse_keep_alive)
+    shared = Shared(source, Chats(source), ResponseStore(source.request_memory), options.sse_keep_alive)
     for protocol in _PROTOCOLS:
         for post in protocol.routes:
             add_post(app, post, protocol.framing, shared)
+        protocol.install(app, shared)
     install_status(app, source)
-    tokens.install_tokenizer_info(app, source)
     install_page(app, source)
     account = Account(lambda: source.request_memory() or LEAST_REQUEST_BYTES, trim_heap)
     allowed = options.api_key, options.allow_origin, options.allow_host
@@ -73,7 +87,7 @@ def build_application(
 
 
 def _protocol_at(path: str) -> WireProtocol:
-    return next((each for each in _PROTOCOLS if each.prefix and path.startswith(each.prefix)), _PROTOCOLS[0])
+    return next((each for each in _PROTOCOLS if path.startswith(each.prefixes)), _PROTOCOLS[0])
 
 
 def _refuse(path: str, status: int, message: str, code: str) -> Response:

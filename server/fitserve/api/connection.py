@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fitserve.api.errors import Failure
@@ -57,10 +58,35 @@ class Connections:
 class _Parser(HttpToolsProtocol):
     # Since the last head or piece of body, so that trailers and chunk extensions count too.
     framing_bytes = 0
+    # The head of a request that offers another protocol, without that offer.
+    _plain_head = b""
+
+    def data_received(self, data: bytes) -> None:
+        """httptools takes the body of such a request for the other protocol, so it is parsed again.
+
+        Java's HttpClient offers HTTP/2 by default.
+        """
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as offer:
+                data = self._plain_head and self._plain_head + data[offer.args[0] :]
+                self._plain_head = b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def on_headers_complete(self) -> None:
         self.framing_bytes = 0
-        if len(self.headers) <= MAX_HEADERS:
+        if len(self.headers) > MAX_HEADERS:
+            return
+        lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if self.parser.should_upgrade() and len(lines) < len(self.headers):
+            start = self.parser.get_method(), self.url, self.parser.get_http_version().encode()
+            self._plain_head = b"%b %b HTTP/%b\r\n" % start + b"".join(lines) + b"\r\n"
+        else:
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -70,7 +96,7 @@ class _Parser(HttpToolsProtocol):
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if len(self.headers) <= MAX_HEADERS:
+        if len(self.headers) <= MAX_HEADERS and not self._plain_head:
             super().on_message_complete()
 
 

@@ -1,6 +1,6 @@
 """Failures, with their HTTP status. Each protocol words them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fitserve.api.wire import Json
 from fitserve.core import errors
@@ -22,21 +22,30 @@ class Failure:
     message: str
     code: str | None = None
     param: str | None = None
+    # More fields for the error's object.
+    details: Json = field(default_factory=dict)
 
     @property
     def kind(self) -> str:
         return _OPENAI_TYPES.get(self.status, "invalid_request_error")
 
     def openai(self) -> Json:
-        return {"error": {"message": self.message, "type": self.kind, "param": self.param, "code": self.code}}
+        error = {"message": self.message, "type": self.kind, "param": self.param, "code": self.code}
+        return {"error": error | self.details}
 
 
 def failure_of(error: Exception) -> Failure:
     match error:
         case errors.RequestTooLarge():
             return Failure(413, str(error), error.code)
+        case errors.UnreadableBody():
+            return Failure(415, str(error), error.code)
+        case errors.ContextOverflow():
+            # By llama-server's names.
+            counts = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.limit}
+            return Failure(400, str(error), error.code, error.param, counts)
         case errors.RequestError():
-            status = 404 if isinstance(error, errors.ModelNotFound) else 400
+            status = 404 if isinstance(error, errors.NotFound) else 400
             return Failure(status, str(error), error.code, error.param)
         case errors.QueueFull():
             return Failure(429, str(error), "queue_full")

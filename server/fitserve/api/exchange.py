@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from time import perf_counter
 
 from starlette.responses import Response
 
 from fitserve.api.generation.replying import Framing, Writer, collected
 from fitserve.api.generation.run import Generation, GenerationParams
 from fitserve.api.generation.sizing import sized
+from fitserve.chat.conversation import Conversation, Message
 from fitserve.chat.facade import Chat, PreparedChat
 from fitserve.chat.grammars.cache import GrammarCache
 from fitserve.core.errors import RequestError
@@ -18,8 +20,10 @@ from fitserve.core.plan import Task
 from fitserve.core.serving import ModelSource, ServedModel
 from fitserve.limits.account import current_reservation
 from fitserve.limits.offload import lane
+from fitserve.limits.response_store import ResponseStore
 
 _MANY_CHOICES, _PAUSE_SECONDS = 256, 0.02
+_THINKING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 _IS_FOR: dict[Task, str] = {
     "generate": "generates text",
     "embed": "makes embeddings",
@@ -57,6 +61,7 @@ class Shared:
 
     source: ModelSource
     chats: Chats
+    responses: ResponseStore
     keep_alive_seconds: float
 
 
@@ -64,13 +69,28 @@ class Shared:
 class Exchange:
     model: ServedModel
     chat: Chat
+    shared: Shared
+    # How long the request waited for its model.
+    load_seconds: float
     _stream: Callable[[Generation, Writer], Response]
     _held: AsyncExitStack
+
+    async def prepare(self, conversation: Conversation) -> PreparedChat:
+        return await self.chat.prepare(self._with_defaults(conversation))
+
+    async def count_tokens(self, conversation: Conversation) -> int:
+        return await self.chat.count_tokens(self._with_defaults(conversation))
+
+    def at_end(self, callback: Callable[[], object]) -> None:
+        """However the reply ends."""
+        self._held.callback(callback)
 
     async def generate(
         self, prompts: Sequence[PreparedChat], params: GenerationParams, writer: Writer, *, stream: bool
     ) -> Response:
         reservation = current_reservation()
+        if params.max_tokens is None:
+            params = replace(params, max_tokens=self.model.options.max_tokens)
         params, size = sized(self.model, prompts, params, reservation.room)
         await reservation.settle(size)
         if len(prompts) * params.n > _MANY_CHOICES:
@@ -81,13 +101,27 @@ class Exchange:
         self._held.callback(generation.cancel)
         return self._stream(generation, writer) if stream else await collected(generation, writer)
 
+    def _with_defaults(self, conversation: Conversation) -> Conversation:
+        options, messages = self.model.options, conversation.messages
+        if options.system and messages and messages[0].role != "system":
+            messages = [Message("system", options.system), *messages]
+        variables = dict(options.chat_template_kwargs)
+        if conversation.reasoning_effort:
+            # A variable would overrule the effort that the client asks for.
+            variables = {name: value for name, value in variables.items() if name not in _THINKING_SWITCHES}
+        return replace(
+            conversation, messages=messages, template_kwargs={**variables, **conversation.template_kwargs}
+        )
+
 
 async def open_exchange(
     shared: Shared, name: str | None, task: Task | None, framing: Framing, held: AsyncExitStack
 ) -> Exchange:
+    asked = perf_counter()
     with current_reservation().elsewhere():
         model = await held.enter_async_context(shared.source.lease(name, task))
-    exchange = Exchange(model, shared.chats.of(model), partial(framing, shared.keep_alive_seconds), held)
+    stream = partial(framing, shared.keep_alive_seconds)
+    exchange = Exchange(model, shared.chats.of(model), shared, perf_counter() - asked, stream, held)
     # A whole T5 generates, and its encoder embeds.
     embeds_too = task == "embed" and model.task == "generate" and model.embedder is not None
     if task is not None and task != model.task and not embeds_too:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_INPUTS
 from fitserve.api.wire import Items, TokenIds
-from fitserve.core.errors import RequestError, overflow_message
+from fitserve.core.errors import ContextOverflow, RequestError
 from fitserve.core.serving import ServedModel
 from fitserve.core.tokenizer import Tokenizer
 from fitserve.limits.account import current_reservation
@@ -16,6 +16,7 @@ from fitserve.limits.encoding import Encoded, encode_within
 from fitserve.limits.offload import offload, stop_if_abandoned
 
 T = TypeVar("T")
+Given = TypeVar("Given", bound=Sequence[str | int])
 Input = str | list[int]
 Several = Annotated[Items[T], Field(min_length=1, max_length=MAX_INPUTS)]
 Inputs = str | Several[str] | Annotated[TokenIds, Field(min_length=1)] | Several[TokenIds]
@@ -35,7 +36,7 @@ def encode_text(model: ServedModel, text: str, *, add_special: bool, parse_marke
 
 
 async def encode_each(
-    inputs: Sequence[Input], field: str, encode: Callable[[Input, str], list[int]], besides: int = 0
+    inputs: Sequence[Given], field: str, encode: Callable[[Given, str], list[int]], besides: int = 0
 ) -> list[Sequence[int]]:
     """`encode` gets an input and its name for errors. It may add `besides` characters or tokens to each."""
 
@@ -51,23 +52,34 @@ async def encode_each(
         return encoded
 
     # A character has at most four bytes, and each byte at most one token.
-    most = sum(
-        (len(item) + besides) * (1 if isinstance(item, list) or item.isascii() else 4) for item in inputs
+    texts = [part for item in inputs for part in _texts_of(item)]
+    length = (
+        sum(map(len, texts))
+        + sum(len(item) for item in inputs if not isinstance(item, str))
+        + besides * len(inputs)
     )
+    most = length * (1 if all(map(str.isascii, texts)) else 4)
     await current_reservation().grow(_ID_BYTES * min(most, MAX_INPUT_TOKENS) + _INPUT_BYTES * len(inputs))
-    return await offload(sum(len(item) + besides for item in inputs), work)
+    return await offload(length, work)
 
 
-async def decoded_bytes(tokenizer: Tokenizer, inputs: Sequence[Input]) -> int:
+def _texts_of(item: Sequence[str | int]) -> Sequence[str]:
+    if isinstance(item, str):
+        return [item]
+    return [part for part in item if isinstance(part, str)] if str in set(map(type, item)) else ()
+
+
+async def decoded_bytes(tokenizer: Tokenizer, inputs: Sequence[str | Sequence[int]]) -> int:
     """The length of the inputs as text, found before any of it is made."""
 
-    def length(item: Input) -> int:
+    def length(item: str | Sequence[int]) -> int:
         return len(item) if isinstance(item, str) else sum(map(len, map(tokenizer.piece, item)))
 
     return await offload(sum(map(len, inputs)) // 8, lambda: sum(map(length, inputs)))
 
 
-def too_long(model: ServedModel, encoded: Encoded, param: str, remedy: str) -> RequestError:
-    count = f"{'' if encoded.is_exact else 'about '}{encoded.count}"
-    message = overflow_message(model.card.context_length, param, count, remedy)
-    return RequestError(message, param, "context_length_exceeded")
+def too_long(model: ServedModel, encoded: Encoded, param: str, remedy: str = "") -> ContextOverflow:
+    limit = model.card.context_length
+    return ContextOverflow(
+        encoded.count, limit, param, subject=param, is_exact=encoded.is_exact, remedy=remedy
+    )

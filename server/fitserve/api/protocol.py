@@ -4,10 +4,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from fastapi import FastAPI
 from starlette.responses import Response
 
 from fitserve.api.errors import Failure, failure_of
-from fitserve.api.exchange import Exchange
+from fitserve.api.exchange import Exchange, Shared
 from fitserve.api.generation.replying import EventStream, Framing
 from fitserve.api.wire import Body, Json, dump, json_response
 from fitserve.core.errors import ContextOverflow
@@ -21,7 +22,13 @@ class Post(Generic[Body]):
     # What the model must do. None takes any model.
     task: Task | None
     body: type[Body]
-    handler: Callable[[Body, Exchange], Awaitable[Response]]
+    handler: Callable[[Body, Exchange], Awaitable[Response]] | None
+    # More paths, which the description leaves out.
+    aliases: Sequence[str] = ()
+    # Answers the requests that need no loaded model, and leaves the others to the handler.
+    without_model: Callable[[Body, Shared], Awaitable[Response | None]] | None = None
+    # Where two protocols claim a path: the other's route, which takes the bodies that name a model.
+    if_named: "Post[Any] | None" = None
 
 
 @dataclass(frozen=True)
@@ -30,12 +37,14 @@ class WireProtocol:
 
     routes: Sequence[Post[Any]]
     # Errors on paths that start so are worded by this protocol, also those of the guards.
-    prefix: str | None = None
+    prefixes: tuple[str, ...] = ()
     # How a stream and its keep-alives are sent.
     framing: Framing = EventStream
     error_body: Callable[[Failure], Json] = Failure.openai
     # Agents shorten their history when they read their own vendor's words for this.
     overflow: Callable[[ContextOverflow], Failure] = failure_of
+    # Adds its routes that are not a `Post`.
+    install: Callable[[FastAPI, Shared], None] = lambda app, shared: None
 
     def refusal(self, cause: Exception | Failure, headers: Mapping[str, str] | None = None) -> Response:
         if isinstance(cause, Exception):

@@ -14,10 +14,12 @@ from starlette.responses import Response
 from fitserve.api.errors import STOPPED
 from fitserve.api.exchange import Shared, open_exchange
 from fitserve.api.generation.replying import Framing
+from fitserve.api.metrics import current_meter
 from fitserve.api.metrics.observer import HUNG_UP
 from fitserve.api.protocol import Post
-from fitserve.api.wire import parse_body
-from fitserve.core.errors import Unavailable
+from fitserve.api.wire import parse_json, validated
+from fitserve.core.errors import ContextOverflow, Unavailable
+from fitserve.core.serving import ModelCard
 from fitserve.limits.account import current_reservation
 from fitserve.limits.offload import offload
 
@@ -37,14 +39,40 @@ def add_post(app: FastAPI, post: Post[Any], framing: Framing, shared: Shared) ->
         raw = await request.body()
 
         async def answer() -> Response:
-            body = await offload(
-                current_reservation().size // _PARSED_PER_CHARACTER, partial(parse_body, post.body, raw)
-            )
-            return await post.handler(body, await open_exchange(shared, body.model, post.task, framing, held))
+            size = current_reservation().size // _PARSED_PER_CHARACTER
+            chosen, body = await offload(size, partial(_parse, post, raw))
+            if chosen.without_model and (response := await chosen.without_model(body, shared)):
+                return response
+            assert chosen.handler is not None
+            exchange = await open_exchange(shared, body.model, chosen.task, framing, held)
+            try:
+                return await chosen.handler(body, exchange)
+            except ContextOverflow as error:
+                error.remedy = error.remedy or _overflow_remedy(exchange.model.card)
+                current_meter().overflowed(exchange.model.name, error)
+                raise
 
         return await _until_hang_up(request, answer)
 
-    app.add_api_route(post.path, endpoint, methods=["POST"], summary=post.summary, name="post")
+    for path in (post.path, *post.aliases):
+        is_shown = path == post.path
+        app.add_api_route(
+            path, endpoint, methods=["POST"], summary=post.summary, name="post", include_in_schema=is_shown
+        )
+
+
+def _parse(post: Post[Any], raw: bytes) -> tuple[Post[Any], Any]:
+    data = parse_json(raw)
+    chosen = post.if_named if post.if_named and isinstance(data, dict) and data.get("model") else post
+    return chosen, validated(chosen.body, data)
+
+
+def _overflow_remedy(card: ModelCard) -> str:
+    if card.context_length < card.trained_length:
+        return (
+            f"Shorten it, or serve with a larger --ctx-size: the model can read {card.trained_length} tokens."
+        )
+    return "Shorten it, or use another model: this one was not trained on longer texts."
 
 
 async def _until_hang_up(request: Request, answer: Callable[[], Awaitable[Response]]) -> Response:

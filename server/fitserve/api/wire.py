@@ -1,8 +1,10 @@
 """JSON in and out: the base of every request model, and refusals that name the field."""
 
 import codecs
+import json
+import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -12,9 +14,37 @@ from starlette.responses import Response
 
 from fitserve.api.limits import MAX_NAME_LENGTH, MAX_SCHEMA_BYTES
 from fitserve.core.errors import RequestError
+from fitserve.limits.offload import stop_if_abandoned
 
 Json = dict[str, Any]
 T = TypeVar("T")
+# For each field, its values that change nothing, or a test for them.
+Neutral = Mapping[str, tuple[object, ...] | Callable[[Any], bool]]
+
+# JavaScript writes a text that was cut inside an emoji with an escape for half a character.
+_HALF = re.compile(rb"\\u[dD][89a-fA-F]")
+_UP_TO_HALF = re.compile(
+    rb"(?:[^\\]++|\\[^u]|\\u(?![dD][89a-fA-F])|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)*+\\u([0-9a-fA-F]{4})"
+)
+
+
+def _without_halves(text: bytes) -> bytes:
+    """Each becomes U+FFFD."""
+    mended, at = bytearray(text), 0
+    while found := _UP_TO_HALF.match(text, at):
+        at = found.end()
+        mended[at - 4 : at] = b"fffd"
+        stop_if_abandoned()
+    return bytes(mended)
+
+
+def _whole_characters(text: str) -> str:
+    return _without_halves(text.encode()).decode() if "\\u" in text else text
+
+
+def parsed_arguments(text: str) -> Any:
+    """A call's, as a model wrote them."""
+    return json.loads(_whole_characters(text), strict=False)
 
 
 def _within_schema_size(value: T) -> T:
@@ -25,6 +55,8 @@ def _within_schema_size(value: T) -> T:
 
 SchemaSized = AfterValidator(_within_schema_size)
 Schema = Annotated[Json, SchemaSized]
+# JSON inside a string.
+JsonText = Annotated[str, AfterValidator(_whole_characters)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 # Otherwise a million wrong items make a million errors.
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -37,8 +69,8 @@ class Wire(BaseModel):
     # Built at first use, which keeps it out of the server's start.
     model_config = ConfigDict(defer_build=True, allow_inf_nan=False)
 
-    # Fields that would change the answer and are not supported, each with its values that change nothing.
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Fields that would change the answer and are not supported.
+    refused: ClassVar[Neutral] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -47,7 +79,7 @@ class Wire(BaseModel):
             return data
         given = {name: value for name, value in data.items() if value is not None}
         for name, neutral in cls.refused.items():
-            if name in given and given[name] not in neutral:
+            if name in given and not (neutral(given[name]) if callable(neutral) else given[name] in neutral):
                 raise unsupported(name)
         return given
 
@@ -63,14 +95,17 @@ def unsupported(field: str, remedy: str = "Leave it out.") -> RequestError:
     return RequestError(f"{field} is not supported. {remedy}", field, "unsupported_parameter")
 
 
-def parse_body(kind: type[Body], body: bytes) -> Body:
-    """Reads JSON whatever the content type says, since `curl -d` calls it a form."""
+def parse_json(body: bytes) -> Any:
+    """Whatever the content type says, since `curl -d` calls it a form."""
+    body = body.removeprefix(codecs.BOM_UTF8)
     try:
-        data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return from_json(_without_halves(body) if _HALF.search(body) else body, allow_inf_nan=False)
     except ValueError as error:
-        raise RequestError(
-            f"The request body is not valid UTF-8 JSON: {error}.", code="invalid_json"
-        ) from None
+        cause = f"is not valid UTF-8 JSON: {error}" if body else "is empty, and should be JSON"
+        raise RequestError(f"The request body {cause}.", code="invalid_json") from None
+
+
+def validated(kind: type[Body], data: Any) -> Body:
     try:
         return kind.model_validate(data)
     except ValidationError as error:

@@ -43,26 +43,45 @@ class RequestTooLarge(RequestError):
         super().__init__(message, code="request_too_large")
 
 
-LARGER_CONTEXT = "Shorten it, or serve with a larger --ctx-size."
+class UnreadableBody(RequestError):
+    """The body is in a form that the server does not read."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, code="unsupported_media_type")
 
 
-def overflow_message(limit: int, subject: str, count: object, remedy: str) -> str:
-    """Clients such as LiteLLM match this wording."""
-    opening = f"This model's maximum context length is {limit} tokens."
-    return f"{opening} However, {subject} has {count} tokens. {remedy}"
+class NotFound(RequestError):
+    """The request names something that the server does not have."""
 
 
 class ContextOverflow(RequestError):
-    """The prompt leaves no room in the context."""
+    """A text leaves no room in the context. Without a `remedy`, the API adds the one that suits the model."""
 
-    def __init__(self, prompt_tokens: int, limit: int, param: str | None = None) -> None:
-        message = overflow_message(limit, "your prompt", prompt_tokens, LARGER_CONTEXT)
-        super().__init__(message, param, "context_length_exceeded")
+    def __init__(
+        self,
+        prompt_tokens: int,
+        limit: int,
+        param: str | None = None,
+        *,
+        subject: str = "your prompt",
+        is_exact: bool = True,
+        remedy: str = "",
+    ) -> None:
+        # Clients such as LiteLLM match this wording.
+        opening = f"This model's maximum context length is {limit} tokens."
+        count = f"{'' if is_exact else 'about '}{prompt_tokens}"
+        super().__init__(
+            f"{opening} However, {subject} has {count} tokens.", param, "context_length_exceeded"
+        )
         self.prompt_tokens = prompt_tokens
         self.limit = limit
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {self.remedy}".rstrip()
 
 
-class ModelNotFound(RequestError):
+class ModelNotFound(NotFound):
     """The request names a model that is not served."""
 
     def __init__(self, name: str, served: Iterable[str]) -> None:

@@ -20,7 +20,7 @@ from fitserve.core.errors import QueueFull, RequestTooLarge
 from fitserve.core.sizes import MIB, size_text
 
 # The parts of the plan's `requests` line. Reservations get the rest.
-CONNECTIONS_SHARE, GRAMMARS_SHARE = 1 / 4, 1 / 8
+CONNECTIONS_SHARE, GRAMMARS_SHARE, RESPONSES_SHARE = 1 / 4, 1 / 16, 1 / 16
 # What the server and the framework hold for a request in progress, beside its headers.
 REQUEST_BYTES = 16 * 2**10
 # Of what can be reserved: for small and for large requests while they prepare.
@@ -112,7 +112,7 @@ class Account:
     @property
     def limit(self) -> int:
         """The most that all reservations, or one, may hold."""
-        return int(self.capacity() * (1 - CONNECTIONS_SHARE - GRAMMARS_SHARE))
+        return int(self.capacity() * (1 - CONNECTIONS_SHARE - GRAMMARS_SHARE - RESPONSES_SHARE))
 
     @property
     def waiting(self) -> int:

@@ -43,7 +43,7 @@ def ask(request, openai_client):
 
 def conversation_of(**fields):
     request = ResponsesRequest.model_validate({"input": "Hello"} | fields)
-    return request.conversation(request.toolbox())
+    return request.conversation(request.items(), request.toolbox(request.items()))
 
 
 def test_a_reply_with_its_usage(ask, openai_client, script):
@@ -178,12 +178,9 @@ def test_choices_and_formats():
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "whole history"),
         ({"conversation": "conv_1"}, "conversation", "whole history"),
-        ({"input": [{"id": "msg_1"}]}, "input[0]", "whole history"),
         ({"background": True}, "background", "not supported"),
         ({"truncation": "auto"}, "truncation", "not supported"),
-        ({"input": [{"type": "computer_call"}]}, "input[0]", "'computer_call'"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "is required"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

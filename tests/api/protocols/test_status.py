@@ -38,7 +38,7 @@ def test_the_description_has_each_bodys_schema(http):
         schema = description["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
         validator = jsonschema.Draft202012Validator(schema | {"components": description["components"]})
         assert validator.is_valid(body)
-        assert not validator.is_valid(body | {"temperature": 3})
+        assert not validator.is_valid(body | {"temperature": -1})
     assert "/openapi.json" in http.get("/docs").text
 
 

@@ -22,7 +22,9 @@ def left(chances=CHANCES, **settings):
 
 
 def normalised(weights):
-    return pytest.approx({token: weight / sum(weights.values()) for token, weight in weights.items()}, rel=1e-4)
+    return pytest.approx(
+        {token: weight / sum(weights.values()) for token, weight in weights.items()}, rel=1e-4
+    )
 
 
 def only(*tokens, temperature=1):
@@ -60,7 +62,9 @@ def test_xtc_leaves_the_least_likely_of_the_top_choices():
 def test_dynamic_temperature_follows_the_entropy():
     flatness = -sum(chance * math.log(chance) for chance in CHANCES) / math.log(6)
     expected = 0.5 + flatness**2
-    assert left(temperature=1, dynatemp_range=0.5, dynatemp_exponent=2) == only(*range(6), temperature=expected)
+    assert left(temperature=1, dynatemp_range=0.5, dynatemp_exponent=2) == only(
+        *range(6), temperature=expected
+    )
 
 
 def test_the_order_is_the_clients():
@@ -121,7 +125,10 @@ def test_dry_penalises_each_token_by_its_longest_repeat(seed):
     text = "".join(generator.choice(list("aaabbbc:"), 130))
     allowed, breakers, split = 1 + seed % 3, [":", "cb"], int(generator.integers(1, 100))
     settings = Sampling(
-        dry_multiplier=0.8, dry_allowed_length=allowed, dry_penalty_last_n=1000, dry_sequence_breakers=breakers
+        dry_multiplier=0.8,
+        dry_allowed_length=allowed,
+        dry_penalty_last_n=1000,
+        dry_sequence_breakers=breakers,
     )
     dry = DryPenalty(settings, list(text[:split].encode()), lambda token: bytes([token]))
     penalised = 0

@@ -1,40 +1,72 @@
-"""One request's outputs as deltas, with its counts of tokens."""
+"""One request's outputs as deltas, with its counts of tokens and its times."""
+
+from collections.abc import Callable, Collection
+from time import perf_counter
 
 from fitserve.api.errors import STOPPED
-from fitserve.api.generation.deltas import Delta, FinishReason
+from fitserve.api.generation.deltas import Delta, FinishReason, Usage
 from fitserve.chat.facade import ReplyReader
-from fitserve.chat.parsing.events import Reasoning
+from fitserve.chat.parsing.events import Reasoning, Text
 from fitserve.core.errors import Unavailable
 from fitserve.core.request import Output
 
+# Reads a plain reply piece by piece, and says where in the latest piece it should end, if anywhere.
+Cutoff = Callable[[str], int | None]
+
 
 class Choice:
-    def __init__(self, reader: ReplyReader) -> None:
+    def __init__(
+        self, reader: ReplyReader, prompt_tokens: int, stop_ids: Collection[int], cutoff: Cutoff | None
+    ) -> None:
         self._reader = reader
-        self._tokens_at_last_event = 0
-        self.tokens = 0
-        self.reasoning_tokens = 0
-        self.cached_tokens = 0
+        self._prompt_tokens = prompt_tokens
+        self._stop_ids = stop_ids
+        self._cutoff = cutoff
+        self._tokens = self._tokens_at_last_event = self._reasoning_tokens = self._cached_tokens = 0
+        self._submitted = perf_counter()
+        self._first_output = self._last_output = 0.0
         self.finished = False
 
     def read(self, output: Output) -> Delta:
         if output.finish in ("error", "cancelled"):
             raise output.error or Unavailable(STOPPED)
-        reader = self._reader
-        events = reader.feed(output.tokens)
+        self._last_output = perf_counter()
+        self._first_output = self._first_output or self._last_output
+        reader, before = self._reader, self._tokens
+        # A token that the client chose as an end counts, but is no part of the text.
+        unspelled = output.finish == "stop" and bool(output.tokens) and output.tokens[-1] in self._stop_ids
+        events = reader.feed(output.tokens[: len(output.tokens) - unspelled])
         self.finished = reader.stop_string is not None or output.finish is not None
         if self.finished:
             events = events + reader.finish()
         # Tokens after a stop string do not count.
-        logprobs = output.logprobs[: reader.tokens_read - self.tokens]
-        self.tokens = reader.tokens_read
-        self.cached_tokens = max(self.cached_tokens, output.cached_tokens)
+        self._tokens = reader.tokens_read + (unspelled and reader.stop_string is None)
+        self._cached_tokens = max(self._cached_tokens, output.cached_tokens)
         if events:
             if isinstance(events[0], Reasoning):
-                self.reasoning_tokens += self.tokens - self._tokens_at_last_event
-            self._tokens_at_last_event = self.tokens
-        finish = self._reason(output) if self.finished else None
-        return Delta(output.index, events, logprobs, output.prompt_logprobs, finish, reader.stop_string)
+                self._reasoning_tokens += self._tokens - self._tokens_at_last_event
+            self._tokens_at_last_event = self._tokens
+        count = self._tokens - before
+        delta = Delta(
+            output.index, events, output.tokens[:count], output.logprobs[:count], output.prompt_logprobs
+        )
+        if self._cutoff and (end := self._cutoff(delta.text)) is not None:
+            self.finished = True
+            delta.events, delta.finish = [Text(delta.text[:end])] if end else [], "length"
+        elif self.finished:
+            delta.finish, delta.stop = self._reason(output), reader.stop_string
+        delta.usage = self.usage() if self.finished else None
+        return delta
+
+    def usage(self) -> Usage:
+        return Usage(
+            self._prompt_tokens,
+            self._cached_tokens,
+            self._tokens,
+            self._reasoning_tokens,
+            prompt_seconds=max(self._first_output - self._submitted, 0),
+            completion_seconds=self._last_output - self._first_output,
+        )
 
     def _reason(self, output: Output) -> FinishReason:
         if output.finish == "length" and self._reader.stop_string is None:

@@ -1,5 +1,6 @@
 """A reply as it arrives, and collected."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -18,25 +19,34 @@ from fitserve.core.request import TokenLogprobs
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(slots=True)
-class Delta:
-    """What one step added to one choice. Each choice's last delta, and no other, has `finish`."""
-
-    index: int
-    events: Sequence[Event]
-    logprobs: Sequence[TokenLogprobs] = ()
-    prompt_logprobs: Sequence[TokenLogprobs] = ()
-    finish: FinishReason | None = None
-    # The stop string that ended the choice, if one did.
-    stop: str | None = None
-
-
 @dataclass(frozen=True)
 class Usage:
     prompt: int
     cached: int
     completion: int
     reasoning: int
+    # Until the first token, any wait in the queue included, and from there to the last.
+    prompt_seconds: float = 0.0
+    completion_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one step added to one choice. Each choice's last delta, and no other, has `finish` and `usage`."""
+
+    index: int
+    events: Sequence[Event]
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    finish: FinishReason | None = None
+    # The stop string that ended the choice, if one did.
+    stop: str | None = None
+    usage: Usage | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join([event.text for event in self.events if isinstance(event, Text)])
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,10 @@ def merged(deltas: Sequence[Delta]) -> Delta:
         for event in delta.events:
             append_event(events, event)
     logprobs = [entry for delta in deltas for entry in delta.logprobs]
-    return replace(deltas[-1], events=events, logprobs=logprobs, prompt_logprobs=deltas[0].prompt_logprobs)
+    tokens = array("i", [token for delta in deltas for token in delta.tokens])
+    return replace(
+        deltas[-1], events=events, tokens=tokens, logprobs=logprobs, prompt_logprobs=deltas[0].prompt_logprobs
+    )
 
 
 def by_choice(deltas: Iterable[Delta]) -> list[list[Delta]]:

@@ -1,84 +1,194 @@
 """The request fields that every generating protocol takes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, AliasChoices, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from fitserve.api.limits import MAX_LOGIT_BIASES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS
-from fitserve.api.wire import Items, ModelRequest
-from fitserve.core.request import Sampling
+from fitserve.api.limits import (
+    MAX_BREAKER_LENGTH,
+    MAX_BREAKERS,
+    MAX_LOGIT_BIASES,
+    MAX_NAME_LENGTH,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOP_LOGPROBS,
+)
+from fitserve.api.wire import Items, ModelRequest, Neutral, TokenIds, Wire, parse_json
+from fitserve.core.errors import RequestError
+from fitserve.core.options import ModelOptions
+from fitserve.core.request import LLAMA_CPP_ORDER, Sampling
 from fitserve.core.serving import ServedModel
-from fitserve.core.tokenizer import check_ids
+from fitserve.core.tokenizer import Tokenizer, check_ids, encode_continuation
+
+_ALL = 2**31 - 1
+# llama-server's other names for a sampler, and its letter.
+_SAMPLER_SPELLINGS = {
+    "top_n_sigma": ("s",), "top_k": ("k",), "typ_p": ("y", "typ", "typical", "typical_p"),
+    "top_p": ("p", "nucleus"), "min_p": ("m",), "xtc": ("x",), "temperature": ("t", "temp"),
+    "penalties": ("e",), "dry": ("d",),
+}  # fmt: skip
+_SAMPLER_NAMES = {other: name for name, others in _SAMPLER_SPELLINGS.items() for other in (name, *others)}
+_WITHOUT: Mapping[str, Mapping[str, Any]] = {
+    "penalties": {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+    "dry": {"dry_multiplier": 0.0},
+}
 
 
-def _minus_one_means(meaning: int | None) -> AfterValidator:
-    """As llama-server and its clients write it."""
-    return AfterValidator(lambda value: meaning if value == -1 else value)
+def _negative_means(meaning: float | None) -> AfterValidator:
+    """As llama-server and its clients write "off" and "all"."""
+    return AfterValidator(lambda value: meaning if value is not None and value < 0 else value)
 
 
-Count = Annotated[int, Field(ge=-1, lt=2**31)]
-Probability = Annotated[float, Field(ge=0, le=1)]
+def _at_most(limit: float) -> AfterValidator:
+    return AfterValidator(lambda value: min(value, limit))
+
+
+def _as_pairs(value: Any) -> Any:
+    """llama-server also takes a list of pairs."""
+    is_pairs = isinstance(value, list) and all(
+        isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], int | str) for pair in value
+    )
+    return dict(value) if is_pairs else value
+
+
+def _not_zero(value: Any) -> Any:
+    """Pydantic takes 0 for false."""
+    return value if isinstance(value, bool) else None
+
+
+def _as_list(value: Any) -> Any:
+    """Some front ends send this list as JSON in a string."""
+    return parse_json(value.encode() or b"[]") if isinstance(value, str) and value[:1] in "[" else value
+
+
+def _sampler_names(value: Any) -> Any:
+    """Those that we lack are skipped: their own fields are refused where they would do something."""
+    if not isinstance(value, str | list):
+        return value
+    names = (_SAMPLER_NAMES.get(str(each).lower().replace("-", "_")) for each in value[:64])
+    return [name for name in names if name]
+
+
+Window = Annotated[Annotated[int, Field(ge=-1, le=_ALL)], _negative_means(_ALL)]
+Strength = Annotated[float, Field(le=1e6), _negative_means(0.0)]
+# These two are off at one end of their range, and llama-server takes what lies beyond for that end.
+Mass = Annotated[float, Field(ge=0), _at_most(1.0)]
+Share = Annotated[float, Field(le=1), _negative_means(0.0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Bias = Annotated[float, Field(ge=-100, le=100)]
-MaxTokens = Annotated[Annotated[int, Field(ge=-1)] | None, _minus_one_means(None)]
+# False bans the token.
+Bias = Annotated[float, Field(ge=-100, le=100)] | Annotated[Literal[False], BeforeValidator(_not_zero)]
+Biased = Annotated[
+    Annotated[int, Field(ge=0)] | Annotated[str, Field(max_length=MAX_NAME_LENGTH, pattern=r"[^\d-]")],
+    Field(union_mode="left_to_right"),
+]
+MaxTokens = Annotated[Annotated[int, Field(ge=-2)] | None, _negative_means(None)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Breakers = Annotated[
+    Items[Annotated[str, Field(max_length=MAX_BREAKER_LENGTH)]], Field(max_length=MAX_BREAKERS)
+]
 
-_SAMPLING_NAMES = [field.name for field in fields(Sampling)]
+_COPIED = [field.name for field in fields(Sampling) if field.name not in ("logit_bias", "samplers")]
 
 
-class GenerationRequest(ModelRequest):
-    """A sampling field that is left out takes the model's own default."""
+class SamplingFields(Wire):
+    """One that is left out takes the model's own default."""
 
     # Other local servers' samplers and switches.
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "adaptive_target": (-1,),
-        "allowed_token_ids": (),
+    refused: ClassVar[Neutral] = {
+        "adaptive_target": lambda value: isinstance(value, int | float) and value < 0,
+        "allowed_token_ids": ([],),
         "bad_words": ([],),
-        "dry_multiplier": (0,),
-        "dynatemp_range": (0,),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
         "lora": ([],),
-        "min_tokens": (0,),
-        "mirostat": (0,),
-        "mirostat_mode": (0,),
-        "n_probs": (0,),
         "prompt_logprobs": (),
         "reasoning_budget_tokens": (-1,),
         "skip_special_tokens": (True,),
-        "stop_token_ids": ([],),
-        "tfs_z": (1,),
+        "tfs_z": (0, 1),
         "top_a": (0,),
-        "top_n_sigma": (0, -1),
         "truncate_prompt_tokens": (),
-        "typical_p": (1,),
         "use_beam_search": (False,),
-        "xtc_probability": (0,),
     }
 
-    stream: bool = False
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Probability | None = None
-    top_k: Annotated[Count | None, _minus_one_means(0)] = None
-    min_p: Probability | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Mass | None = None
+    top_k: Annotated[int, Field(le=_ALL), _negative_means(0)] | None = None
+    min_p: Share | None = None
+    typical_p: Mass | None = Field(None, validation_alias=AliasChoices("typical_p", "typ_p"))
+    top_n_sigma: Strength | None = None
+    xtc_probability: Share | None = None
+    xtc_threshold: Mass | None = None
+    dynatemp_range: Strength | None = None
+    dynatemp_exponent: Strength | None = None
+    mirostat: Annotated[int, Field(le=2), _negative_means(0)] | None = Field(
+        None, validation_alias=AliasChoices("mirostat", "mirostat_mode")
+    )
+    mirostat_tau: Strength | None = None
+    mirostat_eta: Strength | None = None
+    samplers: Annotated[Items[str], BeforeValidator(_sampler_names)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repeat_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = Field(
         None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
     )
-    repeat_last_n: Annotated[Count | None, _minus_one_means(2**31 - 1)] = None
+    repeat_last_n: Window | None = None
+    dry_multiplier: Strength | None = None
+    dry_base: Annotated[Strength, AfterValidator(lambda base: base if base >= 1 else None)] | None = None
+    dry_allowed_length: Annotated[int, Field(ge=0, le=_ALL)] | None = None
+    dry_penalty_last_n: Window | None = None
+    dry_sequence_breakers: Annotated[Breakers, BeforeValidator(_as_list)] | None = None
     logit_bias: (
-        Annotated[dict[Annotated[int, Field(ge=0)], Bias], Field(max_length=MAX_LOGIT_BIASES, fail_fast=True)]
+        Annotated[
+            dict[Biased, Bias], Field(max_length=MAX_LOGIT_BIASES, fail_fast=True), BeforeValidator(_as_pairs)
+        ]
         | None
     ) = None
-    seed: Annotated[int | None, _minus_one_means(None)] = None
+    seed: int | None = None
     ignore_eos: bool | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=_ALL)] | None = None
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOPS)] | None = None
 
-    def sampling(self, model: ServedModel) -> Sampling:
-        check_ids(self.logit_bias or (), model.tokenizer.vocabulary_size, "logit_bias")
-        given = {name: value for name in _SAMPLING_NAMES if (value := getattr(self, name)) is not None}
-        return replace(model.card.sampling, **given)
+    def sampling(self, model: ServedModel, defaults: Sampling | None = None) -> Sampling:
+        given = {name: value for name in _COPIED if (value := getattr(self, name)) is not None}
+        if self.seed in (-1, 2**32 - 1):
+            given["seed"] = None
+        if self.logit_bias:
+            given["logit_bias"] = _by_token(self.logit_bias, model.tokenizer)
+        if self.samplers:
+            given["samplers"] = [name for name in self.samplers if name in LLAMA_CPP_ORDER]
+            for name in _WITHOUT.keys() - set(self.samplers):
+                given |= _WITHOUT[name]
+        check_ids(self.stop_token_ids or (), model.tokenizer.vocabulary_size, "stop_token_ids")
+        return replace(defaults or model.card.sampling, **given)
+
+
+class GenerationRequest(SamplingFields, ModelRequest):
+    stream: bool = False
+
+
+def defaults_or(own: Sampling, options: ModelOptions, **theirs: Any) -> Sampling:
+    """For a model that names no sampling of its own, that of the server whose protocol is spoken."""
+    neutral = Sampling()
+    names = "temperature", "top_k", "top_p", "min_p"
+    is_set = any(
+        getattr(own, name) != getattr(neutral, name) or getattr(options, name) is not None for name in names
+    )
+    return own if is_set else replace(own, **theirs)
+
+
+def _by_token(given: Mapping[int | str, float], tokenizer: Tokenizer) -> dict[int, float]:
+    """A text stands for each of its tokens."""
+    if sum(len(key) for key in given if isinstance(key, str)) > MAX_LOGIT_BIASES:
+        raise RequestError(f"logit_bias has more than {MAX_LOGIT_BIASES:,} characters of text.", "logit_bias")
+    biases = {
+        token: -math.inf if bias is False else bias
+        for key, bias in given.items()
+        for token in (encode_continuation(tokenizer, key) if isinstance(key, str) else [key])
+    }
+    check_ids(biases, tokenizer.vocabulary_size, "logit_bias")
+    return biases

@@ -42,11 +42,15 @@ class Writer(Protocol):
 
     def keep_alive(self) -> bytes: ...
 
-    def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json: ...
+    def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json | list[Json]: ...
 
 
 # Given the seconds between keep-alives, makes the response that streams a generation.
 Framing = Callable[[float, Generation, Writer], Response]
+
+
+def data_event(chunk: Json) -> bytes:
+    return b"data: %b\n\n" % dump(chunk)
 
 
 def typed_event(event: Json) -> bytes:
@@ -70,7 +74,7 @@ class EventStream(EventSourceResponse):
 
     def __init__(self, keep_alive_seconds: float, generation: Generation, writer: Writer) -> None:
         super().__init__(
-            _events(generation, writer),
+            pieces(generation, writer),
             ping=keep_alive_seconds,
             ping_message_factory=writer.keep_alive,  # type: ignore[arg-type]
             send_timeout=SEND_TIMEOUT_SECONDS,
@@ -83,14 +87,21 @@ class EventStream(EventSourceResponse):
         try:
             await super().__call__(scope, receive, send)
         except SendTimeoutError:
-            log.warning("Dropped a client that read nothing for %.0f s.", SEND_TIMEOUT_SECONDS)
+            log_dropped()
         except asyncio.CancelledError:
-            farewell = self._writer.failure(failure_of(Unavailable(STOPPED)))
-            with anyio.move_on_after(_FAREWELL_SECONDS):
-                await send({"type": "http.response.body", "body": farewell})
+            await say_stopped(self._writer, send)
 
 
-async def _events(generation: Generation, writer: Writer) -> AsyncIterator[bytes]:
+def log_dropped() -> None:
+    log.warning("Dropped a client that read nothing for %.0f s.", SEND_TIMEOUT_SECONDS)
+
+
+async def say_stopped(writer: Writer, send: Send) -> None:
+    with anyio.move_on_after(_FAREWELL_SECONDS):
+        await send({"type": "http.response.body", "body": writer.failure(failure_of(Unavailable(STOPPED)))})
+
+
+async def pieces(generation: Generation, writer: Writer) -> AsyncIterator[bytes]:
     try:
         if opening := writer.opening(generation.usage()):
             yield opening

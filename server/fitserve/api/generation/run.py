@@ -1,9 +1,9 @@
 """Submits prompts to the engine and reads their choices back."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fitserve.api.generation.choice import Choice
+from fitserve.api.generation.choice import Choice, Cutoff
 from fitserve.api.generation.deltas import Delta, Usage
 from fitserve.api.metrics import current_meter
 from fitserve.chat.facade import PreparedChat
@@ -23,6 +23,9 @@ class GenerationParams:
     n: int = 1
     top_logprobs: int | None = None
     prompt_logprobs: bool = False
+    sampled_logprobs: bool = False
+    reuses_prefix: bool = True
+    new_cutoff: Callable[[], Cutoff] | None = None
 
 
 class Generation:
@@ -33,7 +36,7 @@ class Generation:
         # As lists, so that a prompt's choices share its integers.
         prompts = [replace(prompt, tokens=list(prompt.tokens)) for prompt in prompts]
         pairs = [(prompt, number) for prompt in prompts for number in range(params.n)]
-        self._choices = [Choice(prompt.new_reader(params.stops)) for prompt, _ in pairs]
+        self._choices = [_choice(prompt, params) for prompt, _ in pairs]
         self._n = params.n
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._meter = current_meter()
@@ -49,7 +52,7 @@ class Generation:
                 continue
             self._meter.output(output)
             delta = choice.read(output)
-            if delta.stop is not None:
+            if delta.finish and not output.finish:
                 self._job.cancel(output.index)
             yield delta
             running -= choice.finished
@@ -61,12 +64,20 @@ class Generation:
 
     def usage(self) -> Usage:
         """A prompt counts once, however many choices share it."""
+        each = [choice.usage() for choice in self._choices]
         return Usage(
             prompt=self._prompt_tokens,
-            cached=sum(choice.cached_tokens for choice in self._choices[:: self._n]),
-            completion=sum(choice.tokens for choice in self._choices),
-            reasoning=sum(choice.reasoning_tokens for choice in self._choices),
+            cached=sum(usage.cached for usage in each[:: self._n]),
+            completion=sum(usage.completion for usage in each),
+            reasoning=sum(usage.reasoning for usage in each),
+            prompt_seconds=max(usage.prompt_seconds for usage in each),
+            completion_seconds=max(usage.completion_seconds for usage in each),
         )
+
+
+def _choice(prompt: PreparedChat, params: GenerationParams) -> Choice:
+    cutoff = params.new_cutoff() if params.new_cutoff else None
+    return Choice(prompt.new_reader(params.stops), len(prompt.tokens), params.sampling.stop_token_ids, cutoff)
 
 
 def _request(prompt: PreparedChat, number: int, params: GenerationParams) -> Request:
@@ -82,4 +93,6 @@ def _request(prompt: PreparedChat, number: int, params: GenerationParams) -> Req
         top_logprobs=params.top_logprobs,
         prompt_logprobs=params.prompt_logprobs,
         stable_prefix=prompt.stable_prefix,
+        reuses_prefix=params.reuses_prefix,
+        sampled_logprobs=params.sampled_logprobs,
     )

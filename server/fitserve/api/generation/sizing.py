@@ -16,6 +16,8 @@ _TOKEN_BYTES, _LOGPROB_BYTES = 128, 700
 # Those hold for tokens of usual length. A bias can make every token the vocabulary's longest.
 _PER_PIECE_BYTE, _PER_LOGPROB_PIECE_BYTE = 4, 16
 _BIAS_BYTES = 12
+# A token in the window of the DRY sampler.
+_DRY_BYTES = 8
 _AMPLE_REPLY_TOKENS = 16_384
 
 
@@ -27,9 +29,10 @@ def sized(
     longest = max((len(model.tokenizer.piece(token)) for token in bias if bias[token] > 0), default=0)
     logprobs = 0 if params.top_logprobs is None else 1 + params.top_logprobs
     logprob_bytes = logprobs * _LOGPROB_BYTES + bool(logprobs) * longest * _PER_LOGPROB_PIECE_BYTE
-    per_token = params.n * (_TOKEN_BYTES + longest * _PER_PIECE_BYTE + logprob_bytes)
+    dry_bytes = _DRY_BYTES if params.sampling.dry_multiplier else 0
+    per_token = params.n * (_TOKEN_BYTES + dry_bytes + longest * _PER_PIECE_BYTE + logprob_bytes)
     per_prompt_token = _PROMPT_TOKEN_BYTES + params.n * (
-        _LISTED_TOKEN_BYTES + params.prompt_logprobs * logprob_bytes
+        _LISTED_TOKEN_BYTES + dry_bytes + params.prompt_logprobs * logprob_bytes
     )
     fixed = sum(
         len(prompt.tokens) * per_prompt_token

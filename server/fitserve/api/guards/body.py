@@ -1,6 +1,7 @@
 """Gives each request with a body its reservation, and reads the body only once there is room for it."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from functools import partial
 
@@ -9,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fitserve.api.errors import STOPPED, Failure, failure_of
 from fitserve.api.guards.access import Access, Refuse, route_path
+from fitserve.api.guards.decoding import Inflater, as_utf8, foreign_charset, refuse_forms
 from fitserve.api.guards.early import answer_early
 from fitserve.api.guards.json_size import parsed_bytes
 from fitserve.core.errors import FitserveError, RequestTooLarge, Unavailable
@@ -23,6 +25,10 @@ _PIECE = 2**16
 UPLOAD_SECONDS = 30.0
 # Scanning a byte costs about this much less than tokenizing one.
 _SCANNED_PER_CHARACTER = 64
+# A GET on these needs a reservation for its reply.
+_LARGE_REPLIES = ("/v1/responses/", "/responses/")
+# A body in another charset: as text, and as UTF-8.
+_COPIES_WHILE_RECODED = 4 + 3
 
 
 class _HungUp(Exception):
@@ -37,14 +43,16 @@ class BodyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # No route reads the body of a GET, and `/health` must answer however full the account is.
-        if scope["type"] != "http" or scope["method"] in ("GET", "HEAD"):
+        if scope["type"] != "http" or (
+            scope["method"] in ("GET", "HEAD") and not route_path(scope).startswith(_LARGE_REPLIES)
+        ):
             return await self._app(scope, receive, send)
         upload = _Upload(receive, self._access.max_body_bytes)
         with ExitStack() as held:
             try:
                 header_bytes = sum(len(name) + len(value) + 128 for name, value in scope["headers"])
                 reservation = held.enter_context(self._access.account.reservation(header_bytes))
-                await upload.read(Headers(scope=scope).get("content-length", ""), reservation)
+                await upload.read(Headers(scope=scope), reservation)
             except _HungUp:
                 return
             except (FitserveError, TimeoutError, asyncio.CancelledError) as error:
@@ -71,11 +79,40 @@ class _Upload:
         self.has_ended = False
         self.body: bytes | None = None
 
-    async def read(self, declared: str, reservation: Reservation) -> None:
-        """Leaves the reservation at the size of the body and its parsed form."""
+    async def read(self, headers: Headers, reservation: Reservation) -> None:
+        """Leaves the reservation at the size of the body, as plain UTF-8, and its parsed form."""
+        body = await self._received(headers, reservation)
+        refuse_forms(headers, body)
+        if charset := foreign_charset(headers, body):
+            await reservation.grow(_COPIES_WHILE_RECODED * len(body))
+            body = await offload(len(body) // _SCANNED_PER_CHARACTER, partial(as_utf8, body, charset))
+        self.body, size = body, len(body)
+        parsed = await offload(size // _SCANNED_PER_CHARACTER, partial(parsed_bytes, body))
+        await reservation.grow(max(size + parsed - reservation.size, 0))
+        reservation.shrink(reservation.size - max(size + parsed, 1))
+
+    async def _received(self, headers: Headers, reservation: Reservation) -> bytes:
+        inflater = Inflater(headers)
+        declared = headers.get("content-length", "")
         expected = self._checked(int(declared)) if declared.isdecimal() else _PIECE
         await reservation.grow(_COPIES_WHILE_READ * max(expected, 1))
-        pieces, size, allowed = [], 0, UPLOAD_SECONDS
+        pieces: list[bytes] = []
+        size = 0
+        async for sent in self._arrivals():
+            for piece in inflater.pieces(sent, _PIECE):
+                size = self._checked(size + len(piece))
+                pieces.append(piece)
+                if len(pieces) > 1 and len(pieces[-2]) < _PIECE // 16:
+                    # A trickle of single bytes would take forty times its size.
+                    pieces[-2:] = [b"".join(pieces[-2:])]
+                if size > expected:
+                    await reservation.grow(_COPIES_WHILE_READ * (size - expected))
+                    expected = size
+        inflater.finish()
+        return b"".join(pieces)
+
+    async def _arrivals(self) -> AsyncIterator[bytes]:
+        size, allowed = 0, UPLOAD_SECONDS
         clock = asyncio.get_running_loop().time
         while not self.has_ended:
             started = clock()
@@ -83,21 +120,11 @@ class _Upload:
                 message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise _HungUp
-            pieces.append(message.get("body", b""))
+            sent = message.get("body", b"")
             self.has_ended = not message.get("more_body", False)
-            size = self._checked(size + len(pieces[-1]))
-            allowed += len(pieces[-1]) / _PIECE - (clock() - started)
-            if len(pieces) > 1 and len(pieces[-2]) < _PIECE // 16:
-                # A trickle of single bytes would take forty times its size.
-                pieces[-2:] = [b"".join(pieces[-2:])]
-            if size > expected:
-                await reservation.grow(_COPIES_WHILE_READ * (size - expected))
-                expected = size
-        self.body = b"".join(pieces)
-        pieces.clear()
-        parsed = await offload(size // _SCANNED_PER_CHARACTER, partial(parsed_bytes, self.body))
-        await reservation.grow(max(size + parsed - reservation.size, 0))
-        reservation.shrink(reservation.size - max(size + parsed, 1))
+            size = self._checked(size + len(sent))
+            allowed += len(sent) / _PIECE - (clock() - started)
+            yield sent
 
     async def replay(self) -> Message:
         """The body once, then the server's own messages, so that a hang-up is still heard."""

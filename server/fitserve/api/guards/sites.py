@@ -51,7 +51,7 @@ class SiteGuard:
         else:
             code = "origin_not_allowed"
             message = f"Pages from {origin[:200]!r} may not call this server. Name it with --allow-origin."
-        if path == "/health":
+        if path in ("/health", "/v1/health"):
             return await self._app(scope, receive, send)
         await answer_early(self._refuse(path, 403, message, code), receive, send)
 

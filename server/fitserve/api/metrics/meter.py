@@ -5,6 +5,7 @@ from time import perf_counter
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from fitserve.core.errors import ContextOverflow
 from fitserve.core.request import Output
 
 _GAP_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
@@ -36,6 +37,8 @@ class Meter:
         self.first_token_seconds: float | None = None
         # The kind only: a message may quote the prompt.
         self.error: str | None = None
+        # Of a prompt that does not fit.
+        self.context_length: int | None = None
         self._instruments = instruments
         self._first_token: Histogram | None = None
         self._gap: Histogram | None = None
@@ -48,6 +51,9 @@ class Meter:
         if self._instruments:
             self._first_token = self._instruments.first_token.labels(model)
             self._gap = self._instruments.gap.labels(model)
+
+    def overflowed(self, model: str, error: ContextOverflow) -> None:
+        self.model, self.prompt_tokens, self.context_length = model, error.prompt_tokens, error.limit
 
     def output(self, output: Output) -> None:
         if output.error:

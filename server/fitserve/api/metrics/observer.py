@@ -15,8 +15,8 @@ logger = logging.getLogger("fitserve.requests")
 
 # nginx's code for a client that left before the reply's end.
 HUNG_UP = 499
-# Asked for every few seconds; logged only when they fail.
-_POLLED = ("/health", "/metrics", "/stats")
+# Asked for every few seconds; logged only when they fail, which a 503 at the start or the end is not.
+_POLLED = ("/health", "/v1/health", "/metrics", "/stats", "/slots", "/api/ps")
 _MAX_PATH = 200
 
 
@@ -63,7 +63,8 @@ class Observer:
         route = getattr(scope.get("route"), "path", "other")
         self._instruments.requests.labels(route, status).inc()
         self._instruments.duration.labels(route).observe(seconds)
-        level = logging.DEBUG if route in _POLLED and status == 200 else logging.INFO
+        is_expected = route in _POLLED and status in (200, 503) and meter.error in (None, "Unavailable")
+        level = logging.DEBUG if is_expected else logging.INFO
         if logger.isEnabledFor(level):
             logger.log(level, "%s", self._format(_fields(scope, status, seconds, meter)))
 
@@ -80,6 +81,8 @@ def _fields(scope: Scope, status: int, seconds: float, meter: Meter) -> dict[str
         fields["client"] = client[0]
     if meter.model is not None:
         fields |= {"model": meter.model, "prompt_tokens": meter.prompt_tokens}
+    if meter.context_length is not None:
+        fields["context_length"] = meter.context_length
     if meter.first_token_seconds is not None:
         fields |= {
             "cached_tokens": meter.cached_tokens,

@@ -4,14 +4,18 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from fitserve.api.errors import Failure
 from fitserve.api.generation.deltas import Delta, Usage, by_choice
-from fitserve.api.generation.fields import Stop, Stops
+from fitserve.api.generation.fields import Stop, Stops, TopLogprobs
+from fitserve.api.generation.replying import data_event
+from fitserve.api.generation.run import GenerationParams
 from fitserve.api.limits import MAX_CHOICES
 from fitserve.api.protocols.output_formats import FormattedRequest
-from fitserve.api.wire import Json, Wire, dump, new_id
+from fitserve.api.protocols.timings import timings
+from fitserve.api.wire import Json, Wire, new_id
+from fitserve.core.request import Sampling
 
 
 class StreamOptions(Wire):
@@ -19,12 +23,20 @@ class StreamOptions(Wire):
 
 
 class ChoicesRequest(FormattedRequest):
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stop: Stop | Stops = Field(default_factory=list)
     stream_options: StreamOptions | None = None
+    n_probs: TopLogprobs = Field(0, description="llama-server's way to ask for logprobs with alternatives.")
+    cache_prompt: bool = Field(True, description="False computes the whole prompt again.")
 
-    def stops(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+    def params_with(
+        self, sampling: Sampling, max_tokens: int | None, top_logprobs: int | None
+    ) -> GenerationParams:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        top_logprobs = self.n_probs or top_logprobs
+        return GenerationParams(
+            sampling, max_tokens, stops, self.n, top_logprobs, reuses_prefix=self.cache_prompt
+        )
 
 
 class ChoicesWriter(ABC):
@@ -52,32 +64,32 @@ class ChoicesWriter(ABC):
         return b""
 
     def delta(self, delta: Delta) -> bytes:
-        return b"".join([_data({**self._head, "choices": [each]}) for each in self.streamed_choices(delta)])
+        chunks: list[Json] = [{**self._head, "choices": [each]} for each in self.streamed_choices(delta)]
+        if delta.usage:
+            chunks[-1]["timings"] = timings(delta.usage)
+        return b"".join(map(data_event, chunks))
 
     def closing(self, usage: Usage) -> bytes:
-        last = _data({**self._head, "choices": [], "usage": _usage(usage)}) if self._include_usage else b""
+        last = data_event({**self._head, "choices": [], **_counts(usage)}) if self._include_usage else b""
         return last + b"data: [DONE]\n\n"
 
     def failure(self, failure: Failure) -> bytes:
-        return _data(failure.openai())
+        return data_event(failure.openai())
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         choices = [self.whole_choice(choice) for choice in by_choice(deltas)]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(usage)}
+        return {**self._head, "object": self.whole_object, "choices": choices, **_counts(usage)}
 
 
-def _data(chunk: Json) -> bytes:
-    return b"data: %b\n\n" % dump(chunk)
-
-
-def _usage(usage: Usage) -> Json:
-    return {
+def _counts(usage: Usage) -> Json:
+    tokens = {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.completion,
         "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }
+    return {"usage": tokens, "timings": timings(usage)}

@@ -1,11 +1,15 @@
 """A message's content, which each protocol gives as a text or as a list of parts."""
 
+import logging
+from collections.abc import Collection, Sequence
 from typing import Self
 
 from pydantic import AliasChoices, Field, model_validator
 
 from fitserve.api.wire import Items, Wire
 from fitserve.core.errors import RequestError
+
+log = logging.getLogger(__name__)
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 
@@ -25,19 +29,31 @@ Content = str | Items[ContentPart]
 
 
 def text_of(content: Content, param: str) -> str:
-    if isinstance(content, str):
-        return content
-    for index, part in enumerate(content):
+    for index, part in enumerate(() if isinstance(content, str) else content):
         if part.text is None:
             raise text_only(part.type, f"{param}[{index}]")
-    return "\n".join(part.text or "" for part in content)
+    return with_placeholders(content)
 
 
-def result_text(content: Content) -> str:
-    """A tool's result is never refused: the agent cannot take it back, and would be stuck."""
+def with_placeholders(content: Content) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(placeholder(part.type) if part.text is None else part.text for part in content)
+
+
+def newest_turn(roles: Sequence[str]) -> int | None:
+    """The one message whose attachments are refused: the user's last, unless a tool has answered since.
+
+    Clients send the others again with every turn, so refusing those would end the chat.
+    """
+    spoken = (index for index in reversed(range(len(roles))) if roles[index] in ("user", "tool"))
+    index = next(spoken, None)
+    return index if index is not None and roles[index] == "user" else None
+
+
+def warn_of_skipped(kinds: Collection[str]) -> None:
+    if kinds:
+        log.warning("Skipped parts of a history that have no text for the model: %.200r", sorted(set(kinds)))
 
 
 def text_only(kind: str, param: str) -> RequestError:

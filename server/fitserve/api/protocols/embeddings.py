@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -16,9 +17,9 @@ from fitserve.api.inputs import Input, Inputs, as_list, encode_each, encode_text
 from fitserve.api.limits import MAX_EMBEDDING_NUMBERS
 from fitserve.api.metrics import current_meter
 from fitserve.api.protocol import Post, WireProtocol
-from fitserve.api.wire import ModelRequest, dump, json_response
+from fitserve.api.wire import ModelRequest, Neutral, dump, json_response
 from fitserve.core.errors import RequestError
-from fitserve.core.serving import Passage, ServedModel, pooled
+from fitserve.core.serving import ModelCard, Passage, ServedModel, pooled
 from fitserve.core.tokenizer import SpecialTokens, check_ids
 from fitserve.limits.account import current_reservation
 from fitserve.limits.encoding import Encoded
@@ -32,7 +33,7 @@ _WRITTEN_BYTES = {"float": 28, "base64": 8}
 
 
 class EmbeddingRequest(ModelRequest):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    refused: ClassVar[Neutral] = {
         "embd_normalize": (2,),
         "normalize": (True,),
         "prompt_name": (),
@@ -47,16 +48,57 @@ class EmbeddingRequest(ModelRequest):
         description="`none` gives one vector for each token, not normalised. The default is the model's.",
     )
     truncate: bool | None = Field(None, description="Cut inputs that are too long instead of refusing them.")
+    input_type: str | None = Field(None, description="`query` or `document` adds the model's prefix for it.")
+
+
+@dataclass(frozen=True)
+class Embedded:
+    request: EmbeddingRequest
+    results: Sequence[NDArray[np.float32]]
+    tokens: int
+
+    async def joined(
+        self, before: bytes, each: Callable[[int], bytes], after_each: bytes, after: bytes
+    ) -> Response:
+        """The reply, with the JSON that a protocol puts round the vectors."""
+
+        def write() -> bytes:
+            # Vector by vector, since a number takes eight times the memory in a Python list.
+            reply = io.BytesIO()
+            reply.write(before)
+            for index, result in enumerate(self.results):
+                stop_if_abandoned()
+                reply.writelines([b"," * bool(index), each(index)])
+                reply.writelines(_embedding(self.request, result))
+                reply.write(after_each)
+            reply.write(after)
+            return reply.getvalue()
+
+        numbers = sum(result.size for result in self.results)
+        return json_response(await offload(numbers // _NUMBERS_PER_CHARACTER, write))
 
 
 async def create(request: EmbeddingRequest, exchange: Exchange) -> Response:
+    embedded = await embed(request, exchange)
+    usage = dump({"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens})
+    return await embedded.joined(
+        b'{"object":"list","data":[',
+        lambda index: b'{"object":"embedding","index":%d,"embedding":' % index,
+        b"}",
+        b'],"model":%b,"usage":%b}' % (dump(exchange.model.name), usage),
+    )
+
+
+async def embed(request: EmbeddingRequest, exchange: Exchange) -> Embedded:
     model = exchange.model
     assert model.embedder is not None
     width = model.card.embedding_width
     if request.dimensions and request.dimensions > width:
         raise RequestError(f"dimensions is {request.dimensions}, but this model has {width}.", "dimensions")
     truncate = model.options.truncate if request.truncate is None else request.truncate
-    inputs = await encode_each(as_list(request.input), "input", partial(_encode, model, truncate))
+    prefix = _prefix(model.card, request.input_type)
+    encode = partial(_encode, model, truncate, prefix)
+    inputs = await encode_each(as_list(request.input), "input", encode, besides=len(prefix))
     tokens = sum(map(len, inputs))
     numbers = width * (tokens if request.pooling else len(inputs))
     if numbers > MAX_EMBEDDING_NUMBERS:
@@ -66,13 +108,22 @@ async def create(request: EmbeddingRequest, exchange: Exchange) -> Response:
     await current_reservation().settle(4 * numbers + _WRITTEN_BYTES[request.encoding_format] * written)
     current_meter().admitted(model.name, tokens)
     results = await model.embedder.embed([Passage(each) for each in inputs], per_token=bool(request.pooling))
-    write = partial(_write, request, results, model.name, tokens)
-    return json_response(await offload(numbers // _NUMBERS_PER_CHARACTER, write))
+    return Embedded(request, results, tokens)
 
 
-def _encode(model: ServedModel, truncate: bool, item: Input, param: str) -> list[int]:
+def _prefix(card: ModelCard, input_type: str | None) -> str:
+    """The names are Voyage's, Cohere's and NVIDIA's. Their other kinds have no prefix."""
+    kind = (input_type or "").lower().removeprefix("search_")
+    return {
+        "query": card.query_prefix,
+        "document": card.document_prefix,
+        "passage": card.document_prefix,
+    }.get(kind, "")
+
+
+def _encode(model: ServedModel, truncate: bool, prefix: str, item: Input, param: str) -> list[int]:
     if isinstance(item, str):
-        encoded = encode_text(model, item, add_special=True, parse_markers=False)
+        encoded = encode_text(model, prefix + item, add_special=True, parse_markers=False)
     elif _has_own_frame(item, model.tokenizer.special):
         check_ids(item, model.tokenizer.vocabulary_size, param)
         encoded = Encoded.of(item)
@@ -99,22 +150,6 @@ def _has_own_frame(ids: list[int], special: SpecialTokens) -> bool:
     return ids[:1] == [special.bos] or ids[-1:] == [special.eos]
 
 
-def _write(
-    request: EmbeddingRequest, results: Sequence[NDArray[np.float32]], name: str, tokens: int
-) -> bytes:
-    """Vector by vector, since a number takes eight times the memory in a Python list."""
-    reply = io.BytesIO()
-    reply.write(b'{"object":"list","data":[')
-    for index, result in enumerate(results):
-        stop_if_abandoned()
-        reply.write(b'%b{"object":"embedding","index":%d,"embedding":' % (b"," * bool(index), index))
-        reply.writelines(_embedding(request, result))
-        reply.write(b"}")
-    usage = dump({"prompt_tokens": tokens, "total_tokens": tokens})
-    reply.write(b'],"model":%b,"usage":%b}' % (dump(name), usage))
-    return reply.getvalue()
-
-
 def _embedding(request: EmbeddingRequest, result: NDArray[np.float32]) -> Iterator[bytes]:
     result = result[..., : request.dimensions]
     if request.pooling == "none":
@@ -132,6 +167,5 @@ def _encoded(vector: NDArray[np.floating], encoding_format: str) -> bytes:
     return dump(vector.tolist())
 
 
-PROTOCOL = WireProtocol(
-    [Post("/v1/embeddings", "Embeddings, as OpenAI's", "embed", EmbeddingRequest, create)]
-)
+ROUTE = Post("/v1/embeddings", "Embeddings, as OpenAI's", "embed", EmbeddingRequest, create)
+PROTOCOL = WireProtocol([ROUTE])

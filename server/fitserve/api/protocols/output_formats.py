@@ -1,12 +1,12 @@
 """The fields that constrain a reply: OpenAI's `response_format`, and llama-server's and vLLM's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
 from fitserve.api.generation.fields import GenerationRequest
-from fitserve.api.wire import Items, Schema, SchemaSized, Wire
+from fitserve.api.wire import Items, Neutral, Schema, SchemaSized, Wire
 from fitserve.chat.conversation import Choices, Grammar, JsonObject, JsonSchema, OutputFormat, Regex
 from fitserve.core.errors import RequestError
 
@@ -37,7 +37,7 @@ class ResponseFormat(Wire):
 
 
 class StructuredOutputs(Wire):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"structural_tag": (), "whitespace_pattern": ()}
+    refused: ClassVar[Neutral] = {"structural_tag": (), "whitespace_pattern": ()}
 
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
@@ -65,7 +65,9 @@ class FormattedRequest(GenerationRequest):
     def _outputs(self) -> Iterator[tuple[OutputFormat | None, str]]:
         if self.response_format:
             yield self.response_format.output("response_format"), "response_format"
-        yield None if self.json_schema is None else JsonSchema(self.json_schema), "json_schema"
+        # Front ends send both fields empty, and llama-server then heeds the grammar.
+        if self.json_schema or (self.json_schema is not None and self.grammar is None):
+            yield JsonSchema(self.json_schema), "json_schema"
         yield Regex(self.regex) if self.regex else None, "regex"
         yield Choices(self.choices) if self.choices else None, "choices"
         yield Grammar(self.grammar) if self.grammar else None, "grammar"

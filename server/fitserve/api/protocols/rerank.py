@@ -1,14 +1,13 @@
 """Cohere's `/v1/rerank`."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveInt
+from pydantic import AliasChoices, Field, PositiveInt
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
@@ -16,7 +15,7 @@ from fitserve.api.inputs import Input, Several, encode_each, encode_text, too_lo
 from fitserve.api.metrics import current_meter
 from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.protocols.embeddings import TRUNCATE_REMEDY
-from fitserve.api.wire import Json, ModelRequest, Wire, dump, json_response, new_id
+from fitserve.api.wire import Json, ModelRequest, Neutral, Wire, dump, json_response, new_id
 from fitserve.core.serving import Passage, ServedModel
 from fitserve.limits.account import current_reservation
 from fitserve.limits.encoding import Encoded
@@ -30,19 +29,22 @@ class Document(Wire):
 
 
 class RerankRequest(ModelRequest):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    refused: ClassVar[Neutral] = {
         "max_chunks_per_doc": (1,),
         "rank_fields": ([], ["text"]),
         "truncate_prompt_tokens": (),
     }
 
     query: str
-    documents: Several[str | Document]
+    documents: Several[str | Document] = Field(validation_alias=AliasChoices("documents", "texts"))
     top_n: PositiveInt | None = None
-    return_documents: bool = False
+    return_documents: bool = Field(False, validation_alias=AliasChoices("return_documents", "return_text"))
     max_tokens_per_doc: PositiveInt | None = None
     truncate: bool | None = Field(
         None, description="Cut documents that are too long instead of refusing them."
+    )
+    texts: Any = Field(
+        None, description="In place of `documents`, asks for a reply as Hugging Face's TEI gives it."
     )
 
 
@@ -76,6 +78,12 @@ async def create(request: RerankRequest, exchange: Exchange) -> Response:
         for index, output in enumerate(outputs)
     ]
     results.sort(key=lambda result: -result["relevance_score"])
+    if request.texts is not None:
+        ranks = [
+            {"index": each["index"], "score": each["relevance_score"], **each.get("document", {})}
+            for each in results
+        ]
+        return json_response(dump(ranks[: request.top_n]))
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     reply = {
         "id": new_id("rerank-"),
@@ -137,7 +145,14 @@ def _score(output: NDArray[np.float32]) -> float:
 
 
 _ROUTES = (
-    Post("/v1/rerank", "Rank documents by relevance, as Cohere's", "rerank", RerankRequest, create),
+    Post(
+        "/v1/rerank",
+        "Rank documents by relevance, as Cohere's",
+        "rerank",
+        RerankRequest,
+        create,
+        ["/rerank", "/reranking", "/v1/reranking"],
+    ),
     Post("/v2/rerank", "The same, where Cohere's newer clients look for it", "rerank", RerankRequest, create),
 )
 PROTOCOL = WireProtocol(_ROUTES)

@@ -8,12 +8,11 @@ from fastapi import FastAPI
 from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
-from fitserve.api.exchange import Exchange
+from fitserve.api.exchange import Exchange, Shared
 from fitserve.api.inputs import decoded_bytes
 from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_TOKENIZE_LENGTH
 from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.wire import Json, ModelRequest, TokenIds, dump, json_response
-from fitserve.core.serving import ModelSource
 from fitserve.core.tokenizer import Tokenizer, check_ids
 from fitserve.limits.account import current_reservation
 from fitserve.limits.encoding import encode_stretches
@@ -77,12 +76,12 @@ async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Response
     return json_response(dump({"content": text, "prompt": text}))
 
 
-def install_tokenizer_info(app: FastAPI, source: ModelSource) -> None:
+def _install_tokenizer_info(app: FastAPI, shared: Shared) -> None:
     """With this route, lm-evaluation-harness uses our tokenizer instead of downloading one."""
 
     @app.get("/tokenizer_info", summary="A model's start and end tokens; the first model's by default")
     async def tokenizer_info(model: str | None = None) -> Response:
-        async with source.lease(model, None) as served:
+        async with shared.source.lease(model, None) as served:
             special = served.tokenizer.special
             ends = {"bos_token": special.bos, "eos_token": special.eos}
             info = {
@@ -96,4 +95,4 @@ _ROUTES = (
     Post("/tokenize", "Text to token ids", None, TokenizeRequest, tokenize),
     Post("/detokenize", "Token ids to text", None, DetokenizeRequest, detokenize),
 )
-PROTOCOL = WireProtocol(_ROUTES)
+PROTOCOL = WireProtocol(_ROUTES, install=_install_tokenizer_info)

@@ -1,6 +1,7 @@
 """Chat completion chunks, and the whole completion."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from fitserve.api.generation.deltas import Call, Delta, collect_parts
 from fitserve.api.protocols.chat_completions.request import ChatRequest
@@ -20,11 +21,13 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, request: ChatRequest, model: ServedModel) -> None:
         super().__init__(request, model.name)
         self._tokenizer = model.tokenizer
-        self._wants_logprobs = request.logprobs
+        self._wants_logprobs = request.logprobs or request.n_probs > 0
+        self._reasoning_format = request.reasoning_format or model.options.reasoning_format
         self._begun: set[int] = set()
+        self._thinking: set[int] = set()
 
     def streamed_choices(self, delta: Delta) -> list[Json]:
-        changes = [change for event in delta.events if (change := _change(event))]
+        changes = [change for event in self._shown(delta) if (change := _change(event))]
         # Tokens whose text is held back still have logprobs to send.
         if delta.logprobs and not changes:
             changes = [{}]
@@ -39,7 +42,7 @@ class ChatWriter(ChoicesWriter):
         return choices
 
     def whole_choice(self, deltas: Sequence[Delta]) -> Json:
-        parts = collect_parts(deltas)
+        parts = collect_parts([replace(delta, events=list(self._shown(delta))) for delta in deltas])
         text = "".join(part.text for part in parts if isinstance(part, Text))
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
@@ -53,6 +56,22 @@ class ChatWriter(ChoicesWriter):
             "logprobs": self._logprobs(entries) if self._wants_logprobs else None,
             "finish_reason": deltas[-1].finish,
         }
+
+    def _shown(self, delta: Delta) -> Iterator[Event]:
+        """Front ends that do not know `reasoning_content` look for it between tags in the text."""
+        if self._reasoning_format not in ("none", "deepseek-legacy"):
+            yield from delta.events
+            return
+        for event in delta.events:
+            if isinstance(event, Reasoning) != (delta.index in self._thinking):
+                self._thinking ^= {delta.index}
+                yield Text("<think>" if isinstance(event, Reasoning) else "</think>")
+            if isinstance(event, Reasoning):
+                yield Text(event.text)
+            if not isinstance(event, Reasoning) or self._reasoning_format != "none":
+                yield event
+        if delta.finish == "stop" and delta.index in self._thinking:
+            yield Text("</think>")
 
     def _logprobs(self, entries: Iterable[TokenLogprobs]) -> Json:
         return {"content": chat_logprobs(self._tokenizer, entries), "refusal": None}

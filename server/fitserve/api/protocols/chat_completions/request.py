@@ -1,6 +1,5 @@
 """A chat completion request, and the conversation that it means."""
 
-from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
@@ -8,9 +7,9 @@ from pydantic import AliasChoices, Field
 from fitserve.api.generation.fields import MaxTokens, TopLogprobs
 from fitserve.api.generation.run import GenerationParams
 from fitserve.api.protocols.choices import ChoicesRequest
-from fitserve.api.protocols.content import Content, result_text, text_of
+from fitserve.api.protocols.content import Content, newest_turn, text_of, with_placeholders
 from fitserve.api.protocols.tools import Effort, Function, History, ReasoningOptions, Tools, only_allowed
-from fitserve.api.wire import Items, Json, Name, Schema, Wire, dump
+from fitserve.api.wire import Items, Json, JsonText, Name, Neutral, Schema, Wire, dump
 from fitserve.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall, ToolChoice
 from fitserve.core.errors import RequestError
 from fitserve.core.serving import ServedModel
@@ -19,7 +18,7 @@ from fitserve.core.serving import ServedModel
 class CalledFunction(Wire):
     name: str
     # Clients written for other local servers send an object.
-    arguments: str | Json = ""
+    arguments: JsonText | Json = ""
 
 
 class ChatToolCall(Wire):
@@ -33,7 +32,7 @@ class ChatToolCall(Wire):
 
 
 class ChatMessage(Wire):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
+    refused: ClassVar[Neutral] = {"audio": (), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = Field(None, validation_alias=AliasChoices("content", "refusal"))
@@ -42,13 +41,13 @@ class ChatMessage(Wire):
     tool_calls: Items[ChatToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
 
-    def message(self, param: str) -> Message:
+    def message(self, param: str, is_newest: bool) -> Message:
         if self.content is None and self.role not in ("assistant", "tool"):
             raise RequestError(f"{param} is required.", param)
         content = self.content or ""
         return Message(
             role="system" if self.role == "developer" else self.role,
-            text=result_text(content) if self.role == "tool" else text_of(content, param),
+            text=text_of(content, param) if is_newest else with_placeholders(content),
             reasoning=self.reasoning_content,
             tool_calls=[call.call() for call in self.tool_calls],
             tool_call_id=self.tool_call_id,
@@ -81,7 +80,7 @@ class AllowedFunctionsChoice(Wire):
 
 
 class ChatRequest(ChoicesRequest):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    refused: ClassVar[Neutral] = {
         **ChoicesRequest.refused,
         "add_generation_prompt": (True,),
         "audio": (),
@@ -110,20 +109,22 @@ class ChatRequest(ChoicesRequest):
     reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions | None = None
     chat_template_kwargs: Schema = Field(default_factory=dict)
+    reasoning_format: Literal["auto", "none", "deepseek", "deepseek-legacy"] | None = None
 
     def params(self, model: ServedModel) -> GenerationParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError('top_logprobs needs "logprobs": true.', "top_logprobs")
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return GenerationParams(
-            self.sampling(model), self.max_completion_tokens, self.stops(), self.n, top_logprobs
-        )
+        return self.params_with(self.sampling(model), self.max_completion_tokens, top_logprobs)
 
     def conversation(self) -> Conversation:
         tools, tool_choice = self._tools()
         output, output_param = self.output()
+        newest = newest_turn([each.role for each in self.messages])
         return Conversation(
-            messages=[each.message(f"messages[{index}].content") for index, each in enumerate(self.messages)],
+            messages=[
+                each.message(f"messages[{at}].content", at == newest) for at, each in enumerate(self.messages)
+            ],
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,

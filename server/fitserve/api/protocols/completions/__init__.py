@@ -9,7 +9,7 @@ from fitserve.api.inputs import as_list, decoded_bytes, encode_each
 from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.protocols.completions.prompts import encode_prompt
 from fitserve.api.protocols.completions.reply import CompletionWriter, echoes_of
-from fitserve.api.protocols.completions.request import CompletionRequest
+from fitserve.api.protocols.completions.request import CompletionRequest, check_size
 from fitserve.limits.account import current_reservation
 from fitserve.limits.offload import offload
 
@@ -22,9 +22,9 @@ async def create(request: CompletionRequest, exchange: Exchange) -> Response:
     params = request.params(model)
     output, param = request.output()
     given = as_list(request.prompt)
-    encode = partial(encode_prompt, model, request)
+    encode = partial(encode_prompt, model, suffix=request.suffix, add_special=request.add_special_tokens)
     tokens = await encode_each(given, "prompt", encode, besides=len(request.suffix or ""))
-    request.check_size(tokens)
+    check_size(tokens, params)
     echoes = []
     if request.echo:
         size = await decoded_bytes(model.tokenizer, given)
@@ -36,6 +36,5 @@ async def create(request: CompletionRequest, exchange: Exchange) -> Response:
     )
 
 
-PROTOCOL = WireProtocol(
-    [Post("/v1/completions", "Continue a text, as OpenAI's", "generate", CompletionRequest, create)]
-)
+ROUTE = Post("/v1/completions", "Continue a text, as OpenAI's", "generate", CompletionRequest, create)
+PROTOCOL = WireProtocol([ROUTE])

@@ -1,37 +1,39 @@
 """Prompts without a chat template, fill-in-the-middle included."""
 
 from fitserve.api.inputs import Input, encode_text, too_long
-from fitserve.api.protocols.completions.request import CompletionRequest
 from fitserve.api.wire import unsupported
-from fitserve.core.errors import LARGER_CONTEXT, RequestError
+from fitserve.core.errors import RequestError
 from fitserve.core.serving import ServedModel
 from fitserve.core.tokenizer import check_ids
 from fitserve.limits.encoding import Encoded
 
+NO_INFILL = "This model's vocabulary has no fill-in-the-middle markers."
 
-def encode_prompt(model: ServedModel, request: CompletionRequest, prompt: Input, param: str) -> list[int]:
-    special = model.tokenizer.special
-    fills = request.suffix is not None and None not in (
-        special.fim_prefix,
-        special.fim_suffix,
-        special.fim_middle,
-    )
-    if request.suffix and not fills:
-        raise unsupported("suffix", "This model's vocabulary has no fill-in-the-middle markers.")
+
+def encode_prompt(
+    model: ServedModel, prompt: Input, param: str, *, suffix: str | None = None, add_special: bool = True
+) -> list[int]:
+    fills = suffix is not None and can_infill(model)
+    if suffix and not fills:
+        raise unsupported("suffix", NO_INFILL)
     if isinstance(prompt, str):
-        add_special = request.add_special_tokens and not fills
-        encoded = encode_text(model, prompt, add_special=add_special, parse_markers=not fills)
+        encoded = encode_text(model, prompt, add_special=add_special and not fills, parse_markers=not fills)
     else:
         check_ids(prompt, model.tokenizer.vocabulary_size, param)
         encoded = Encoded.of(prompt)
     if fills:
-        encoded = _round_the_gap(model, encoded, request.suffix or "")
+        encoded = _round_the_gap(model, encoded, suffix or "")
     if not encoded.tokens:
         raise RequestError(f"{param} is empty.", param)
     # The engine judges a prompt that just fills the context.
     if len(encoded.tokens) > model.card.context_length:
-        raise too_long(model, encoded, param, LARGER_CONTEXT)
+        raise too_long(model, encoded, param)
     return encoded.tokens
+
+
+def can_infill(model: ServedModel) -> bool:
+    special = model.tokenizer.special
+    return None not in (special.fim_prefix, special.fim_suffix, special.fim_middle)
 
 
 def _round_the_gap(model: ServedModel, before: Encoded, suffix: str) -> Encoded:

@@ -10,7 +10,6 @@ from fitserve.api.protocols.choices import ChoicesWriter
 from fitserve.api.protocols.completions.request import CompletionRequest
 from fitserve.api.protocols.logprobs import finite, token_name
 from fitserve.api.wire import Json
-from fitserve.chat.parsing.events import Text
 from fitserve.core.request import TokenLogprobs
 from fitserve.core.serving import ServedModel
 from fitserve.core.tokenizer import Tokenizer
@@ -36,7 +35,7 @@ class CompletionWriter(ChoicesWriter):
     def __init__(self, request: CompletionRequest, model: ServedModel, echoes: Sequence[Echo]) -> None:
         super().__init__(request, model.name)
         self._tokenizer = model.tokenizer
-        self._wants_logprobs = request.logprobs is not None
+        self._wants_logprobs = request.logprobs is not None or request.n_probs > 0
         self._unsent_echoes = dict(enumerate(echo for echo in echoes for _ in range(request.n)))
         self._offsets: dict[int, _Offsets] = {}
         self._begun: set[int] = set()
@@ -48,7 +47,7 @@ class CompletionWriter(ChoicesWriter):
     def whole_choice(self, deltas: Sequence[Delta]) -> Json:
         index = deltas[0].index
         echo = self._unsent_echoes.pop(index, None)
-        text = "".join([event.text for delta in deltas for event in delta.events if isinstance(event, Text)])
+        text = "".join([delta.text for delta in deltas])
         # A model that closes its prompt, as T5 does, starts a new text. The first space is the tokenizer's.
         if text and self._tokenizer.special.trailing and index not in self._begun:
             self._begun.add(index)

@@ -1,6 +1,7 @@
 """A completion request."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pydantic import AliasChoices, Field
 
@@ -30,22 +31,19 @@ class CompletionRequest(ChoicesRequest):
             raise unsupported("best_of", "Ask for n choices with logprobs, and pick one.")
         if self.echo and self.suffix:
             raise RequestError("echo cannot be used with suffix.", "echo")
-        return GenerationParams(
-            self.sampling(model), self.max_tokens, self.stops(), self.n, self.logprobs, self.scores_prompt
-        )
+        is_given = "max_tokens" in self.model_fields_set or model.options.max_tokens is None
+        params = self.params_with(self.sampling(model), self.max_tokens if is_given else None, self.logprobs)
+        return replace(params, prompt_logprobs=self.echo and params.top_logprobs is not None)
 
-    @property
-    def scores_prompt(self) -> bool:
-        return self.echo and self.logprobs is not None
 
-    def check_size(self, prompts: Sequence[Sequence[int]]) -> None:
-        tokens = self.n * sum(map(len, prompts))
-        sizes = {
-            "choices": (self.n * len(prompts), MAX_INPUTS),
-            "prompt tokens": (tokens, MAX_INPUT_TOKENS),
-            "logprobs": (tokens * (1 + (self.logprobs or 0)) * self.scores_prompt, MAX_ECHOED_LOGPROBS),
-        }
-        for noun, (size, limit) in sizes.items():
-            if size > limit:
-                message = f"prompt, times n, makes {size:,} {noun}, and the limit is {limit:,}. Split it."
-                raise RequestError(message, "prompt")
+def check_size(prompts: Sequence[Sequence[int]], params: GenerationParams) -> None:
+    tokens = params.n * sum(map(len, prompts))
+    sizes = {
+        "choices": (params.n * len(prompts), MAX_INPUTS),
+        "prompt tokens": (tokens, MAX_INPUT_TOKENS),
+        "logprobs": (tokens * (1 + (params.top_logprobs or 0)) * params.prompt_logprobs, MAX_ECHOED_LOGPROBS),
+    }
+    for noun, (size, limit) in sizes.items():
+        if size > limit:
+            message = f"prompt, times n, makes {size:,} {noun}, and the limit is {limit:,}. Split it."
+            raise RequestError(message, "prompt")

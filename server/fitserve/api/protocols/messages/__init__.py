@@ -14,22 +14,23 @@ from fitserve.core.errors import ContextOverflow
 
 async def create(request: MessagesRequest, exchange: Exchange) -> Response:
     params = GenerationParams(request.sampling(exchange.model), request.max_tokens, request.stop_sequences)
-    prompt = await exchange.chat.prepare(request.conversation())
+    prompt = await exchange.prepare(request.conversation())
     return await exchange.generate(
         [prompt], params, MessageWriter(exchange.model.name), stream=request.stream
     )
 
 
 async def count_tokens(request: MessagesRequest, exchange: Exchange) -> Response:
-    return json_response(dump({"input_tokens": await exchange.chat.count_tokens(request.conversation())}))
+    return json_response(dump({"input_tokens": await exchange.count_tokens(request.conversation())}))
 
 
 def _too_long(error: ContextOverflow) -> Failure:
-    return Failure(400, f"prompt is too long: {error.prompt_tokens} tokens > {error.limit} maximum")
+    counts = f"{error.prompt_tokens} tokens > {error.limit} maximum"
+    return Failure(400, f"prompt is too long: {counts}. {error.remedy}")
 
 
 _ROUTES = (
     Post("/v1/messages", "Chat, as Anthropic's", "generate", MessagesRequest, create),
     Post("/v1/messages/count_tokens", "The length of that prompt", "generate", MessagesRequest, count_tokens),
 )
-PROTOCOL = WireProtocol(_ROUTES, "/v1/messages", error_body=error_body, overflow=_too_long)
+PROTOCOL = WireProtocol(_ROUTES, ("/v1/messages",), error_body=error_body, overflow=_too_long)

@@ -1,17 +1,20 @@
 """Anthropic's content blocks, and the messages that a turn of them means."""
 
-from collections.abc import Iterator
-from typing import Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fitserve.api.protocols.content import Content, placeholder, result_text, text_only
-from fitserve.api.wire import Items, Json, Wire, dump
+from fitserve.api.protocols.content import Content, placeholder, text_only, with_placeholders
+from fitserve.api.wire import Items, Json, Name, Schema, Wire, dump
 from fitserve.chat.conversation import Message, ToolCall
 
 _REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 # Only Anthropic's service can read or run these, and a chat goes on without them.
 _HOSTED_ENDINGS = ("redacted_thinking", "_tool_use", "_tool_result")
+_ATTACHMENTS = ("image", "document", "audio", "video", "container_upload")
+TOOL_CHANGES = ("tool_addition", "tool_removal")
+_KNOWN = (*_REQUIRED, *TOOL_CHANGES, "thinking", "tool_reference", "search_result", "document")
 
 
 class DocumentSource(Wire):
@@ -21,8 +24,29 @@ class DocumentSource(Wire):
 
     def text(self) -> str | None:
         if self.content is not None:
-            return result_text(self.content)
+            return with_placeholders(self.content)
         return self.data if self.type == "text" else None
+
+
+class AnthropicTool(Wire):
+    type: str = "custom"
+    name: Name | None = None
+    description: str = ""
+    input_schema: Schema | None = None
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _own_tools_have_names(self) -> Self:
+        if self.type == "custom" and self.name is None:
+            raise ValueError("needs a name")
+        return self
+
+
+class ChangedTool(Wire):
+    """By name, or defined on the spot."""
+
+    name: str | None = None
+    definition: AnthropicTool | None = None
 
 
 class Block(Wire):
@@ -41,6 +65,16 @@ class Block(Wire):
     title: str | None = None
     context: str | None = None
     tool_name: str | None = None
+    tool: ChangedTool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_of_unknown_kinds(cls, data: Any) -> Any:
+        """Their fields may have our names and other types."""
+        if isinstance(data, dict) and isinstance(kind := data.get("type"), str) and kind not in _KNOWN:
+            texts = (data.get(name) for name in ("text", "content"))
+            return {"type": kind, "text": next((text for text in texts if isinstance(text, str)), None)}
+        return data
 
     @model_validator(mode="after")
     def _has_the_fields_of_its_type(self) -> Self:
@@ -52,8 +86,6 @@ class Block(Wire):
     def readable(self) -> str | None:
         """The text that stands for this block, if it has one."""
         match self.type:
-            case "text":
-                return self.text
             case "tool_reference":
                 return self.tool_name
             case "search_result":
@@ -62,7 +94,7 @@ class Block(Wire):
                 isinstance(self.source, DocumentSource) and (text := self.source.text()) is not None
             ):
                 return _lines(self.title, self.context, text)
-        return None
+        return None if self.type.endswith(_HOSTED_ENDINGS) else self.text
 
     def inner(self) -> str:
         if isinstance(self.content, str):
@@ -77,7 +109,15 @@ class Turn(Wire):
     role: Literal["user", "assistant", "system"]
     content: str | Items[Block]
 
-    def messages(self, param: str) -> Iterator[Message]:
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return () if isinstance(self.content, str) else self.content
+
+    @property
+    def speaker(self) -> str:
+        return "tool" if any(block.type == "tool_result" for block in self.blocks) else self.role
+
+    def messages(self, param: str, is_newest: bool, skipped: set[str]) -> Iterator[Message]:
         """Tool results are messages of their own, ahead of what else the turn says."""
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
@@ -95,9 +135,13 @@ class Turn(Wire):
                 thoughts.append(block.thinking)
             elif (text := block.readable()) is not None:
                 texts.append(text)
-            elif not block.type.endswith(_HOSTED_ENDINGS):
-                raise text_only(block.type, f"{param}[{index}]")
-        if texts or calls or not has_results:
+            elif block.type.removesuffix("_url") in _ATTACHMENTS:
+                if is_newest:
+                    raise text_only(block.type, f"{param}[{index}]")
+                texts.append(placeholder(block.type))
+            elif not block.type.endswith((*_HOSTED_ENDINGS, *TOOL_CHANGES)):
+                skipped.add(block.type)
+        if texts or calls or (self.role != "system" and not has_results):
             yield Message(self.role, "\n".join(texts), "\n".join(thoughts), calls)
 
 

@@ -1,12 +1,11 @@
 """Anthropic's stream events, and the whole message."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 from fitserve.api.errors import Failure
 from fitserve.api.generation.deltas import Call, Delta, Usage, collect_parts
 from fitserve.api.generation.replying import typed_event
-from fitserve.api.wire import Json, new_id
+from fitserve.api.wire import Json, new_id, parsed_arguments
 from fitserve.chat.parsing.events import Event, Reasoning, Text, ToolArguments, ToolCallStart
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -85,7 +84,7 @@ def _block(part: Text | Reasoning | Call) -> Json:
         case Reasoning():
             return {"type": "thinking", "thinking": part.text, "signature": ""}
         case Call():
-            arguments = json.loads(part.arguments, strict=False)
+            arguments = parsed_arguments(part.arguments)
             return {"type": "tool_use", "id": new_id("toolu_"), "name": part.name, "input": arguments}
 
 

@@ -1,36 +1,23 @@
 """A Messages request, and the conversation that it means."""
 
 import re
-from collections.abc import Mapping
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from fitserve.api.generation.fields import GenerationRequest, MaxTokens, Stops
-from fitserve.api.protocols.content import Content, text_of
-from fitserve.api.protocols.messages.blocks import Turn
+from fitserve.api.limits import MAX_TOOLS
+from fitserve.api.protocols.content import Content, newest_turn, text_of, warn_of_skipped
+from fitserve.api.protocols.messages.blocks import TOOL_CHANGES, AnthropicTool, Turn
 from fitserve.api.protocols.output_formats import ResponseFormat
 from fitserve.api.protocols.tools import Effort, History, Tools, warn_of_hosted
-from fitserve.api.wire import Name, Schema, Wire
+from fitserve.api.wire import Neutral, Schema, Wire
 from fitserve.chat.conversation import Conversation, Message, NamedTool, Tool, ToolChoice
+from fitserve.core.errors import RequestError
 
 # Claude Code starts its system prompt with this line. It changes with every request, so nothing after it
 # could be reused.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-
-
-class AnthropicTool(Wire):
-    type: str = "custom"
-    name: Name | None = None
-    description: str = ""
-    input_schema: Schema | None = None
-    strict: bool = False
-
-    @model_validator(mode="after")
-    def _own_tools_have_names(self) -> Self:
-        if self.type == "custom" and self.name is None:
-            raise ValueError("needs a name")
-        return self
 
 
 class AnthropicToolChoice(Wire):
@@ -54,7 +41,7 @@ class OutputConfig(Wire):
 
 
 class MessagesRequest(GenerationRequest):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    refused: ClassVar[Neutral] = {
         **GenerationRequest.refused,
         "compaction": (),
         "container": (),
@@ -79,15 +66,19 @@ class MessagesRequest(GenerationRequest):
     def conversation(self) -> Conversation:
         system = _BILLING_LINE.sub("", text_of(self.system, "system"))
         messages = [Message("system", system)] if system else []
+        newest = newest_turn([turn.speaker for turn in self.messages])
+        skipped: set[str] = set()
         for index, turn in enumerate(self.messages):
-            messages += turn.messages(f"messages[{index}].content")
-        warn_of_hosted([tool.type for tool in self.tools if tool.type != "custom"])
+            messages += turn.messages(f"messages[{index}].content", index == newest, skipped)
+        warn_of_skipped(skipped)
+        tools = self._tools_now()
+        warn_of_hosted([tool.type for tool in tools if tool.type != "custom"])
         output_format = self.output_config.format or self.output_format
         return Conversation(
             messages=messages,
             tools=[
                 Tool(tool.name or "", tool.description, tool.input_schema, tool.strict)
-                for tool in self.tools
+                for tool in tools
                 if tool.type == "custom"
             ],
             tool_choice=self.tool_choice.choice(),
@@ -97,3 +88,20 @@ class MessagesRequest(GenerationRequest):
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort="none" if self.thinking.type == "disabled" else self.output_config.effort,
         )
+
+    def _tools_now(self) -> list[AnthropicTool]:
+        """With those that the history has added, and without those that it has removed."""
+        tools = list(self.tools)
+        removed: set[str | None] = set()
+        for block in (block for turn in self.messages for block in turn.blocks):
+            if block.type not in TOOL_CHANGES or block.tool is None:
+                continue
+            name = (block.tool.definition or block.tool).name
+            if block.tool.definition:
+                tools = [*(tool for tool in tools if tool.name != name), block.tool.definition]
+            if len(tools) > MAX_TOOLS:
+                raise RequestError(
+                    f"tools should have at most {MAX_TOOLS} items, added ones included.", "tools"
+                )
+            (removed.add if block.type == "tool_removal" else removed.discard)(name)
+        return [tool for tool in tools if tool.name not in removed]

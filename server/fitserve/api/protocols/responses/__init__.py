@@ -1,4 +1,4 @@
-"""OpenAI's `/v1/responses`, without stored state."""
+"""OpenAI's `/v1/responses`."""
 
 from starlette.responses import Response
 
@@ -7,20 +7,30 @@ from fitserve.api.exchange import Exchange
 from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.protocols.responses.reply import ResponseWriter
 from fitserve.api.protocols.responses.request import ResponsesRequest
+from fitserve.api.protocols.responses.stored import history_of, install_stored, keeper
 from fitserve.api.wire import dump, json_response
 from fitserve.core.errors import ContextOverflow
 
 
 async def create(request: ResponsesRequest, exchange: Exchange) -> Response:
     params = request.params(exchange.model)
-    toolbox = request.toolbox()
-    prompt = await exchange.chat.prepare(request.conversation(toolbox))
-    writer = ResponseWriter(request.echoed(params.sampling), exchange.model, toolbox)
-    return await exchange.generate([prompt], params, writer, stream=request.stream)
+    history = await history_of(request, exchange.shared.responses)
+    toolbox = request.toolbox(history)
+    prompt = await exchange.prepare(request.conversation(history, toolbox))
+    keep = await keeper(request, history, exchange.shared.responses)
+    echoed = request.echoed(params.sampling) | {"store": keep is not None}
+    writer = ResponseWriter(echoed, exchange.model, toolbox, keep)
+    response = await exchange.generate([prompt], params, writer, stream=request.stream)
+    if request.stream:
+        exchange.at_end(writer.keep)
+    else:
+        writer.keep()
+    return response
 
 
 async def count_tokens(request: ResponsesRequest, exchange: Exchange) -> Response:
-    count = await exchange.chat.count_tokens(request.conversation(request.toolbox()))
+    history = await history_of(request, exchange.shared.responses)
+    count = await exchange.count_tokens(request.conversation(history, request.toolbox(history)))
     return json_response(dump({"object": "response.input_tokens", "input_tokens": count}))
 
 
@@ -29,9 +39,14 @@ def _too_long(error: ContextOverflow) -> Failure:
 
 
 _ROUTES = (
-    Post("/v1/responses", "Responses, as OpenAI's but stateless", "generate", ResponsesRequest, create),
+    Post("/v1/responses", "Responses, as OpenAI's", "generate", ResponsesRequest, create, ["/responses"]),
     Post(
-        "/v1/responses/input_tokens", "The length of that prompt", "generate", ResponsesRequest, count_tokens
+        "/v1/responses/input_tokens",
+        "The length of that prompt",
+        "generate",
+        ResponsesRequest,
+        count_tokens,
+        ["/responses/input_tokens"],
     ),
 )
-PROTOCOL = WireProtocol(_ROUTES, "/v1/responses", overflow=_too_long)
+PROTOCOL = WireProtocol(_ROUTES, ("/v1/responses", "/responses"), overflow=_too_long, install=install_stored)

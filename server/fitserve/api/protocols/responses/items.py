@@ -4,21 +4,37 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import ConfigDict, Discriminator, Tag
 
-from fitserve.api.protocols.content import Content, result_text, text_of
+from fitserve.api.protocols.content import (
+    Content,
+    newest_turn,
+    placeholder,
+    text_of,
+    warn_of_skipped,
+    with_placeholders,
+)
 from fitserve.api.protocols.responses.toolbox import ResponseTool, as_arguments, flat_name
 from fitserve.api.protocols.tools import Tools
-from fitserve.api.wire import Wire, unsupported
+from fitserve.api.wire import Json, JsonText, Name, Wire, dump
 from fitserve.chat.conversation import Message, ToolCall
 
-STATELESS = 'This server stores no responses. Send the whole history in input, with "store": false.'
+# The fields of any item that say nothing to a model.
+_BOOKKEEPING = ("id", "call_id", "status", "agent", "caller", "created_by", "environment", "execution")
 
 
 class MessageItem(Wire):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+
+
+class AgentMessageItem(Wire):
+    """From another agent of the same client."""
+
+    type: Literal["agent_message"]
+    author: str = "another agent"
+    content: Content = ""
 
 
 class ReasoningItem(Wire):
@@ -32,7 +48,7 @@ class CallItem(Wire):
     call_id: str
     name: str
     namespace: str | None = None
-    arguments: str = ""
+    arguments: JsonText = ""
     input: str = ""
 
 
@@ -47,46 +63,72 @@ class ToolsItem(Wire):
     tools: Tools[ResponseTool]
 
 
-class HostedItem(Wire):
-    """What a hosted tool did earlier in the chat. Skipped, as those tools are."""
-
-    type: Literal[
-        "code_interpreter_call",
-        "file_search_call",
-        "image_generation_call",
-        "mcp_call",
-        "mcp_list_tools",
-        "tool_search_call",
-        "web_search_call",
-    ]
+class ItemReference(Wire):
+    type: Literal["item_reference"] = "item_reference"
+    id: str
 
 
-class StoredItem(Wire):
-    """Refused: only the service that stored it can read it."""
+class OtherItem(Wire):
+    """Of a kind that came after this code, or that belongs to a tool which the vendor defines."""
 
-    type: Literal["item_reference", "compaction"]
+    model_config = ConfigDict(extra="allow")
+
+    type: Name
+    id: Any = None
+    call_id: Any = None
+
+    @property
+    def answers(self) -> str | None:
+        """The call that it is the result of."""
+        return str(self.call_id or self.id) if self.type.endswith("_call_output") else None
+
+    def fields(self) -> Json:
+        return {name: value for name, value in (self.model_extra or {}).items() if name not in _BOOKKEEPING}
 
 
-def _with_type(item: Any) -> Any:
-    """A message need not say that it is one."""
-    if isinstance(item, dict) and item.get("type") is None:
-        return {
-            **item,
-            "type": "item_reference" if item.keys() <= {"id", "type"} and "id" in item else "message",
-        }
-    return item
+_KINDS = {
+    "message": "message", "agent_message": "agent", "reasoning": "reasoning", "item_reference": "reference",
+    "function_call": "call", "custom_tool_call": "call",
+    "function_call_output": "result", "custom_tool_call_output": "result",
+    "additional_tools": "tools", "tool_search_output": "tools",
+}  # fmt: skip
+
+
+def _kind(item: Any) -> str:
+    """A message need not say that it is one, nor a reference."""
+    fields = item if isinstance(item, dict) else getattr(item, "__dict__", {})
+    is_bare = "id" in fields and fields.keys() <= {"id", "type"}
+    kind = fields.get("type") or ("item_reference" if is_bare else "message")
+    # A bare word could be taken for a field in an error's location.
+    return f"{_KINDS.get(str(kind), 'other')} item"
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem | ToolsItem | HostedItem | StoredItem,
-    Field(discriminator="type"),
-    BeforeValidator(_with_type),
+    Annotated[MessageItem, Tag("message item")]
+    | Annotated[AgentMessageItem, Tag("agent item")]
+    | Annotated[ReasoningItem, Tag("reasoning item")]
+    | Annotated[CallItem, Tag("call item")]
+    | Annotated[ResultItem, Tag("result item")]
+    | Annotated[ToolsItem, Tag("tools item")]
+    | Annotated[ItemReference, Tag("reference item")]
+    | Annotated[OtherItem, Tag("other item")],
+    Discriminator(_kind),
 ]
 
 
-def messages_of(items: Sequence[Item]) -> list[Message]:
-    """One assistant turn arrives as several items: its reasoning, its text and each of its calls."""
-    found = (_message(item, f"input[{index}]") for index, item in enumerate(items))
+def messages_of(items: Sequence[Item], earlier: int) -> list[Message]:
+    """One assistant turn arrives as several items: its reasoning, its text and each of its calls.
+
+    The first `earlier` items are from stored responses.
+    """
+    answered = {item.answers for item in items if isinstance(item, OtherItem)}
+    found = [_message(item, answered) for item in items]
+    newest = newest_turn([message.role if message else "" for message in found])
+    if newest is not None and newest >= earlier and isinstance(turn := items[newest], MessageItem):
+        text_of(turn.content, f"input[{newest - earlier}].content")
+    warn_of_skipped(
+        [item.type for item, one in zip(items, found, strict=True) if isinstance(item, OtherItem) and not one]
+    )
     messages: list[Message] = []
     for is_assistant, run in groupby(filter(None, found), lambda message: message.role == "assistant"):
         parts = list(run)
@@ -103,19 +145,53 @@ def _one_turn(parts: Sequence[Message]) -> Message:
     )
 
 
-def _message(item: Item, param: str) -> Message | None:
+def _message(item: Item, answered: set[str | None]) -> Message | None:
     match item:
         case MessageItem():
-            role = "system" if item.role == "developer" else item.role
-            return Message(role, text_of(item.content, f"{param}.content"))
-        case ReasoningItem() if reasoning := result_text(item.content or item.summary):
+            return Message(
+                "system" if item.role == "developer" else item.role, with_placeholders(item.content)
+            )
+        case AgentMessageItem():
+            return Message("user", f"Message from {item.author}:\n{with_placeholders(item.content)}")
+        case ReasoningItem() if reasoning := with_placeholders(item.content or item.summary):
             return Message("assistant", reasoning=reasoning)
         case CallItem():
             arguments = item.arguments if item.type == "function_call" else as_arguments(item.input)
             call = ToolCall(item.call_id, flat_name(item.name, item.namespace), arguments)
             return Message("assistant", tool_calls=[call])
         case ResultItem():
-            return Message("tool", result_text(item.output), tool_call_id=item.call_id)
-        case StoredItem():
-            raise unsupported(param, f"It is of type {item.type}. {STATELESS}")
+            return Message("tool", with_placeholders(item.output), tool_call_id=item.call_id)
+        case OtherItem():
+            return _other_message(item, answered)
     return None
+
+
+def _other_message(item: OtherItem, answered: set[str | None]) -> Message | None:
+    """Shell commands, patches and their like come in pairs, and read as calls of a function."""
+    fields = item.fields()
+    if item.answers:
+        return Message("tool", _as_text(fields.get("output", "")), tool_call_id=item.answers)
+    if item.type.endswith("_call") and str(item.call_id) in answered:
+        wrapped = next(iter(fields.values())) if len(fields) == 1 else None
+        arguments = dump(wrapped if isinstance(wrapped, dict) else fields).decode()
+        return Message(
+            "assistant", tool_calls=[ToolCall(str(item.call_id), item.type.removesuffix("_call"), arguments)]
+        )
+    if text := fields.get("content") or fields.get("text"):
+        return Message("assistant" if fields.get("role") == "assistant" else "user", _as_text(text))
+    return None
+
+
+def _as_text(value: Any) -> str:
+    match value:
+        case str():
+            return value
+        case list():
+            return "\n".join(map(_as_text, value))
+        case {"text": str(text)}:
+            return text
+        case {"type": str(kind)} if any(
+            word in kind for word in ("image", "screenshot", "audio", "video", "file")
+        ):
+            return placeholder(kind)
+    return dump(value).decode()

@@ -3,7 +3,7 @@
 import itertools
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from fitserve.api.errors import Failure
 from fitserve.api.generation.deltas import Delta, Usage
@@ -17,7 +17,11 @@ from fitserve.core.serving import ServedModel
 
 
 class ResponseWriter:
-    def __init__(self, echoed: Json, model: ServedModel, toolbox: Toolbox) -> None:
+    def __init__(
+        self, echoed: Json, model: ServedModel, toolbox: Toolbox, keep: Callable[[Json], None] | None
+    ) -> None:
+        self._keep = keep
+        self._last: Json | None = None
         self._head = {
             "id": new_id("resp_"),
             "object": "response",
@@ -45,13 +49,15 @@ class ResponseWriter:
         return self._written(self._read(delta))
 
     def closing(self, usage: Usage) -> bytes:
-        return self._written([{"type": f"response.{self._status}", "response": self._final(usage)}])
+        self._last = self._final(usage)
+        self.keep()
+        return self._written([{"type": f"response.{self._status}", "response": self._last}])
 
     def failure(self, failure: Failure) -> bytes:
         error = {"code": "server_error", "message": failure.message}
-        return self._written(
-            [{"type": "response.failed", "response": self._response("failed") | {"error": error}}]
-        )
+        self._last = self._cut_short("failed") | {"error": error}
+        self.keep()
+        return self._written([{"type": "response.failed", "response": self._last}])
 
     def keep_alive(self) -> bytes:
         """An event, since agents that give up on a silent stream do not count comments."""
@@ -60,7 +66,18 @@ class ResponseWriter:
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         for delta in deltas:
             self._read(delta)
-        return self._final(usage)
+        self._last = self._final(usage)
+        return self._last
+
+    def keep(self) -> None:
+        """Once. Also a stream that its client stopped, which may refer to what it has seen."""
+        keep, self._keep = self._keep, None
+        if keep and (self._last or self._index >= 0):
+            keep(self._last or self._cut_short("cancelled"))
+
+    def _cut_short(self, status: str) -> Json:
+        begun = [self._open.item("incomplete")] if self._open else []
+        return self._response(status) | {"output": [*self._done, *begun]}
 
     def _written(self, events: Iterable[Json]) -> bytes:
         return b"".join([typed_event({**event, "sequence_number": next(self._numbers)}) for event in events])
@@ -128,7 +145,7 @@ class ResponseWriter:
         return [{**event, "item_id": item.id, "output_index": self._index} for event in events]
 
     def _response(self, status: str) -> Json:
-        unknown = {"error": None, "incomplete_details": None, "usage": None}
+        unknown = {"completed_at": None, "error": None, "incomplete_details": None, "usage": None}
         return {**self._head, "status": status, "output": self._done, **unknown}
 
     def _final(self, usage: Usage) -> Json:

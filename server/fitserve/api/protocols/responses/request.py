@@ -1,22 +1,29 @@
 """A Responses request, and the conversation that it means."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from fitserve.api.generation.fields import GenerationRequest, MaxTokens, TopLogprobs
 from fitserve.api.generation.run import GenerationParams
+from fitserve.api.limits import MAX_MESSAGES
 from fitserve.api.protocols.output_formats import ResponseFormat
-from fitserve.api.protocols.responses.items import STATELESS, Item, ToolsItem, messages_of
+from fitserve.api.protocols.responses.items import Item, MessageItem, ToolsItem, messages_of
 from fitserve.api.protocols.responses.toolbox import ResponseTool, Toolbox, flat_name
-from fitserve.api.protocols.tools import History, ReasoningOptions, Tools, only_allowed
-from fitserve.api.wire import Items, Json, Name, Schema, Wire, unsupported
+from fitserve.api.protocols.tools import ReasoningOptions, Tools, only_allowed
+from fitserve.api.wire import Items, Json, Name, Neutral, Schema, Wire, unsupported
 from fitserve.chat.conversation import Conversation, Message, NamedTool, Tool, ToolChoice
+from fitserve.core.errors import RequestError
 from fitserve.core.request import Sampling
 from fitserve.core.serving import ServedModel
 
-_ECHOED = {"tools", "tool_choice", "text", "reasoning"}
+_ECHOED = {"tools", "tool_choice", "text"}
+# Repeated in the response even where they are null.
+_ECHOED_ALWAYS = {
+    "instructions", "max_output_tokens", "max_tool_calls", "metadata", "parallel_tool_calls",
+    "previous_response_id", "prompt_cache_key", "safety_identifier", "top_logprobs",
+}  # fmt: skip
 
 
 class ChosenTool(Wire):
@@ -33,6 +40,8 @@ class AllowedTools(Wire):
 
 class TextFormat(ResponseFormat):
     name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class TextOptions(Wire):
@@ -40,7 +49,7 @@ class TextOptions(Wire):
 
 
 class ResponsesRequest(GenerationRequest):
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    refused: ClassVar[Neutral] = {
         **GenerationRequest.refused,
         "background": (False,),
         "context_management": ([],),
@@ -50,7 +59,7 @@ class ResponsesRequest(GenerationRequest):
         "truncation": ("disabled",),
     }
 
-    input: str | History[Item]
+    input: str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: MaxTokens = None
     tools: Tools[ResponseTool] = Field(default_factory=list)
@@ -65,24 +74,34 @@ class ResponsesRequest(GenerationRequest):
     top_logprobs: TopLogprobs = 0
     metadata: Schema = Field(default_factory=dict)
     chat_template_kwargs: Schema = Field(default_factory=dict)
-    previous_response_id: str | None = Field(None, description="Refused: nothing is stored.")
-    conversation_: str | Json | None = Field(None, alias="conversation", description="Refused likewise.")
+    previous_response_id: str | None = None
+    store: bool = Field(True, description="Keep the response in memory, for later requests to refer to.")
+    conversation_: str | Json | None = Field(None, alias="conversation", description="Refused.")
+    # These are only repeated in the response.
+    max_tool_calls: int | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+
+    def items(self) -> list[Item]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     def params(self, model: ServedModel) -> GenerationParams:
         wants_logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
         top_logprobs = self.top_logprobs if wants_logprobs else None
         return GenerationParams(self.sampling(model), self.max_output_tokens, top_logprobs=top_logprobs)
 
-    def toolbox(self) -> Toolbox:
-        items = [] if isinstance(self.input, str) else self.input
-        added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+    def toolbox(self, history: Sequence[Item]) -> Toolbox:
+        added = [tool for item in history if isinstance(item, ToolsItem) for tool in item.tools]
         return Toolbox([*self.tools, *added])
 
-    def conversation(self, toolbox: Toolbox) -> Conversation:
-        if self.previous_response_id or self.conversation_:
-            raise unsupported("conversation" if self.conversation_ else "previous_response_id", STATELESS)
+    def conversation(self, history: Sequence[Item], toolbox: Toolbox) -> Conversation:
+        """`history` ends with this request's own items."""
+        if self.conversation_:
+            raise unsupported("conversation", "Use previous_response_id, or send the whole history in input.")
+        if not history:
+            raise RequestError("input should have at least 1 item.", "input")
         messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += [Message("user", self.input)] if isinstance(self.input, str) else messages_of(self.input)
+        messages += messages_of(history, earlier=len(history) - len(self.items()))
         tools, tool_choice = self._chosen(toolbox.tools)
         return Conversation(
             messages=messages,
@@ -97,16 +116,20 @@ class ResponsesRequest(GenerationRequest):
 
     def echoed(self, sampling: Sampling) -> Json:
         """The settings that a response repeats."""
-        return self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True) | {
-            "instructions": self.instructions,
-            "max_output_tokens": self.max_output_tokens,
-            "metadata": self.metadata,
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_logprobs": self.top_logprobs,
-            "previous_response_id": None,
-            "store": False,
+        echoed = self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
+        for tool in echoed["tools"]:
+            if tool["type"] == "function":
+                tool.setdefault("parameters", None)
+        if (form := echoed["text"]["format"])["type"] == "json_schema":
+            echoed["text"]["format"] = {"name": "response", "description": None, "strict": False} | form
+        sampled = "temperature", "top_p", "presence_penalty", "frequency_penalty"
+        return {
+            **echoed,
+            **self.model_dump(include=_ECHOED_ALWAYS),
+            **{name: getattr(sampling, name) for name in sampled},
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "background": False,
+            "service_tier": "default",
             "truncation": "disabled",
         }
 

@@ -1,6 +1,5 @@
 """Function, custom and namespaced tools, all shown to the model as plain functions."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
@@ -9,7 +8,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag
 
 from fitserve.api.limits import MAX_TOOLS
 from fitserve.api.protocols.tools import Function, Tools, warn_of_hosted
-from fitserve.api.wire import Name, Wire, dump
+from fitserve.api.wire import Name, Wire, dump, parsed_arguments
 from fitserve.chat.conversation import Tool
 from fitserve.core.errors import RequestError
 
@@ -125,4 +124,4 @@ def as_arguments(free_text: str) -> str:
 
 
 def as_free_text(arguments: str) -> str:
-    return str(json.loads(arguments, strict=False).get("input", ""))
+    return str(parsed_arguments(arguments).get("input", ""))

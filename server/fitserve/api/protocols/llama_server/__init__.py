@@ -1,0 +1,36 @@
+"""llama-server's own routes."""
+
+from fitserve.api.protocol import Post, WireProtocol
+from fitserve.api.protocols import completions, embeddings
+from fitserve.api.protocols.chat_completions.request import ChatRequest
+from fitserve.api.protocols.llama_server.embedding import LlamaEmbedding, embed_all
+from fitserve.api.protocols.llama_server.generation import apply_template, complete, infill
+from fitserve.api.protocols.llama_server.reply import error_body
+from fitserve.api.protocols.llama_server.request import LlamaCompletion, LlamaInfill
+from fitserve.api.protocols.llama_server.state import install_state
+
+_ROUTES = (
+    Post("/completion", "Continue a text, as llama-server's", "generate", LlamaCompletion, complete),
+    Post("/infill", "Fill a gap in code, as llama-server's", "generate", LlamaInfill, infill),
+    Post("/apply-template", "A chat's prompt, as text", "generate", ChatRequest, apply_template),
+    Post("/embedding", "Embeddings, as llama-server's", "embed", LlamaEmbedding, embed_all),
+    # An OpenAI client whose address lacks /v1 comes here too, and always names a model.
+    Post(
+        "/completions",
+        "As /completion; with a model, as /v1/completions",
+        "generate",
+        LlamaCompletion,
+        complete,
+        if_named=completions.ROUTE,
+    ),
+    Post(
+        "/embeddings",
+        "As /embedding; with a model, as /v1/embeddings",
+        "embed",
+        LlamaEmbedding,
+        embed_all,
+        if_named=embeddings.ROUTE,
+    ),
+)
+_PREFIXES = "/completion", "/infill", "/apply-template", "/embedding", "/props", "/slots"
+PROTOCOL = WireProtocol(_ROUTES, _PREFIXES, error_body=error_body, install=install_state)

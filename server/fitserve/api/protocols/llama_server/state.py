@@ -1,0 +1,53 @@
+"""`/props` and `/slots`. Neither loads a model or keeps it loaded, and neither shows a prompt."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.responses import Response
+
+from fitserve.api.exchange import Shared
+from fitserve.api.protocols.llama_server.reply import settings_of
+from fitserve.api.protocols.llama_server.request import default_sampling
+from fitserve.api.protocols.status import named
+from fitserve.api.wire import dump, json_response
+from fitserve.core.errors import Unavailable
+
+
+def install_state(app: FastAPI, shared: Shared) -> None:
+    @app.get(
+        "/props",
+        summary="A model's template and defaults, as llama-server's; the first chat model's by default",
+    )
+    async def props(model: str | None = None) -> Response:
+        status = named(shared.source, model, "generate")
+        described, plan = await shared.source.describe(status.name), status.plan
+        settings = settings_of(
+            default_sampling(described.sampling, described.options), described.options.max_tokens
+        )
+        reply = {
+            "default_generation_settings": {"params": settings, "n_ctx": plan.context_length},
+            "total_slots": plan.n_parallel,
+            "model_alias": status.name,
+            "model_ftype": plan.precision,
+            "model_path": plan.path,
+            "modalities": {"vision": False, "video": False, "audio": False},
+            "endpoint_slots": True,
+            "endpoint_props": False,
+            "endpoint_metrics": True,
+            "chat_template": described.chat_template or "",
+            "build_info": f"fitserve {version('fitserve')}",
+            "is_sleeping": status.stats is None,
+        }
+        return json_response(dump(reply))
+
+    @app.get("/slots", summary="One entry for each request that a model can run at once, as llama-server's")
+    async def slots(model: str | None = None, fail_on_no_slot: str = "") -> Response:
+        status = named(shared.source, model, "generate")
+        plan, running = status.plan, status.stats.running if status.stats else 0
+        if fail_on_no_slot and running >= plan.n_parallel:
+            raise Unavailable("No slot is available.")
+        listed = [
+            {"id": slot, "n_ctx": plan.context_length, "is_processing": slot < running}
+            for slot in range(plan.n_parallel)
+        ]
+        return json_response(dump(listed))

@@ -1,0 +1,154 @@
+"""What Ollama's clients ask about models. Nothing here loads one, or changes which there are."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import fields
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from pydantic import AliasChoices, Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from fitserve.api.exchange import Shared
+from fitserve.api.protocols.ollama.reply import timestamp
+from fitserve.api.protocols.status import planned
+from fitserve.api.wire import Json, ModelRequest, dump, json_response
+from fitserve.core.errors import RequestError, Unavailable
+from fitserve.core.request import Sampling
+from fitserve.core.serving import ModelDescription, ModelSource
+
+# Clients compare this with the release that brought a feature. It is the one whose API we follow.
+API_VERSION = "0.24.0"
+_NEVER = datetime(2200, 1, 1, tzinfo=UTC)
+_ADD = "name it in models.yaml, which a running server follows"
+_INSTEAD = {
+    "pull": f"downloads no model for a client. On its machine, run `serve pull REF` and {_ADD}",
+    "create": f"creates no model for a client. Import a checkpoint with `serve pull REF`, and {_ADD}",
+    "blobs/{digest}": f"takes no files from a client. Put the GGUF on its machine and {_ADD}",
+    "copy": f"copies no model for a client. To serve one under a second name, {_ADD}",
+    "delete": "deletes no model for a client. Take it out of models.yaml, and run `serve models remove REF`",
+    "push": "uploads no model. `serve models` says where each one's file is",
+}
+
+
+class OllamaShow(ModelRequest):
+    model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
+
+
+async def show(request: OllamaShow, shared: Shared) -> Response:
+    model = await shared.source.describe(request.model)
+    family, plan = model.architecture, model.status.plan
+    info = {
+        "general.architecture": family,
+        "general.basename": model.status.name,
+        "general.parameter_count": model.parameters,
+        f"{family}.block_count": model.layers,
+        # Clients budget their prompts by this, so it is the served length.
+        f"{family}.context_length": plan.context_length,
+        f"{family}.embedding_length": model.embedding_width,
+    }
+    shown = {
+        "modelfile": f"FROM {model.options.model}\n",
+        "parameters": _parameters(model),
+        "template": model.chat_template or "",
+        **({"system": model.options.system} if model.options.system else {}),
+        "details": _details(model),
+        "model_info": info,
+        "capabilities": _capabilities(model),
+        "modified_at": timestamp(datetime.fromtimestamp(model.modified, UTC)),
+    }
+    return json_response(dump(shown))
+
+
+def install_listings(app: FastAPI, shared: Shared) -> None:
+    @app.head("/api/version", include_in_schema=False)
+    @app.get("/api/version", summary="The release of Ollama whose API is spoken")
+    async def api_version() -> Response:
+        return json_response(dump({"version": API_VERSION, "fitserve": version("fitserve")}))
+
+    @app.head("/api/tags", include_in_schema=False)
+    @app.get("/api/tags", summary="The models that are served, as Ollama lists them")
+    async def tags() -> Response:
+        listed = [
+            _listed(model)
+            | {"modified_at": timestamp(datetime.fromtimestamp(model.modified, UTC)), "size": model.size}
+            for model in await _described(shared.source)
+        ]
+        return json_response(dump({"models": listed}))
+
+    @app.get("/api/ps", summary="The models that are loaded, as Ollama lists them")
+    async def loaded() -> Response:
+        models = [model for model in await _described(shared.source) if model.status.stats is not None]
+        return json_response(dump({"models": [_listed(model) | _residence(model) for model in models]}))
+
+    async def refuse(request: Request) -> Response:
+        instead = _INSTEAD[request.scope["route"].name]
+        raise RequestError(f"fitserve {instead}.", code="unsupported_route")
+
+    for name in _INSTEAD:
+        app.add_api_route(
+            f"/api/{name}", refuse, methods=["POST", "DELETE", "HEAD"], name=name, include_in_schema=False
+        )
+
+
+async def _described(source: ModelSource) -> list[ModelDescription]:
+    described = []
+    for status in planned(source):
+        # One whose file has gone must not hide the others.
+        with suppress(Unavailable, RequestError):
+            described.append(await source.describe(status.name))
+    return described
+
+
+def _listed(model: ModelDescription) -> Json:
+    name = model.status.name if ":" in model.status.name else f"{model.status.name}:latest"
+    # Clients only compare it. Hashing the weights would take minutes.
+    digest = hashlib.sha256(ascii((name, model.size, model.modified)).encode()).hexdigest()
+    return {"name": name, "model": name, "digest": digest, "details": _details(model)}
+
+
+def _details(model: ModelDescription) -> Json:
+    count = model.parameters
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        "family": model.architecture,
+        "families": [model.architecture],
+        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
+        "quantization_level": model.status.plan.precision.upper(),
+    }
+
+
+def _residence(model: ModelDescription) -> Json:
+    plan, end = model.status.plan, model.status.unloads_at
+    on_devices = sum(device.total for device in plan.memory.devices)
+    host = plan.memory.host
+    return {
+        # Its share on devices is shown as "100% GPU", so what any model needs in RAM stays out of a card's.
+        "size": on_devices + host.weights + host.kv_cache + (0 if on_devices else host.compute),
+        "size_vram": on_devices,
+        "expires_at": timestamp(
+            datetime.fromtimestamp(end, UTC) if end and end < _NEVER.timestamp() else _NEVER
+        ),
+        "context_length": plan.context_length,
+    }
+
+
+def _parameters(model: ModelDescription) -> str:
+    neutral = Sampling()
+    values = {field.name: getattr(model.sampling, field.name) for field in fields(neutral)}
+    chosen = {name: value for name, value in values.items() if value != getattr(neutral, name)}
+    chosen |= {"num_ctx": model.status.plan.context_length, "num_predict": model.options.max_tokens}
+    return "\n".join(
+        f"{name:<30} {round(value, 6)}" for name, value in chosen.items() if isinstance(value, int | float)
+    )
+
+
+def _capabilities(model: ModelDescription) -> list[str]:
+    if model.status.plan.task != "generate":
+        return ["embedding"] if model.status.plan.task == "embed" else []
+    thinks = "<think>" in (model.chat_template or "")
+    # A model whose template knows no tools calls them in our generic format.
+    return ["completion", "tools", *["insert"] * model.infills, *["thinking"] * thinks]

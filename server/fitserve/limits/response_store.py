@@ -1,0 +1,87 @@
+"""The responses that clients may refer to later, as JSON, within their part of the plan's `requests` line."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fitserve.core.errors import NotFound
+from fitserve.limits.account import RESPONSES_SHARE
+
+# An id, with its place in a dictionary and the objects round it.
+_ID_BYTES = 400
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    id: str
+    # The response that it continues.
+    previous: str | None
+    # Its own input, as a list of items.
+    input: bytes
+    # The response's object without its output, and that list.
+    head: bytes
+    output: bytes
+    item_ids: Sequence[str]
+
+    @property
+    def size(self) -> int:
+        return len(self.input) + len(self.head) + len(self.output) + _ID_BYTES * (2 + len(self.item_ids))
+
+
+class ResponseStore:
+    """The least recently used goes first. It lives on the event loop."""
+
+    def __init__(self, request_memory: Callable[[], int]) -> None:
+        self._request_memory = request_memory
+        self._stored: OrderedDict[str, Stored] = OrderedDict()
+        self._owners: dict[str, str] = {}
+        self.size = 0
+
+    def has_room_for(self, size: int) -> bool:
+        """One response may not push all others out."""
+        return size <= self._request_memory() * RESPONSES_SHARE / 2
+
+    def add(self, stored: Stored) -> None:
+        if not self.has_room_for(stored.size):
+            return
+        self._stored[stored.id] = stored
+        self._owners.update(dict.fromkeys(stored.item_ids, stored.id))
+        self.size += stored.size
+        while self.size > self._request_memory() * RESPONSES_SHARE:
+            self.remove(next(iter(self._stored)))
+
+    def get(self, response_id: str, param: str | None = None) -> Stored:
+        if response_id not in self._stored:
+            raise _not_stored("response", response_id, param)
+        self._stored.move_to_end(response_id)
+        return self._stored[response_id]
+
+    def chain(self, response_id: str | None, param: str) -> list[Stored]:
+        """A response after all that it continues."""
+        chain = []
+        while response_id:
+            chain.append(self.get(response_id, param))
+            response_id = chain[-1].previous
+        return chain[::-1]
+
+    def owner_of(self, item_id: str, param: str) -> Stored:
+        if item_id not in self._owners:
+            raise _not_stored("item", item_id, param)
+        return self.get(self._owners[item_id])
+
+    def remove(self, response_id: str) -> None:
+        stored = self.get(response_id)
+        del self._stored[response_id]
+        for item_id in stored.item_ids:
+            del self._owners[item_id]
+        self.size -= stored.size
+
+
+def _not_stored(kind: str, name: str, param: str | None) -> NotFound:
+    message = (
+        f"The {kind} {name[:100]!r} is not stored. Responses are kept in memory until they are deleted, the "
+        "server restarts, or newer ones need the room (--request-ram). Send the whole history, "
+        'with "store": false.'
+    )
+    code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
+    return NotFound(message, param, code)
