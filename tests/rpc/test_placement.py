@@ -53,6 +53,8 @@ def expert_bytes(shape):
         ("hybrid", {"gpu_layers": 3}),
         ("moe", {"gpu_layers": "all", "n_cpu_moe": 1}),
         ("latent", {"gpu_layers": "all", "cpu_moe": True}),
+        ("moe", {"gpu_layers": "all", "override_tensor": r"blk\.[01]\.ffn_(up|down)_exps=CPU"}),
+        ("dense", {"gpu_layers": 2, "override_tensor": "blk.0.ffn_up=CPU,ffn=RPC0[any:1]"}),
     ],
 )
 def test_each_device_gets_its_planned_bytes_and_the_logits_stay(tmp_path, worker, kind, pins):
@@ -77,3 +79,12 @@ def test_cpu_moe_moves_the_experts_and_nothing_else(tmp_path, worker):
     assert whole["worker", "weights"] - moved["worker", "weights"] == experts
     assert moved["host", "weights"] - whole["host", "weights"] == experts
     assert moved["worker", "kv_cache"] == whole["worker", "kv_cache"] > 0
+
+
+def test_overridden_tensors_move_and_the_estimate_follows(tmp_path, worker):
+    path = tiny_model(tmp_path, "moe")
+    by_flag = plan_for(path, worker, gpu_layers="all", cpu_moe=True)
+    by_pattern = plan_for(path, worker, gpu_layers="all", override_tensor=".ffn_.*_exps.=CPU")
+    assert by_pattern.n_cpu_moe == 0 and by_pattern.memory.devices == by_flag.memory.devices
+    assert vars(by_pattern.predicted) == pytest.approx(vars(by_flag.predicted), rel=0.01)
+    assert any("of weights in RAM" in note for note in by_pattern.notes)

@@ -33,7 +33,8 @@ def model(dense: float = 4 * GIB, experts: float = 0, blocks: int = 32, **change
     fields = {
         "path": "model.gguf", "architecture": "llama", "task": "generate", "precision": "Q4_K_M",
         "size": int(dense + experts), "parameters": int((dense + experts) * 16 / 9),
-        "trained_context": 131_072, "width": 4096, "attention_width": 8192, "vocabulary": 32_000, "merges": 0,
+        "trained_context": 131_072, "unscaled_context": 131_072,
+        "width": 4096, "attention_width": 8192, "vocabulary": 32_000, "merges": 0,
         "layers": (*[Layer(tensors(each), tensors(experts / blocks))] * blocks, Layer(tensors(each))),
         "lookup_size": int(each), "largest_tensor": int(each),
         "experts": 128 if experts else 0, "experts_used": 8 if experts else 0,

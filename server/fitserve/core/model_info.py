@@ -11,6 +11,11 @@ from fitserve.core.plan import LlamaSettings, Task
 HOST = "host"
 
 
+def pool_in_use(pool: str, settings: LlamaSettings) -> str:
+    """An override names its pool also while the planner tries settings that leave that device out."""
+    return pool if pool in settings.devices else HOST
+
+
 @dataclass
 class Tensors:
     """Tensors that are placed together, by ggml's name of their type."""
@@ -42,6 +47,13 @@ class Layer:
     # What every token reads: attention, a plain feed-forward block, shared experts.
     dense: Tensors = field(default_factory=Tensors)
     experts: Tensors = field(default_factory=Tensors)
+    # What --override-tensor has taken out of those two, by the memory pool that it names.
+    overridden: dict[str, "Layer"] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """Without what is overridden."""
+        return self.dense.size + self.experts.size
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,8 @@ class ModelInfo:
     size: int
     parameters: int
     trained_context: int
+    # The length that RoPE scaling multiplies. 0 for a model whose positions cannot be stretched.
+    unscaled_context: int
     width: int
     # Products for one token to attend to another in one layer.
     attention_width: int
@@ -89,7 +103,15 @@ class ModelInfo:
 
     @property
     def tensor_types(self) -> set[str]:
-        return {kind for layer in self.layers for kind in (*layer.dense.bytes, *layer.experts.bytes)}
+        return {kind for part in self.parts for kind in (*part.dense.bytes, *part.experts.bytes)}
+
+    @property
+    def parts(self) -> list[Layer]:
+        """The layers, and what is overridden in each."""
+        return [part for layer in self.layers for part in (layer, *layer.overridden.values())]
+
+    def overridden_in(self, pool: str) -> int:
+        return sum(layer.overridden[pool].size for layer in self.layers if pool in layer.overridden)
 
     def homes(self, settings: LlamaSettings) -> list[tuple[str, str]]:
         """For each layer, the pools that llama.cpp gives its dense tensors and its experts."""
@@ -109,6 +131,8 @@ class ModelInfo:
             weights[dense] += layer.dense.size
             weights[experts] += layer.experts.size
             kv_cache[dense] += kv
+            for pool, part in layer.overridden.items():
+                weights[pool_in_use(pool, settings)] += part.size
         return {name: Buffers(weights[name], kv_cache[name]) for name in (HOST, *settings.devices)}
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
-from fitserve.core.plan import LEAST_REQUEST_BYTES, KvType, Pooling, SplitMode
+from fitserve.core.plan import LEAST_REQUEST_BYTES, KvType, Pooling, RopeScaling, SplitMode
 from fitserve.core.sizes import size_text
 
 Precision = Literal["auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "mxfp4"]
@@ -112,6 +112,23 @@ def _breakers(value: Any) -> Any:
     return [str(item).replace("\\n", "\n").replace("\\t", "\t") for item in items if item != "none"]
 
 
+def _overrides(value: Any) -> Any:
+    """`PATTERN=PLACE` pairs. Only a comma after a place separates them, so a pattern may hold one."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    pairs = []
+    for text in map(str, texts):
+        pair = r"\s*(.+?)\s*=\s*(\w+)(?:\[[^]]*\])?\s*(?:,|$)"
+        if re.sub(pair, "", text):
+            raise ValueError("should be PATTERN=CPU or PATTERN=DEVICE, as in exps=CPU")
+        pairs += re.findall(pair, text)
+    for pattern, _ in pairs:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"is no regular expression: {error}") from None
+    return pairs
+
+
 def _below(least: float, *, means: float | None) -> AfterValidator:
     """llama-server's values for "off" and "all" lie below a setting's range."""
     return AfterValidator(lambda value: means if value is not None and value < least else value)
@@ -130,6 +147,9 @@ Positive = Annotated[Number, Field(gt=0)]
 Probability = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[int, Field(lt=2**31)]
 Window = Annotated[Count | None, _below(0, means=2**31 - 1)]
+# llama.cpp takes 0 for the first and -1 for the second to mean the model's own.
+RopeNumber = Annotated[Annotated[Number, Field(ge=1e-6, le=1e12)] | None, _auto_for("0", "0.0")]
+YarnNumber = Annotated[Number | None, _below(0, means=None)]
 CacheType = Annotated[KvType | None, _auto_for()]
 
 
@@ -278,6 +298,11 @@ class ModelOptions(ModelDefaults):
         NonNegativeInt | None,
         Flag("Keep the experts of the first N layers on the CPU.", "N", ("-ncmoe",)),
     ] = None
+    override_tensor: Annotated[
+        tuple[tuple[str, str], ...],
+        BeforeValidator(_overrides),
+        Flag("Put matching tensors on the CPU or a device.", "PATTERN=PLACE,...", ("-ot",), repeatable=True),
+    ] = ()
     tensor_split: Annotated[
         Annotated[tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...], CommaSeparated] | None,
         AfterValidator(_has_a_share),
@@ -299,6 +324,19 @@ class ModelOptions(ModelDefaults):
         Flag("RAM for the bodies, grammars and replies of all requests in progress.", "SIZE"),
     ] = None
     page_from_disk: Annotated[bool, Flag("Serve a model larger than RAM from disk, slowly.")] = False
+    mlock: Annotated[bool, Flag("Keep the weights in RAM from being swapped out.")] = False
+    rope_scaling: Annotated[RopeScaling | None, _auto_for(), Flag("How positions are stretched.", "KIND")] = (
+        None
+    )
+    rope_scale: Annotated[RopeNumber, Flag("Stretch the context X times.", "X")] = None
+    rope_freq_scale: Annotated[RopeNumber, Flag("The same, written as 1/X.", "X")] = None
+    rope_freq_base: Annotated[RopeNumber, Flag("RoPE's base frequency.", "X")] = None
+    yarn_orig_ctx: Annotated[Tokens, _auto_for("0"), Flag("The context before it is stretched.", "N")] = None
+    yarn_ext_factor: Annotated[YarnNumber, Flag("YaRN's share of extrapolation.", "X")] = None
+    yarn_attn_factor: Annotated[YarnNumber, Flag("YaRN's scale of attention.", "X")] = None
+    yarn_beta_slow: Annotated[YarnNumber, Flag("YaRN's alpha.", "X")] = None
+    yarn_beta_fast: Annotated[YarnNumber, Flag("YaRN's beta.", "X")] = None
+    embeddings: Annotated[bool, Flag("Make a chat model embed instead.", also=("--embedding",))] = False
     pooling: Annotated[
         Pooling | None, _auto_for(), Flag("How token vectors become one embedding.", "KIND")
     ] = None

@@ -13,11 +13,27 @@ from fitserve.core.sizes import MIB
 Task = Literal["generate", "embed", "rerank"]
 Pooling = Literal["mean", "cls", "last"]
 SplitMode = Literal["none", "layer", "row"]
+RopeScaling = Literal["none", "linear", "yarn"]
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+Overrides = tuple[tuple[str, str], ...]
 
 # What every plan has for requests, and a generating model's for the process that tries grammars.
 LEAST_REQUEST_BYTES = 16 * MIB
 GRAMMAR_HELPER_BYTES = 36 * MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """How positions are encoded, by llama.cpp's names. None leaves the GGUF's own value."""
+
+    rope_scaling: RopeScaling | None = None
+    rope_freq_scale: float | None = None
+    rope_freq_base: float | None = None
+    yarn_orig_ctx: int | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_slow: float | None = None
+    yarn_beta_fast: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +50,13 @@ class LlamaSettings:
     devices: tuple[str, ...] = ()
     n_gpu_layers: int = 0
     n_cpu_moe: int = 0
+    # Patterns of tensor names, each with its memory pool. The first that matches goes before all else.
+    overrides: Overrides = ()
     tensor_split: tuple[float, ...] = ()
     split_mode: SplitMode = "layer"
     load_mode: Literal["none", "mmap"] = "none"
+    mlock: bool = False
+    rope: Rope = Rope()
     n_threads: int = 1
     n_threads_batch: int = 1
     # The instruction set of our own CPU kernels, or "stock", and what they leave to llama.cpp's.
@@ -92,6 +112,8 @@ class Plan(LlamaSettings):
     fits: bool
     # The most tokens that one request may hold: the KV cache, or the trained length if that is less.
     context_length: int
+    # The most that the model can read, with its positions stretched as asked.
+    trained_length: int = 0
     memory: Memory
     predicted: Prediction
     cost: StepCost

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError
-from fitserve.core.plan import LlamaSettings, Pooling
+from fitserve.core.plan import LlamaSettings, Pooling, Rope
 from fitserve.llama.bindings.extension import using_kernels
 from fitserve.llama.bindings.library import native, transcript
 from fitserve.llama.bindings.tensor_types import type_numbers
@@ -25,6 +25,14 @@ _NO_ROOM = 1
 def pooling_of(model: Model, settings: LlamaSettings) -> Pooling:
     own = model.metadata(f"{model.architecture}.pooling_type")
     return settings.pooling or next((name for name, code in POOLINGS.items() if str(code) == own), "mean")
+
+
+def _set_rope(params: Any, rope: Rope) -> None:
+    given = {name: value for name, value in vars(rope).items() if value is not None}
+    if scaling := given.pop("rope_scaling", None):
+        params.rope_scaling_type = getattr(native, f"LLAMA_ROPE_SCALING_TYPE_{scaling.upper()}")
+    for name, value in given.items():
+        setattr(params, name, value)
 
 
 class Context:
@@ -45,6 +53,7 @@ class Context:
         params.flash_attn_type = int(settings.flash_attn)
         params.type_k = type_numbers()[settings.type_k]
         params.type_v = type_numbers()[settings.type_v]
+        _set_rope(params, settings.rope)
         params.kv_unified = True
         params.swa_full = False
         params.no_perf = True

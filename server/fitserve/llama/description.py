@@ -55,7 +55,7 @@ def read_description(status: ModelStatus, options: ModelOptions) -> ModelDescrip
         options=options,
         architecture=str(table.architecture),
         parameters=table.parameters,
-        trained_length=table.number("context_length", status.plan.context_length),
+        trained_length=status.plan.trained_length,
         embedding_width=table.number("embedding_length_out", table.number("embedding_length")),
         layers=table.number("block_count"),
         chat_template=table.metadata.get("tokenizer.chat_template"),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fitserve.core.model_info import HOST, Allocation, Buffers, ModelInfo
-from fitserve.core.plan import LlamaSettings
+from fitserve.core.plan import LlamaSettings, Overrides
 from fitserve.core.sizes import MIB
 from fitserve.llama.bindings.extension import memory_breakdown
 from fitserve.llama.bindings.ggml import ggml
@@ -21,7 +21,7 @@ _CACHE_SIZE = re.compile(r": size = +([\d.]+) MiB \( *\d+ cells")
 _COMPUTE_SIZE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
 # The settings that a model is opened with. The others belong to its context.
 _OF_WEIGHTS = ("path", "load_mode", "kernels", "left_to_stock")
-_OF_PLACEMENT = ("rpc", "devices", "n_gpu_layers", "n_cpu_moe", "tensor_split", "split_mode")
+_OF_PLACEMENT = ("rpc", "devices", "n_gpu_layers", "n_cpu_moe", "overrides", "tensor_split", "split_mode")
 
 
 class DryRuns:
@@ -30,10 +30,11 @@ class DryRuns:
     def __init__(self) -> None:
         self._open: tuple[LlamaSettings, Model] | None = None
 
-    def describe(self, path: Path) -> ModelInfo:
+    def describe(self, path: Path, overrides: Overrides = ()) -> ModelInfo:
         table = read_header(path)
         tokens = len(table.metadata.get("tokenizer.ggml.tokens", ()))
-        return summarize(table, self._model(LlamaSettings(path=str(path)), str(table.architecture), tokens))
+        model = self._model(LlamaSettings(path=str(path)), str(table.architecture), tokens)
+        return summarize(table, model, overrides)
 
     def allocation(self, info: ModelInfo, settings: LlamaSettings) -> Allocation:
         model = self._model(settings, info.architecture, info.vocabulary)

@@ -7,7 +7,7 @@ from pathlib import Path
 from fitserve.core.errors import ModelError
 from fitserve.core.files import file_stamp, shard_paths
 from fitserve.core.model_info import Layer, ModelInfo
-from fitserve.core.plan import Task
+from fitserve.core.plan import Overrides, Task
 from fitserve.core.sizes import size_text
 from fitserve.llama.bindings.library import native
 from fitserve.llama.bindings.tensor_types import type_name
@@ -46,12 +46,16 @@ def read_header(path: Path) -> TensorTable:
     return table
 
 
-def summarize(table: TensorTable, model: Model) -> ModelInfo:
+def summarize(table: TensorTable, model: Model, overrides: Overrides) -> ModelInfo:
     """`model` is a dry run of the same file, so llama.cpp has accepted its metadata."""
     number = table.number
     task = _task(table, model)
     width, heads = number("embedding_length"), number("attention.head_count")
     key_size = number("attention.key_length", width // max(heads, 1))
+    trained = number("context_length", _ASSUMED_CONTEXT)
+    # BERT reports a kind of RoPE, yet looks its positions up in a table, and aborts beyond its end.
+    can_stretch = model.has_rope and all(tensor.name != "position_embd.weight" for tensor in table.tensors)
+    has_logits = task == "generate" or not model.reads_both_ways
     return ModelInfo(
         path=model.path,
         architecture=model.architecture,
@@ -59,14 +63,13 @@ def summarize(table: TensorTable, model: Model) -> ModelInfo:
         precision=precision_of(table).upper(),
         size=sum(tensor.size for tensor in table.tensors),
         parameters=table.parameters,
-        trained_context=number("context_length", _ASSUMED_CONTEXT),
+        trained_context=trained,
+        unscaled_context=number("rope.scaling.original_context_length", trained) * can_stretch,
         width=width,
         attention_width=heads * (key_size + number("attention.value_length", key_size)),
         vocabulary=model.vocabulary_size,
         merges=len(table.metadata.get("tokenizer.ggml.merges", ())),
-        layers=_layers(
-            table, number("block_count"), has_logits=task == "generate" or not model.reads_both_ways
-        ),
+        layers=_layers(table, number("block_count"), overrides, has_logits=has_logits),
         lookup_size=sum(tensor.size for tensor in table.tensors if _LOOKUP.match(tensor.name)),
         largest_tensor=max(tensor.size for tensor in table.tensors),
         experts=number("expert_count"),
@@ -94,10 +97,12 @@ def _task(table: TensorTable, model: Model) -> Task:
     return "embed" if model.reads_both_ways and not has_decoder else "generate"
 
 
-def _layers(table: TensorTable, blocks: int, *, has_logits: bool) -> tuple[Layer, ...]:
+def _layers(table: TensorTable, blocks: int, overrides: Overrides, *, has_logits: bool) -> tuple[Layer, ...]:
     layers = tuple(Layer() for _ in range(blocks + 1))
 
     def add(tensor: StoredTensor, layer: Layer) -> None:
+        if pool := next((pool for pattern, pool in overrides if re.search(pattern, tensor.name)), None):
+            layer = layer.overridden.setdefault(pool, Layer())
         part = layer.experts if re.search(EXPERT_TENSORS, tensor.name) else layer.dense
         part.add(type_name(tensor.type), tensor.size, tensor.rows * tensor.row_length)
 

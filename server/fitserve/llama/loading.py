@@ -9,6 +9,7 @@ from fitserve.core.runner import LoadedModel, Runners
 from fitserve.core.serving import ModelCard
 from fitserve.llama.context import Context, pooling_of
 from fitserve.llama.description import own_sampling
+from fitserve.llama.locking import locked_weights
 from fitserve.llama.model import Model
 from fitserve.llama.runners.decoder import LlamaRunner
 from fitserve.llama.runners.encoder import LlamaEncoder
@@ -29,6 +30,8 @@ def load(
     """
     with contextlib.ExitStack() as opened:
         model = opened.enter_context(Model(plan, advanced=advanced))
+        if plan.mlock:
+            opened.enter_context(locked_weights(model))
         tokenizer = LlamaTokenizer(model)
         context = opened.enter_context(Context(model, plan))
         if plan.guessed_threads:
@@ -43,7 +46,7 @@ def load(
             tool_chat_template=model.metadata("tokenizer.chat_template.tool_use"),
             rerank_template=model.metadata("tokenizer.chat_template.rerank"),
             sampling=own_sampling(model.metadata),
-            trained_length=model.trained_length or plan.context_length,
+            trained_length=plan.trained_length,
             query_prefix=model.metadata("fitserve.prompt.query") or "",
             document_prefix=model.metadata("fitserve.prompt.document") or "",
         )

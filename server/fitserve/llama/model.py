@@ -83,8 +83,8 @@ class Model:
         return int(native.llama_model_n_embd_out(self.handle))
 
     @property
-    def trained_length(self) -> int:
-        return int(native.llama_model_n_ctx_train(self.handle))
+    def has_rope(self) -> bool:
+        return bool(native.llama_model_rope_type(self.handle) != native.LLAMA_ROPE_TYPE_NONE)
 
     @property
     def has_encoder(self) -> bool:

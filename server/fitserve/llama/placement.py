@@ -5,6 +5,7 @@ from ctypes import c_char_p, c_float, c_void_p
 from typing import Any
 
 from fitserve.core.errors import AllocationError
+from fitserve.core.model_info import HOST
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.bindings.ggml import ggml
 from fitserve.llama.bindings.library import native
@@ -36,10 +37,15 @@ def place(params: Any, settings: LlamaSettings) -> object:
     params.devices = ctypes.addressof(devices)
     shares = (c_float * native.llama_max_devices())(*settings.tensor_split)
     params.tensor_split = shares
-    overrides = (_Override * 2)()
-    if handles and settings.n_cpu_moe:
+    rules = list(settings.overrides)
+    if settings.n_cpu_moe:
         layers = "|".join(map(str, range(settings.n_cpu_moe)))
-        overrides[0].pattern = rf"^blk\.({layers})\.{EXPERT_TENSORS}".encode()
-        overrides[0].buffer_type = ggml.backend_cpu_buffer_type()
+        rules.append((rf"^blk\.({layers})\.{EXPERT_TENSORS}", HOST))
+    types = dict(zip(settings.devices, map(ggml.backend_dev_buffer_type, handles), strict=True))
+    overrides = (_Override * (len(rules) + 1))()
+    for override, (pattern, pool) in zip(overrides, rules, strict=False):
+        override.pattern = pattern.encode()
+        override.buffer_type = types.get(pool) or ggml.backend_cpu_buffer_type()
+    if handles and rules:
         params.tensor_buft_overrides = ctypes.addressof(overrides)
     return devices, shares, overrides

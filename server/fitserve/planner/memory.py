@@ -60,7 +60,7 @@ class Sized:
 def on_host(settings: LlamaSettings) -> LlamaSettings:
     """What to dry-run for an estimate. Placing and paging change where weights lie, not their size."""
     unplaced = replace(settings, rpc=(), devices=(), n_gpu_layers=0, n_cpu_moe=0, tensor_split=())
-    return replace(unplaced, split_mode="layer", load_mode="none")
+    return replace(unplaced, overrides=(), split_mode="layer", load_mode="none")
 
 
 def estimate(problem: Problem, settings: LlamaSettings) -> Sized:
@@ -145,8 +145,12 @@ def with_host(sized: Sized, **parts: Any) -> Sized:
 def _largest_host_layer(problem: Problem, settings: LlamaSettings) -> int:
     layers = problem.model.layers
     first_offloaded = len(layers) - settings.n_gpu_layers
-    whole = (layer.dense.size + layer.experts.size for layer in layers[: max(first_offloaded, 0)])
-    return max((*whole, *(layer.experts.size for layer in layers[: settings.n_cpu_moe])), default=0)
+    placed = (
+        layer.size if at < first_offloaded else layer.experts.size * (at < settings.n_cpu_moe)
+        for at, layer in enumerate(layers)
+    )
+    overridden = (layer.overridden[HOST].size if HOST in layer.overridden else 0 for layer in layers)
+    return max(map(sum, zip(placed, overridden, strict=True)))
 
 
 def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers]) -> Sized:
@@ -178,7 +182,7 @@ def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers])
 def _host_other(problem: Problem, settings: LlamaSettings) -> int:
     """The RAM that the model takes beside its buffers and our processes."""
     model = problem.model
-    tensors = sum(layer.dense.count + layer.experts.count for layer in model.layers)
+    tensors = sum(part.dense.count + part.experts.count for part in model.parts)
     vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges + _grammar(problem)
     buffers = _kernel_scratch(problem, settings) + _output(problem, settings)
     return buffers + vocabulary + _PER_TENSOR * tensors + _PER_CELL * settings.n_ctx

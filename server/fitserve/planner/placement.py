@@ -7,6 +7,7 @@ host. For each group of devices we find the most that fits, and predicted speed 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 
 from fitserve.core.hardware import Device
 from fitserve.core.plan import LlamaSettings
@@ -33,7 +34,7 @@ def fitting(problem: Problem, base: LlamaSettings) -> list[Sized]:
     placed = [each for each in placed if each.fits]
     # Workers and shares were named in order to be used, so the host alone is then the last resort.
     is_asked_for = problem.hardware.rpc or problem.options.tensor_split
-    if not pinned_layers(problem) and not (is_asked_for and placed):
+    if not (pinned_layers(problem) or problem.named_devices) and not (is_asked_for and placed):
         placed += [alone] if (alone := estimate(problem, base)).fits else []
     return placed
 
@@ -46,7 +47,7 @@ def fastest(problem: Problem, placed: Sequence[Sized]) -> Sized:
 def nearest(problem: Problem, base: LlamaSettings) -> Sized:
     """What to show when nothing fits: the devices full and the rest on the host, or the pins as they are."""
     placed = [estimate(problem, settings) for settings in _fullest_of_each_group(problem, base)]
-    if placed or not pinned_layers(problem):
+    if placed or not (pinned_layers(problem) or problem.named_devices):
         return min(placed or [estimate(problem, base)], key=lambda each: each.memory.host.total)
     group = _groups(problem)[-1]
     shares = problem.options.tensor_split or [device.budget + 1 for device in group]
@@ -71,6 +72,10 @@ def _fullest_of_each_group(problem: Problem, base: LlamaSettings) -> Iterator[Ll
 
 
 def _groups(problem: Problem) -> list[list[Device]]:
+    return [group for group in _all_groups(problem) if problem.named_devices <= {each.name for each in group}]
+
+
+def _all_groups(problem: Problem) -> list[list[Device]]:
     """Sets of devices to try, the fastest local GPU last, since layers are placed from the last device."""
     devices = list(problem.hardware.devices)
     if problem.options.tensor_split and problem.options.split_mode != "none":
@@ -119,6 +124,7 @@ def _spread(
     held = [0] * len(group)
     for at, device in reversed(list(enumerate(group))):
         room = device.budget - runtime(problem, device) - device_compute(problem, offloaded, device)
+        room -= problem.model.overridden_in(device.name)
         while sizes and sizes[-1] <= room:
             room -= sizes.pop()
             held[at] += 1
@@ -128,7 +134,8 @@ def _spread(
 def _settings(
     problem: Problem, base: LlamaSettings, offload: _Offload, group: list[Device], shares: Sequence[float]
 ) -> LlamaSettings:
-    used = [(device, float(share)) for device, share in zip(group, shares, strict=False) if share]
+    padded = zip(group, chain(map(float, shares), repeat(0.0)), strict=False)
+    used = [(device, share) for device, share in padded if share or device.name in problem.named_devices]
     has_worker = any(device.kind == "worker" for device, _ in used)
     return replace(
         base,

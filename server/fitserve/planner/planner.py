@@ -32,6 +32,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         **vars(settings),
         fits=sized.fits,
         context_length=problem.kind.longest_request(settings),
+        trained_length=model.trained_context,
         memory=sized.memory,
         predicted=predict(problem, settings, cost),
         cost=cost,

@@ -7,7 +7,9 @@ from typing import Self
 from fitserve.core.hardware import Device, Hardware
 from fitserve.core.model_info import HOST, DryRun, ModelInfo
 from fitserve.core.options import ModelOptions
+from fitserve.core.plan import Overrides
 from fitserve.planner.kinds import ModelKind, kind_of
+from fitserve.planner.overrides import overrides_for
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,15 @@ class Problem:
     @property
     def kind(self) -> ModelKind:
         return kind_of(self.model, self.options)
+
+    @property
+    def overrides(self) -> Overrides:
+        return overrides_for(self.options, [each.name for each in self.hardware.devices])
+
+    @property
+    def named_devices(self) -> set[str]:
+        """Those that --override-tensor gives tensors to, which every placement must therefore use."""
+        return {each.name for each in self.hardware.devices if self.model.overridden_in(each.name)}
 
     @property
     def budgets(self) -> dict[str, int]:

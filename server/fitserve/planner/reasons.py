@@ -8,8 +8,10 @@ from fitserve.core.options import PINS, flag_spelling
 from fitserve.core.sizes import size_text
 from fitserve.planner import shapes
 from fitserve.planner.memory import Sized, estimate, on_host
+from fitserve.planner.overrides import override_notes
 from fitserve.planner.placement import pinned_layers
 from fitserve.planner.problem import Problem
+from fitserve.planner.rope import rope_notes
 from fitserve.planner.speed import DISK_BYTES_PER_S, tokens_per_s
 
 # The pairs that GPU backends build an attention kernel for unless told otherwise.
@@ -44,6 +46,8 @@ def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
         "requests": "For bodies, grammars and replies in progress; a request waits until its part is free.",
         "load_mode": "The weights do not fit in RAM, and --page-from-disk allows reading them as needed."
         if settings.load_mode == "mmap"
+        else "Read once into memory, and locked there by --mlock."
+        if settings.mlock
         else "Read once into memory; mapping the file would hold repacked weights twice.",
     }
     chosen |= problem.kind.own_reasons(settings)
@@ -60,6 +64,8 @@ def notes_for(problem: Problem, sized: Sized) -> Iterator[str]:
     model, settings = problem.model, sized.settings
     for setting, why in _overruled(problem, sized).items():
         yield f"{flag_spelling(PINS[setting])} has no effect: {why}."
+    yield from override_notes(model, problem.options, problem.overrides)
+    yield from rope_notes(model, problem.options)
     if has_unasked_kv_type(problem, sized):
         yield "The KV cache is quantized to q8_0 because nothing else fits; that costs a little accuracy."
     if settings.load_mode == "mmap":

@@ -9,6 +9,7 @@ from fitserve.core.model_info import HOST
 from fitserve.core.plan import KvType, LlamaSettings
 from fitserve.planner.kinds import AIM_CONTEXT, MOST_SEQUENCES, round_up
 from fitserve.planner.problem import Problem
+from fitserve.planner.rope import rope_for
 
 # Dense layers leave the GPU before the context goes under the floor.
 FLOOR_CONTEXT = 8_192
@@ -76,8 +77,11 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
         task=model.task,
         pooling=options.pooling,
         n_cpu_moe=pinned_cpu_moe(problem) or 0,
+        overrides=problem.overrides,
         split_mode=options.split_mode or "layer",
         load_mode=shape.load_mode,
+        mlock=options.mlock,
+        rope=rope_for(model, options),
         n_threads=threads,
         n_threads_batch=options.threads_batch or threads,
         kernels=problem.hardware.cpu_kernels.name,
@@ -128,6 +132,14 @@ def check_pins(problem: Problem) -> None:
         options.flash_attn == "off" or not problem.kind.takes_flash_attention
     ):
         raise SettingsError(f"--cache-type-v {options.cache_type_v} needs flash attention, which is off.")
+    if problem.named_devices and options.gpu_layers == 0:
+        raise SettingsError("--override-tensor names a device, which --gpu-layers 0 leaves unused.")
+    if len(problem.named_devices) > 1 and options.split_mode == "none":
+        raise SettingsError("--override-tensor names several devices, and --split-mode none allows one.")
+    if options.mlock and options.page_from_disk:
+        raise SettingsError(
+            "--mlock keeps the weights in RAM, and --page-from-disk lets them go. Choose one."
+        )
     if devices and len(options.tensor_split or ()) > len(devices):
         names = ", ".join(device.name for device in devices)
         raise SettingsError(f"--tensor-split has more shares than there are devices ({names}).")

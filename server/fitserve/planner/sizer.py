@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fitserve.core.model_info import Allocation, ModelInfo
-from fitserve.core.plan import LlamaSettings
+from fitserve.core.plan import LlamaSettings, Overrides
 from fitserve.hardware.store import Store
 
 if TYPE_CHECKING:
@@ -29,15 +29,24 @@ class Sizer:
     def model(self) -> ModelInfo:
         return self._store.remembered(ModelInfo, self.identity, lambda: self._native().describe(self._path))
 
+    def model_with(self, overrides: Overrides) -> ModelInfo:
+        """With the tensors that match set apart in each layer."""
+        if not overrides:
+            return self.model
+        key = self.identity, overrides
+        return self._store.remembered(ModelInfo, key, lambda: self._native().describe(self._path, overrides))
+
     def dry_run(self, settings: LlamaSettings) -> Allocation:
         if settings not in self._sizes:
             # These change no buffer.
-            sizing = replace(settings, path="", n_threads=1, n_threads_batch=1, n_parallel=1)
+            sizing = replace(settings, path="", n_threads=1, n_threads_batch=1, n_parallel=1, mlock=False)
             key = (self.identity, astuple(sizing), self._devices if settings.devices else None)
             self._sizes[settings] = self._store.remembered(
                 Allocation,
                 key,
-                lambda: self._native().allocation(self.model, replace(sizing, path=str(self._path))),
+                lambda: self._native().allocation(
+                    self.model_with(settings.overrides), replace(sizing, path=str(self._path))
+                ),
             )
         return self._sizes[settings]
 

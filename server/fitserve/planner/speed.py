@@ -7,7 +7,7 @@ from itertools import pairwise
 from fitserve.core.cost import StepCost
 from fitserve.core.hardware import Kernels
 from fitserve.core.kernels import STOCK
-from fitserve.core.model_info import HOST, ModelInfo, Tensors
+from fitserve.core.model_info import HOST, ModelInfo, Tensors, pool_in_use
 from fitserve.core.plan import LlamaSettings, Prediction
 from fitserve.planner.memory import Sized, on_host
 from fitserve.planner.problem import Problem
@@ -52,9 +52,13 @@ def step_cost(problem: Problem, sized: Sized) -> StepCost:
         work[dense].dense.append(layer.dense)
         work[experts].experts.append(layer.experts)
         work[dense].attending_layers += kv > 0 or not problem.kind.has_kv_cache
+    for layer in model.layers:
+        for pool, part in layer.overridden.items():
+            work[pool_in_use(pool, settings)].dense.append(part.dense)
+            work[pool_in_use(pool, settings)].experts.append(part.experts)
     blocks = {name: (Tensors.sum(each.dense), Tensors.sum(each.experts)) for name, each in work.items()}
     gpu = next((name for name in settings.devices if problem.device(name).kind != "worker"), None)
-    hops = sum(kernels[name].round_trip_seconds for name in _entered(model, homes))
+    hops = sum(kernels[name].round_trip_seconds for name in _entered(model, settings))
     paged = _paged_share(problem, sized) / DISK_BYTES_PER_S
 
     def seconds(rows: int) -> float:
@@ -122,11 +126,12 @@ def _touched(model: ModelInfo, rows: int) -> float:
     return 1 - (1 - model.experts_used / max(model.experts, 1)) ** rows
 
 
-def _entered(model: ModelInfo, homes: list[tuple[str, str]]) -> list[str]:
+def _entered(model: ModelInfo, settings: LlamaSettings) -> list[str]:
     """The devices that a step hands its work to, once for each time."""
     route = [HOST]
-    for layer, (dense, experts) in zip(model.layers, homes, strict=True):
+    for layer, (dense, experts) in zip(model.layers, model.homes(settings), strict=True):
         route += [dense, experts] if layer.experts.count else [dense]
+        route += [pool_in_use(pool, settings) for pool in layer.overridden]
     return [after for before, after in pairwise(route) if after not in (before, HOST)]
 
 

@@ -11,9 +11,11 @@ from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
 from fitserve.hardware.survey import Survey
 from fitserve.models import Candidate, Source, Target
+from fitserve.planner.overrides import overrides_for
 from fitserve.planner.planner import is_comfortable, make_plan, sized_of
 from fitserve.planner.problem import Problem
 from fitserve.planner.refusal import refusal_for
+from fitserve.planner.rope import stretched
 from fitserve.planner.sizer import Sizer
 
 
@@ -69,9 +71,9 @@ class Subjects:
             lambda: path or source.header(candidate, self._new_folder()),
             devices,
         )
-        model = replace(sizer.model, path=str(path or ""))
-        if options.pooling and model.task == "generate" and not model.has_encoder:
-            # Asking for a pooling is how a chat model is made to embed.
+        overrides = overrides_for(options, [each.name for each in self._survey.budgets.devices])
+        model = stretched(replace(sizer.model_with(overrides), path=str(path or "")), options)
+        if (options.embeddings or options.pooling) and model.task == "generate" and not model.has_encoder:
             model = replace(model, task="embed")
         hardware = self._survey.hardware(model.tensor_types, options.threads)
         return Subject(source, candidate, sizer, Problem(model, hardware, options, sizer.dry_run), stamp)

@@ -38,4 +38,5 @@ class Descriptions:
             options.chat_template.read_text("utf-8-sig") if options.chat_template else own.chat_template
         )
         sampling = sampling_with(own.sampling, options)
-        return replace(own, status=status, options=options, chat_template=template, sampling=sampling)
+        in_force = replace(own, chat_template=template, sampling=sampling)
+        return replace(in_force, status=status, options=options, trained_length=status.plan.trained_length)

@@ -55,6 +55,8 @@ class ggml:
     backend_buffer_clear = _Function(None, c_void_p, c_uint8)
     backend_buffer_free = _Function(None, c_void_p)
     backend_buffer_get_base = _Function(c_void_p, c_void_p)
+    backend_buffer_get_size = _Function(c_size_t, c_void_p)
+    backend_buffer_get_type = _Function(c_void_p, c_void_p)
     backend_buffer_set_usage = _Function(None, c_void_p, c_int)
     backend_buft_alloc_buffer = _Function(c_void_p, c_void_p, c_size_t)
     backend_buft_get_alloc_size = _Function(c_size_t, c_void_p, c_void_p)

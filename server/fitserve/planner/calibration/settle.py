@@ -73,7 +73,8 @@ def _key(sizer: Sizer, problem: Problem, plan: Plan) -> object:
     """The store adds the machine and the build."""
     cores = problem.hardware.cores
     devices = [problem.device(name).description for name in plan.devices]
-    placement = (plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode) if devices else ()
+    layers = plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode
+    placement = (*layers, *plan.overrides) if devices else ()
     pins = problem.options.model_dump(include={PINS[setting] for setting in _TIMED})
     work = (plan.task, plan.type_k, plan.load_mode, plan.n_ubatch, plan.kernels, plan.left_to_stock)
     # Attention is timed on a KV cache that grows with the context, up to a limit.

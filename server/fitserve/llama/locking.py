@@ -1,0 +1,57 @@
+"""`--mlock`. llama.cpp's own would pass over repacked weights, which are most of a model on a CPU."""
+
+import ctypes
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+from fitserve.core.files import shard_paths
+from fitserve.llama.bindings.ggml import ggml
+from fitserve.llama.bindings.library import address_of, bind
+from fitserve.llama.devices import cpu_device
+from fitserve.llama.gguf_file import read_table
+from fitserve.llama.model import Model
+
+log = logging.getLogger(__name__)
+
+# llama_model::get_tensor(const char *), as GCC and Clang name it.
+_GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"
+
+
+class _TensorHead(ctypes.Structure):
+    _fields_ = (("type", c_int), ("buffer", c_void_p))
+
+
+@contextmanager
+def locked_weights(model: Model) -> Iterator[None]:
+    """As in llama-server, weights that cannot be locked are served all the same, with a warning."""
+    with ExitStack() as locks:
+        if cause := _lock(model, locks):
+            log.warning("--mlock cannot lock the weights of %s: %s.", Path(model.path).name, cause)
+        yield
+
+
+def _lock(model: Model, locks: ExitStack) -> str | None:
+    if os.name != "posix" or address_of(_GET_TENSOR) is None:
+        return "this system's build does not show where they are"
+    system = ctypes.CDLL(None, use_errno=True)
+    for buffer in _buffers_in_ram(model):
+        span = c_void_p(ggml.backend_buffer_get_base(buffer)), c_size_t(ggml.backend_buffer_get_size(buffer))
+        if system.mlock(*span):
+            return f"{os.strerror(ctypes.get_errno())}. Raise `ulimit -l`, or Docker's `--ulimit memlock`"
+        # Or the heap could not give these pages back.
+        locks.callback(system.munlock, *span)
+    return None
+
+
+def _buffers_in_ram(model: Model) -> Iterator[int]:
+    get_tensor = bind(_GET_TENSOR, ctypes.POINTER(_TensorHead), c_void_p, c_char_p)
+    stored = read_table(shard_paths(Path(model.path))).tensors
+    tensors = (get_tensor(model.handle, each.name.encode()) for each in stored)
+    for buffer in {tensor.contents.buffer for tensor in tensors if tensor} - {None}:
+        kind = ggml.backend_buffer_get_type(buffer)
+        if ggml.backend_buft_is_host(kind) or ggml.backend_buft_get_device(kind) == cpu_device():
+            yield buffer
