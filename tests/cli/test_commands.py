@@ -39,7 +39,7 @@ def test_the_launcher_imports_nothing_heavy():
     ("arguments", "said"),
     [
         ("--ctx 8", "--ctx-size"),
-        ("-md draft.gguf", "No such option: -md"),
+        ("-mdl draft.gguf", "No such option: -mdl"),
         ("x.gguf", "serve --model x.gguf"),
         ("pln", "Did you mean 'plan'?"),
         ("-m a.gguf -c", "'-c' requires an argument"),

@@ -144,6 +144,10 @@ def _advice(name: str, known: Collection[str]) -> str:
         return "It holds for the whole server, so move it to the top level."
     if name in ("n_ctx", "context", "context_length", "context_size", "max_model_len", "num_ctx"):
         return "Did you mean 'ctx_size'?"
+    if ollamas := {"num_predict": "max_tokens", "keep_alive": "idle_unload", "num_gpu": "gpu_layers"}.get(
+        name
+    ):
+        return f"Did you mean {ollamas!r}?"
     if name in ("path", "file", "repo", "name") and "model" in known:
         return "Did you mean 'model'?"
     if close := get_close_matches(name, known, n=1):

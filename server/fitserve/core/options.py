@@ -66,9 +66,9 @@ def _auto_for(*spellings: str, means: Any = None) -> BeforeValidator:
 
 def _on_or_off(value: Any) -> Any:
     spelled = str(value).lower()
-    return {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}.get(
-        spelled, spelled
-    )
+    if spelled in ("true", "yes", "1", "enabled"):
+        return "on"
+    return "off" if spelled in ("false", "no", "0", "disabled") else spelled
 
 
 def _has_a_share(shares: tuple[float, ...] | None) -> tuple[float, ...] | None:
@@ -96,13 +96,13 @@ def _seconds(value: Any) -> Any:
 
 
 def _json_object(value: Any) -> Any:
+    """Several are merged."""
     try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise ValueError("""should be a JSON object, as in '{"enable_thinking": false}'""")
-    return value
+        items = value if isinstance(value, list | tuple) else [value]
+        objects = [json.loads(item) if isinstance(item, str) else item for item in items]
+        return {key: each for item in objects for key, each in item.items()}
+    except (ValueError, AttributeError, RecursionError):
+        raise ValueError("""should be a JSON object, as in '{"enable_thinking": false}'""") from None
 
 
 def _breakers(value: Any) -> Any:
@@ -253,7 +253,7 @@ class ModelDefaults(_Options):
     chat_template_kwargs: Annotated[
         dict[str, pydantic.JsonValue],
         BeforeValidator(_json_object),
-        Flag("Variables for the chat template.", "JSON"),
+        Flag("Variables for the chat template.", "JSON", repeatable=True),
     ] = {}
     query_prefix: Annotated[str | None, Flag("Text before a query that is embedded.", "TEXT")] = None
     document_prefix: Annotated[str | None, Flag("Text before a document that is embedded.", "TEXT")] = None

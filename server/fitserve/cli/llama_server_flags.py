@@ -1,0 +1,185 @@
+"""The flags of llama-server that are no settings of ours, by what becomes of each.
+
+A `=` ends those that take a value. The list follows the pinned llama.cpp, and keeps what it has dropped but
+model cards still give.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+# What to put in the flag's place, given its value. None refuses that value.
+Translation = Callable[[str], list[str] | None]
+
+_ON, _OFF = ("on", "true", "1", "enabled"), ("off", "false", "0", "disabled")
+SWITCH_WORDS = (*_ON, *_OFF, "auto", "yes", "no")
+
+_CHATML = Path(__file__).parents[1] / "config" / "chatml.jinja"
+_SAMPLER_ORDER = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"
+
+
+@dataclass(frozen=True)
+class Foreign:
+    takes_value: bool
+    # An empty list means that the flag is not needed.
+    translate: Translation
+    advice: str = ""
+
+
+def _flags(spellings: str, translate: Translation, advice: str = "") -> dict[str, Foreign]:
+    return {each.rstrip("="): Foreign(each.endswith("="), translate, advice) for each in spellings.split()}
+
+
+def _not_needed(spellings: str, advice: str = "") -> dict[str, Foreign]:
+    """They change no answer."""
+    return _flags(spellings, lambda _: [], advice)
+
+
+def _lacking(spellings: str, advice: str = "", *, harmless: str | None = None) -> dict[str, Foreign]:
+    """Serving without them would give other answers, or let others in."""
+    return _flags(spellings, lambda value: [] if value == harmless else None, advice)
+
+
+def _template_variable(name: str, value: object) -> list[str]:
+    return ["--chat-template-kwargs", json.dumps({name: value})]
+
+
+def _reasoning(value: str) -> list[str] | None:
+    if value in (*_ON, *_OFF):
+        return _template_variable("enable_thinking", value in _ON)
+    return [] if value in ("auto", "-1") else None
+
+
+def _dense_on_cpu(value: str) -> list[str] | None:
+    if not re.fullmatch(r"\d{1,3}", value):
+        return None
+    layers = "|".join(map(str, range(int(value))))
+    return ["--override-tensor", rf"^blk\.({layers})\.ffn_(up|down|gate)\.=CPU"] if layers else []
+
+
+FOREIGN_FLAGS = {
+    **_flags("-hfr= --hf-repo=", lambda value: ["--model", value]),
+    **_flags("--cors-origins=", lambda value: ["--allow-origin", value]),
+    **_flags("--sse-ping-interval=", lambda value: ["--sse-keep-alive", "0" if value == "-1" else value]),
+    **_flags("--log-jsonl", lambda _: ["--log-format", "json"]),
+    **_flags("-lm= --load-mode=", lambda value: ["--mlock"] if "mlock" in value else []),
+    **_flags("-ncffn= --n-cpu-ffn=", _dense_on_cpu, "it takes a number of layers"),
+    **_flags("-rea= --reasoning=", _reasoning, "it takes on, off or auto"),
+    **_flags(
+        "--reasoning-budget=",
+        lambda value: _reasoning(value) if value in ("0", "-1") else None,
+        "only 0 and -1 are taken",
+    ),
+    **_flags(
+        "--reasoning-effort=",
+        lambda value: [] if value == "default" else _template_variable("reasoning_effort", value),
+    ),
+    **_flags(
+        "-dev= --device=",
+        lambda value: ["--gpu-layers", "0"] if value == "none" else [],
+        "--vram 0,8GiB leaves a GPU out",
+    ),
+    # Always so.
+    **_not_needed("""
+        --jinja --no-jinja --metrics --props --slots --no-slots --rerank --reranking -kvu --kv-unified
+        --cache-prompt --prefill-assistant --no-skip-chat-parsing --no-context-shift --no-mmproj
+        --no-mmproj-auto --ui --webui -e --escape --models-autoload -no-ag --no-agent
+        --no-ui-mcp-proxy --no-webui-mcp-proxy --no-log-jsonl
+    """),
+    # The planner and the engine choose.
+    **_not_needed("""
+        --mmap --no-mmap -dio --direct-io -ndio --no-direct-io -lzm= --lazy-mode= --numa= --repack -nr
+        --no-repack --no-host -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload -mg=
+        --main-gpu= -fit= --fit= -fitt= --fit-target= -fitc= --fit-ctx= --moe-cache-mib=
+        --moe-cache-cpu-share= --check-tensors --warmup --no-warmup -no-kvu --no-kv-unified
+        --kv-unified-per-slot= --swa-full -ctxcp= --ctx-checkpoints= --swa-checkpoints= -cms=
+        --checkpoint-min-step= --cache-idle-slots --no-cache-idle-slots --no-cache-prompt --cache-reuse= -sps=
+        --slot-prompt-similarity= -dt= --defrag-thold= --keep= -bs --backend-sampling -C= --cpu-mask= -Cr=
+        --cpu-range= --cpu-strict= --prio= --poll= -Cb= --cpu-mask-batch= -Crb= --cpu-range-batch=
+        --cpu-strict-batch= --prio-batch= --poll-batch= --threads-http= -to= --timeout= --models-max=
+        --models-memory-margin= --no-models-autoload
+    """),
+    # They only tune what is refused below.
+    **_not_needed("""
+        --mmproj-auto --mmproj-offload --no-mmproj-offload --image-min-tokens= --image-max-tokens=
+        --mtmd-batch-max-tokens= --media-path= --media-allow-private-urls --lora-init-without-apply
+        --adaptive-decay= --reasoning-budget-message= -gaw= --grp-attn-w= --allow-unauthenticated-tools
+        --ui-mcp-proxy-allow-private-urls
+    """),
+    **_not_needed("""
+        -v --verbose --log-verbose -lv= --verbosity= --log-verbosity= --log-disable --log-colors= --log-prefix
+        --no-log-prefix --log-timestamps --no-log-timestamps --perf --no-perf --tags= --cors-methods=
+        --cors-headers= --cors-credentials --no-cors-credentials --reuse-port
+    """),
+    **_not_needed("--log-file= --log-prompts-dir=", "the log goes to stderr"),
+    **_not_needed("--slot-save-path=", "prompts are cached in RAM, and not saved"),
+    **_not_needed("--offline", "HF_HUB_OFFLINE=1 keeps off the network"),
+    **_not_needed("-hft= --hf-token=", "the token is read from HF_TOKEN"),
+    **_not_needed(
+        """--no-ui --no-webui --path= --ui-config= --webui-config= --ui-config-file= --webui-config-file=
+        --ui-mcp-proxy --webui-mcp-proxy""",
+        "fitserve's own page stays at /",
+    ),
+    **_not_needed(
+        """-md= --model-draft= --spec-draft-model= -hfd= -hfrd= --hf-repo-draft= --spec-draft-hf= --spec-type=
+        --spec-default --draft= --draft-n= --draft-max= --draft-min= --draft-n-min= --draft-p-min=
+        --draft-p-split= --spec-draft-n-max= --spec-draft-n-min= --spec-draft-p-min= --spec-draft-p-split=
+        --spec-draft-n-ubatch= -ngld= --gpu-layers-draft= --n-gpu-layers-draft= --spec-draft-ngl= -cd=
+        --ctx-size-draft= -devd= --device-draft= --spec-draft-device= -td= --threads-draft= -tbd=
+        --threads-batch-draft= -ctkd= --cache-type-k-draft= -ctvd= --cache-type-v-draft= --spec-draft-type-k=
+        --spec-draft-type-v= -otd= --override-tensor-draft= -cmoed --cpu-moe-draft -ncmoed= --n-cpu-moe-draft=
+        --spec-ngram-size-n= --spec-ngram-size-m= --spec-ngram-min-hits= --spec-ngram-mod-n-min=
+        --spec-ngram-mod-n-max= --spec-ngram-mod-n-match= -lcs= --lookup-cache-static= -lcd=
+        --lookup-cache-dynamic=""",
+        "drafts come from repeats in the text, and no draft model is loaded",
+    ),
+    **_lacking("--lora= --lora-scaled=", "merge the adapter into the model"),
+    **_lacking("-mm= --mmproj= -mmu= --mmproj-url=", "without it the model serves text"),
+    **_lacking(
+        "--grammar= --grammar-file= -j= --json-schema= -jf= --json-schema-file=", "send it in requests"
+    ),
+    **_lacking("-l= --logit-bias=", "send logit_bias in requests"),
+    **_lacking("-r= --reverse-prompt=", "send stop in requests"),
+    **_lacking("--samplers=", "the order is llama-server's default", harmless=_SAMPLER_ORDER),
+    **_lacking("--sampler-seq= --sampling-seq=", "the order is llama-server's default", harmless="edskypmxt"),
+    **_lacking("--adaptive-target=", harmless="-1"),
+    **_lacking("-gan= --grp-attn-n=", harmless="1"),
+    **_lacking("--embd-normalize=", harmless="2"),
+    **_lacking("--context-shift", "a reply ends when the context is full"),
+    **_lacking("--ssl-key-file= --ssl-cert-file= --api-prefix=", "put a proxy in front"),
+    **_lacking("--models-dir= --models-preset=", "list the models in models.yaml"),
+    **_lacking("-mu= --model-url= -dr= --docker-repo=", "--model takes a file, or an address on the hub"),
+    **_lacking("""
+        --override-kv= --control-vector= --control-vector-scaled= -sp --special --spm-infill --no-escape
+        --skip-chat-parsing --no-prefill-assistant --reasoning-preserve --no-reasoning-preserve --tools=
+        --tools-runtime= -ag --agent --mcp-servers-config= --mcp-servers-json= --spec-synth-len=
+        --spec-synth-rates=
+    """),
+}
+
+
+def _cache_ram(value: str) -> list[str]:
+    """llama-server counts it in MiB, with -1 for no limit."""
+    return [] if value == "-1" else ["--cache-ram", re.sub(r"^\d{1,6}$", r"\g<0>MiB", value)]
+
+
+def _chat_template(value: str) -> list[str] | None:
+    """llama-server takes a template's name or its text here."""
+    is_file = Path(value[:255]).exists() or re.fullmatch(r"[^{]*([/\\]|\.[a-z])[^{]*", value)
+    if is_file or value == "chatml":
+        return ["--chat-template-file", value if is_file else str(_CHATML)]
+    return None
+
+
+# Flags of ours, to which llama-server gives values that ours do not take.
+FOREIGN_VALUES = {
+    **_flags("-cram= --cache-ram=", _cache_ram),
+    **_flags("--chat-template=", _chat_template, "it takes a Jinja file, or chatml"),
+    **_flags(
+        "--pooling=",
+        lambda value: {"rank": [], "none": None}.get(value, ["--pooling", value]),
+        "a reranker is recognized, and the poolings are mean, cls and last",
+    ),
+}
