@@ -14,7 +14,7 @@ from fitserve.config.settings import Settings, with_keys_from_file
 from fitserve.core.errors import SettingsError
 from fitserve.core.options import ServerOptions
 from fitserve.probe import plan_models, replan_models
-from fitserve.processes.listener import is_loopback, listen, url_of
+from fitserve.processes.listener import is_loopback, listen, listen_on_ipv6_too, url_of
 from fitserve.processes.log import start_log
 from fitserve.processes.supervisor import Plans, Supervisor
 
@@ -28,9 +28,19 @@ def serve(settings: Settings) -> None:
     start_log(settings.server.log_format)
     settings = replace(settings, server=with_keys_from_file(settings.server))
     _check_exposure(settings.server)
-    with listen(settings.server.host, settings.server.port) as listener:
+    with (
+        listen(settings.server.host, settings.server.port) as listener,
+        listen_on_ipv6_too(settings.server.host, listener.getsockname()[1]) as ipv6_listener,
+    ):
         signal.signal(signal.SIGTERM, _interrupt_once)
-        Supervisor(SERVER_PROCESS, listener, settings, _planner(settings), _announcer(listener)).run()
+        Supervisor(
+            SERVER_PROCESS,
+            listener,
+            settings,
+            _planner(settings),
+            _announcer(listener),
+            ipv6_listener=ipv6_listener,
+        ).run()
 
 
 def _interrupt_once(*_: object) -> NoReturn:

@@ -400,7 +400,7 @@ class MachineOptions(_Options):
 class ServerOptions(_Options):
     """How the HTTP server listens, and whom it lets in."""
 
-    host: Annotated[str, Flag("Address to listen on.", "HOST")] = "127.0.0.1"
+    host: Annotated[str, Flag("Address to listen on; localhost is 127.0.0.1 and ::1.", "HOST")] = "localhost"
     port: Annotated[Port, Flag("Port to listen on; 0 takes a free one.", "PORT")] = 8080
     api_key: Annotated[
         tuple[str, ...], CommaSeparated, Flag("A key that clients must send.", "KEY", repeatable=True)

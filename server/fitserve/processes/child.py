@@ -29,7 +29,9 @@ class Child:
         listener: socket.socket,
         settings: Settings,
         log_level: int = logging.INFO,
+        ipv6_listener: socket.socket | None = None,
     ) -> None:
+        listeners = [listener, ipv6_listener] if ipv6_listener else [listener]
         self._grace = settings.server.shutdown_grace
         self._reports: SimpleQueue[Message | None] = SimpleQueue()
         self._last_words: str | None = None
@@ -39,13 +41,13 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=computing_environment(),
-            pass_fds=() if sys.platform == "win32" else (listener.fileno(),),
+            pass_fds=() if sys.platform == "win32" else [each.fileno() for each in listeners],
         )
         threading.Thread(target=self._read, daemon=True).start()
         if sys.platform == "win32":
-            self.send(Listen(settings, listener.share(self.pid), log_level))
+            self.send(Listen(settings, [each.share(self.pid) for each in listeners], log_level))
         else:
-            self.send(Listen(settings, listener.fileno(), log_level))
+            self.send(Listen(settings, [each.fileno() for each in listeners], log_level))
 
     def __enter__(self) -> Self:
         return self

@@ -2,11 +2,15 @@
 
 import errno
 import ipaddress
+import logging
 import os
 import socket
 import sys
+from contextlib import AbstractContextManager, nullcontext
 
 from fitserve.core.errors import SettingsError
+
+log = logging.getLogger(__name__)
 
 BACKLOG = 4096
 
@@ -16,7 +20,10 @@ def is_loopback(host: str) -> bool:
 
 
 def resolve(host: str) -> tuple[socket.AddressFamily, str]:
-    """Of a name with both kinds of address, such as localhost, the IPv4 one, which every client reaches."""
+    """Of a name with both kinds of address, the IPv4 one, which every client reaches."""
+    if host == "localhost":
+        # A container may have no hosts file to say so.
+        return socket.AF_INET, "127.0.0.1"
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -45,6 +52,20 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit it. Without it a token could wait for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def listen_on_ipv6_too(host: str, port: int) -> AbstractContextManager[socket.socket | None]:
+    """Some clients resolve localhost to ::1 alone. None for another host, and where there is no IPv6."""
+    if host == "localhost" and socket.has_ipv6:
+        try:
+            listener = socket.create_server(("::1", port), family=socket.AF_INET6, backlog=BACKLOG)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                log.warning("Another program has [::1]:%d, so clients of localhost may reach it.", port)
+        else:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return listener
+    return nullcontext()
 
 
 def raise_descriptor_limit() -> None:

@@ -8,11 +8,11 @@ from fitserve.core.plan import Plan
 
 @dataclass(frozen=True)
 class Listen:
-    """The first order: answer on this socket, with 503 until the models are loaded."""
+    """The first order: answer on these sockets, with 503 until the models are loaded."""
 
     settings: Settings
-    # An inherited descriptor, or on Windows what `socket.share` gave.
-    socket: int | bytes
+    # Inherited descriptors, or on Windows what `socket.share` gave.
+    sockets: list[int | bytes]
     log_level: int
 
 

@@ -39,16 +39,20 @@ def run(orders: IO[bytes], reports: IO[bytes]) -> NoReturn:
     if not isinstance(first, Listen):
         os._exit(1)
     start_log(first.settings.server.log_format, first.log_level)
-    if sys.platform == "win32":
-        listener = socket.fromshare(first.socket)
-    else:
-        listener = socket.socket(fileno=int(first.socket))
-        # A probe that we start must not keep the port.
-        listener.set_inheritable(False)
+    listeners = list(map(_inherited, first.sockets))
     raise_descriptor_limit()
     server = _Server(first.settings, reports)
-    asyncio.Runner(loop_factory=server.config.get_loop_factory()).run(server.follow(messages, listener))
+    asyncio.Runner(loop_factory=server.config.get_loop_factory()).run(server.follow(messages, listeners))
     os._exit(0)
+
+
+def _inherited(handle: int | bytes) -> socket.socket:
+    if sys.platform == "win32":
+        return socket.fromshare(handle)
+    listener = socket.socket(fileno=int(handle))
+    # A probe that we start must not keep the port.
+    listener.set_inheritable(False)
+    return listener
 
 
 class _Server(uvicorn.Server):
@@ -75,7 +79,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
 
-    async def follow(self, orders: Iterator[Message], listener: socket.socket) -> None:
+    async def follow(self, orders: Iterator[Message], listeners: list[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._relay, args=(orders, loop), daemon=True).start()
         # systemd signals every process of a service.
@@ -83,7 +87,7 @@ class _Server(uvicorn.Server):
         self._tasks.append(asyncio.create_task(self._leave_when_stuck()))
         await asyncio.to_thread(self._build)
         self._is_built.set()
-        await self.serve([listener])
+        await self.serve(listeners)
         if cancelled := self.server_state.tasks:
             # They are sending their clients an error.
             await asyncio.wait(cancelled, timeout=1)

@@ -37,6 +37,7 @@ class Supervisor:
     make_plans: Callable[[Plans | None], Plans]
     on_ready: Callable[[Plans], None]
     policy: RestartPolicy = RestartPolicy()
+    ipv6_listener: socket.socket | None = None
 
     def __post_init__(self) -> None:
         self._plans: Plans | None = None
@@ -47,7 +48,7 @@ class Supervisor:
         """Returns after a KeyboardInterrupt. Raises if the first start fails, or the server keeps dying."""
         pause = 0.0
         while True:
-            with Child(self.command, self.listener, self.settings) as child:
+            with Child(self.command, self.listener, self.settings, ipv6_listener=self.ipv6_listener) as child:
                 try:
                     cause = self._attend(child, pause)
                 except KeyboardInterrupt:
@@ -103,7 +104,8 @@ class Supervisor:
 
     def _stop(self, child: Child) -> None:
         # While we hold it open, new clients would queue for a server that never comes.
-        self.listener.close()
+        for listener in filter(None, (self.listener, self.ipv6_listener)):
+            listener.close()
         if self._has_been_ready:
             grace = self.settings.server.shutdown_grace
             log.info("Stopping. Running requests have %g s to finish; Ctrl-C ends them now.", grace)
