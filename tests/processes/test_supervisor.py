@@ -28,7 +28,7 @@ def supervise(*lives, pauses=(0,)):
     """Plan each life in turn, and interrupt once the server stays. Returns what each planning was given."""
     script, given = iter(lives), []
 
-    def make_plans(previous):
+    def make_plans(settings, previous):
         given.append(previous)
         if isinstance(life := next(script), Exception):
             raise life

@@ -1,5 +1,7 @@
 import asyncio
+import math
 import random
+import time
 
 import pytest
 
@@ -7,7 +9,8 @@ from fitserve.core.errors import ModelError, ModelNotFound, Unavailable
 from fitserve.core.options import ModelOptions
 from fitserve.core.serving import EngineStats
 from fitserve.serving import registry as registry_module
-from fitserve.serving.registry import ModelRegistry, Resident
+from fitserve.serving.registry import ModelRegistry
+from fitserve.serving.slot import Resident
 from tests.support.engine import plan_for
 
 
@@ -36,10 +39,10 @@ class Machine:
             assert model in self.loaded
             return model
 
-    async def _replan(self, name, plan):
+    async def _replan(self, name, plan, options):
         return self.replaced.pop(name, None)
 
-    async def _load(self, name, plan):
+    async def _load(self, name, plan, options):
         assert name not in self.loaded and len(self.loaded) < self.room
         await settle(2)
         if name in self.broken:
@@ -51,7 +54,7 @@ class Machine:
             self.loaded.remove(name)
             await settle(2)
 
-        return Resident(name, plan, EngineStats, unload)
+        return Resident(lambda options: name, plan, EngineStats, unload)
 
 
 async def settle(turns=20):
@@ -123,6 +126,7 @@ async def test_a_request_that_gave_up_waiting_unloads_nothing():
 async def test_names():
     machine = await three(room=3).start()
     assert await machine.use(None, "embed") == "b"
+    assert await machine.use("c:latest") == "c"
     with pytest.raises(ModelNotFound, match="This server has: a, b, c"):
         await machine.use("gpt-4o")
     alone = await Machine(1, a="generate").start()
@@ -158,6 +162,57 @@ async def test_an_obstacle_to_starting_is_told_at_once():
     machine.registry.obstacle = "No worker answers."
     with pytest.raises(Unavailable, match="No worker answers"):
         await asyncio.wait_for(machine.use("a"), 1)
+
+
+async def test_an_idle_model_unloads_but_never_a_busy_one():
+    machine = three(room=3)
+    machine.options["a"] = ModelOptions(model="a", idle_unload="20ms")
+    await machine.start()
+    async with machine.registry.lease("a", None):
+        await asyncio.sleep(0.05)
+        assert "a" in machine.loaded
+    ends = [status.unloads_at for status in machine.registry.statuses()]
+    assert ends == [pytest.approx(time.time(), abs=1), None, None]
+    await asyncio.sleep(0.1)
+    assert machine.loaded == {"b", "c"} and await machine.use("a") == "a"
+
+
+async def test_a_clients_keep_alive_goes_first_until_the_model_unloads():
+    machine = three(room=3)
+    machine.options["a"] = ModelOptions(model="a", idle_unload=0)
+    await machine.start()
+    async with machine.registry.lease("a", None), machine.registry.lease("b", None):
+        machine.registry.keep("a", None, math.inf)
+        machine.registry.keep("b", None, 0)
+    await asyncio.sleep(0.02)
+    assert machine.loaded == {"a", "c"}
+    machine.registry.keep("a", None, None)
+    machine.registry.keep("b", None, 0)
+    await machine.use("b")
+    await asyncio.sleep(0.02)
+    assert machine.loaded == {"b", "c"}
+
+
+async def test_a_changed_model_finishes_its_requests_and_counts_until_then():
+    machine = await Machine(1, a="generate").start()
+    async with machine.registry.lease("a", None):
+        machine.registry.assign(machine.plans, {"a": ModelOptions(model="a", temperature=0)})
+        assert await machine.use("a") == "a" and machine.loads == ["a"]
+        machine.registry.assign(machine.plans, {"a": ModelOptions(model="a", speculate=False)})
+        await machine.registry.preload()
+        later = asyncio.create_task(machine.use("a"))
+        await settle()
+        assert (machine.loaded, later.done()) == ({"a"}, False)
+    assert await later == "a" and machine.loads == ["a", "a"]
+
+
+async def test_room_that_is_lent_counts_like_a_busy_model():
+    machine = await Machine(1, a="generate").start()
+    async with machine.registry.room_for("planning", machine.plans["a"]):
+        request = asyncio.create_task(machine.use("a"))
+        await settle()
+        assert (machine.loaded, request.done()) == (set(), False)
+    assert await request == "a"
 
 
 @pytest.mark.parametrize("seed", range(40))

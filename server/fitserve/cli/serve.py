@@ -37,7 +37,7 @@ def serve(settings: Settings) -> None:
             SERVER_PROCESS,
             listener,
             settings,
-            _planner(settings),
+            _make_plans,
             _announcer(listener),
             ipv6_listener=ipv6_listener,
         ).run()
@@ -60,18 +60,15 @@ def _check_exposure(server: ServerOptions) -> None:
     log.warning("Listening on %s without a key: whoever reaches this port can use the server.", server.host)
 
 
-def _planner(settings: Settings) -> Callable[[Plans | None], Plans]:
-    def make_plans(previous: Plans | None) -> Plans:
-        with progress_bars() as progress:
-            if previous is None:
-                plans = plan_models(settings.models, settings.machine, build=True, progress=progress)
-            else:
-                plans = replan_models(settings.models, settings.machine, previous, progress=progress)
-        if previous is None or any(plans[name].notes != previous[name].notes for name in plans):
-            _summarize(plans, settings.server)
-        return plans
-
-    return make_plans
+def _make_plans(settings: Settings, previous: Plans | None) -> Plans:
+    with progress_bars() as progress:
+        if previous is None:
+            plans = plan_models(settings.models, settings.machine, build=True, progress=progress)
+        else:
+            plans = replan_models(settings.models, settings.machine, previous, progress=progress)
+    if previous is None or any(plans[name].notes != previous[name].notes for name in plans):
+        _summarize(plans, settings.server)
+    return plans
 
 
 def _summarize(plans: Plans, server: ServerOptions) -> None:

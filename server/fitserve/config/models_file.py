@@ -19,6 +19,7 @@ PACKAGED_FILE = Path(__file__).with_name("models.yaml")
 @dataclass(frozen=True)
 class ModelsFile:
     path: Path
+    content: bytes
     # The top-level settings, and each model's own, by field name.
     shared: dict[str, Any] = field(default_factory=dict)
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -61,7 +62,11 @@ def default_models_file() -> Path:
 
 
 def read_models_file(path: Path) -> ModelsFile:
-    document = _parse(path)
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    document = _parse(content, path)
     if not isinstance(document, dict):
         raise SettingsError(f"{path}: expected `models:` with an indented name for each model below it.")
     if (version := document.get("version") or str(FORMAT_VERSION)) not in ("1", "1.0"):
@@ -74,15 +79,12 @@ def read_models_file(path: Path) -> ModelsFile:
     if not isinstance(entries, dict):
         raise SettingsError(f"{path}: `models` should map each name to its model, as in `chat: org/repo`.")
     models = {str(name): _read_entry(entry, path, f"models.{name}") for name, entry in entries.items()}
-    return ModelsFile(path, shared, models)
+    return ModelsFile(path, content, shared, models)
 
 
-def _parse(path: Path) -> Any:
+def _parse(content: bytes, path: Path) -> Any:
     try:
-        with path.open("rb") as stream:
-            return yaml.load(stream, _TextLoader)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+        return yaml.load(content, _TextLoader)
     except yaml.reader.ReaderError as error:
         raise SettingsError(
             f"{path} is not UTF-8 text at position {error.position}. Save it as UTF-8."

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,10 +32,20 @@ _NAMES = (*Selection.model_fields, *ALL_FLAGS)
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The user's models.yaml as it was read, and the flags with which to read it again."""
+
+    path: Path
+    content: bytes = field(repr=False)
+    flags: Mapping[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Settings:
     models: dict[str, ModelOptions]
     machine: MachineOptions
     server: ServerOptions
+    origin: Origin | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,11 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.envi
     layers = {name: shared | own | given for name, (_, own) in zip(names, entries, strict=True)}
     models = {name: _validate(ModelOptions, layer) for name, layer in layers.items()}
     common = shared | given
-    return Settings(models, _validate(MachineOptions, common), _validate(ServerOptions, common))
+    origin = None
+    if file is not None and file.path != PACKAGED_FILE:
+        # Naming the file keeps the packaged one from standing in, should this one go.
+        origin = Origin(file.path, file.content, {**flags, "config": file.path, "model": selection.model})
+    return Settings(models, _validate(MachineOptions, common), _validate(ServerOptions, common), origin)
 
 
 def with_keys_from_file(server: ServerOptions) -> ServerOptions:

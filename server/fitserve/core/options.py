@@ -349,6 +349,11 @@ class ModelOptions(ModelDefaults):
         PositiveInt | None, Flag("Longest pause that a new prompt should cause in running streams.", "MS")
     ] = None
 
+    def loads_like(self, other: Self) -> bool:
+        """Whether a model that was loaded with the one can serve with the other."""
+        light = {*ModelDefaults.model_fields, "chat_template"}
+        return self.model_dump(exclude=light) == other.model_dump(exclude=light)
+
 
 class RpcWorker(_Options):
     endpoint: str

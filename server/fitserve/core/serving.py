@@ -1,6 +1,6 @@
 """What the API is handed: loaded models, and the source that lends them."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal, Protocol, Self
@@ -97,6 +97,8 @@ class ServedModel:
     tokenizer: Tokenizer
     generator: Generator | None = None
     embedder: Embedder | None = None
+    # Whoever keeps something for this model adds a function that lets it go. The event loop calls it.
+    on_unload: list[Callable[[], object]] = field(default_factory=list, compare=False)
 
 
 @dataclass

@@ -57,10 +57,18 @@ class HostedModel:
             engine.add(worker)
         self.model = replace(served, generator=generator, embedder=embedder)
 
+    def model_with(self, options: ModelOptions) -> ServedModel:
+        """The same object, until the model's defaults change."""
+        if options != self.model.options:
+            self.model = replace(self.model, card=self._loaded.card.with_defaults(options), options=options)
+        return self.model
+
     def stats(self) -> EngineStats:
         return replace(self._workers[0].stats, native_seconds=self._loaded.native_seconds())
 
     async def unload(self) -> None:
+        while self.model.on_unload:
+            self.model.on_unload.pop()()
         for front_end in self._front_ends:
             front_end.is_closed = True
         for worker in self._workers:

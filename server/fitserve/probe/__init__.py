@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from fitserve.probe.process import Progress, in_probe
@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from fitserve.core.options import MachineOptions, ModelOptions
     from fitserve.core.plan import Plan, PrecisionOption
 
-__all__ = ["Progress", "compare_precisions", "plan_models", "replan_models"]
+__all__ = [
+    "Progress",
+    "compare_precisions",
+    "fetch_model",
+    "plan_beside_server",
+    "plan_models",
+    "replan_models",
+]
 
 
 def plan_models(
@@ -48,6 +55,23 @@ def replan_models(
     """
     plans: dict[str, Plan] = in_probe("again", (dict(models), machine, dict(previous), failed), progress)
     return plans
+
+
+def plan_beside_server(
+    models: Mapping[str, ModelOptions], machine: MachineOptions, kept: Collection[str], ram: int
+) -> tuple[dict[str, Plan], dict[str, str]]:
+    """Plan for a server that is running with this RAM budget, and has nothing on its devices for now.
+
+    Those that are `kept` stay at their precision. Nothing is calibrated or built: beside the plans comes the
+    precision of each model that needs `fetch_model`, and then a new plan. Raises `DoesNotFit`.
+    """
+    plans, missing = in_probe("beside", (dict(models), machine, set(kept), ram), None)
+    return plans, missing
+
+
+def fetch_model(options: ModelOptions, precision: str, progress: Progress) -> None:
+    """Download and convert, without touching a device."""
+    in_probe("fetch", (options, precision), progress)
 
 
 def compare_precisions(

@@ -1,6 +1,6 @@
 """What the probe is asked to do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,8 @@ from typing import Self
 from fitserve.core.errors import DoesNotFit
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.plan import Plan, PrecisionOption
+from fitserve.hardware.budgets import PROBE, PROCESSES
+from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.survey import Survey
 from fitserve.models import Candidate, open_source
 from fitserve.models.conversion import scratch_folder
@@ -54,6 +56,27 @@ def again(
     }
 
 
+def beside(
+    models: _Models, machine: MachineOptions, kept: Collection[str], ram: int, report: Reporter
+) -> tuple[dict[str, Plan], dict[str, str]]:
+    """The server holds memory that it would give up, so its own budget counts, not what is free."""
+    # With no room to spare, kernels are timed on the least scratch memory.
+    lean = machine.model_copy(update={"ram": PROCESSES + PROBE})
+    with _Job(lean, report, may_imagine=False, ram=ram) as job:
+        subjects: dict[str, Subject] = {}
+        for name, options in models.items():
+            subjects |= job.choose({name: options}, prefer_built=name in kept)
+        missing = {
+            name: each.candidate.precision for name, each in subjects.items() if not each.candidate.path
+        }
+        return _fitting(job.plan(subjects)), missing
+
+
+def fetch(options: ModelOptions, precision: str, report: Reporter) -> None:
+    report.doing(f"converting {options.model}")
+    open_source(options).weights.offer(precision).build(usable_cores().threads, report.progress)
+
+
 def each_precision(options: ModelOptions, machine: MachineOptions, report: Reporter) -> list[PrecisionOption]:
     with _Job(machine, report, may_imagine=True) as job:
         source = open_source(options)
@@ -77,12 +100,14 @@ def _fitting(plans: dict[str, Plan]) -> dict[str, Plan]:
 
 
 class _Job:
-    def __init__(self, machine: MachineOptions, report: Reporter, *, may_imagine: bool) -> None:
+    def __init__(
+        self, machine: MachineOptions, report: Reporter, *, may_imagine: bool, ram: int | None = None
+    ) -> None:
         report.doing("measuring the machine")
         self._machine, self._report, self._on_paper = machine, report, may_imagine
         self._survey = Survey(machine, may_imagine=may_imagine)
         self._scratch = ExitStack()
-        self.subjects = Subjects(self._survey, lambda: self._scratch.enter_context(scratch_folder()))
+        self.subjects = Subjects(self._survey, lambda: self._scratch.enter_context(scratch_folder()), ram)
 
     def __enter__(self) -> Self:
         return self

@@ -42,13 +42,17 @@ class Subject:
 
 
 class Subjects:
-    def __init__(self, survey: Survey, new_folder: Callable[[], Path]) -> None:
-        """`new_folder` makes a temporary one, for the header of a model that is not built yet."""
+    def __init__(self, survey: Survey, new_folder: Callable[[], Path], ram: int | None = None) -> None:
+        """`new_folder` makes a temporary one, for the header of a model that is not built yet.
+
+        `ram` stands in for the measured budget.
+        """
         self._survey, self._new_folder = survey, new_folder
+        self._ram = ram or survey.budgets.ram
 
     def target(self, options: ModelOptions) -> Target:
         budgets = self._survey.budgets
-        memory = budgets.ram + sum(device.free for device in budgets.devices if device.kind != "shared")
+        memory = self._ram + sum(device.free for device in budgets.devices if device.kind != "shared")
         uses_gpu = options.gpu_layers != 0 and any(device.kind != "worker" for device in budgets.devices)
         return Target(uses_gpu, self._survey.has_bf16, None if options.page_from_disk else memory)
 
@@ -75,5 +79,5 @@ class Subjects:
         model = stretched(replace(sizer.model_with(overrides), path=str(path or "")), options)
         if (options.embeddings or options.pooling) and model.task == "generate" and not model.has_encoder:
             model = replace(model, task="embed")
-        hardware = self._survey.hardware(model.tensor_types, options.threads)
+        hardware = replace(self._survey.hardware(model.tensor_types, options.threads), ram_budget=self._ram)
         return Subject(source, candidate, sizer, Problem(model, hardware, options, sizer.dry_run), stamp)

@@ -40,6 +40,14 @@ class Asked:
     """A request has reached a model. Whatever happens from now on may be a client's doing."""
 
 
+@dataclass(frozen=True)
+class Changed:
+    """What the server process serves after a change to models.yaml, and its successor should too."""
+
+    settings: Settings
+    plans: dict[str, Plan]
+
+
 class Ping:
     """The server process's event loop sends it back."""
 
@@ -51,4 +59,4 @@ class Failed:
     reason: str
 
 
-Message = Listen | Load | Wait | Stop | Ready | Asked | Ping | Failed
+Message = Listen | Load | Wait | Stop | Ready | Asked | Changed | Ping | Failed

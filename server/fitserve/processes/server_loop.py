@@ -21,7 +21,7 @@ from fitserve.core.errors import FitserveError
 from fitserve.core.plan import LEAST_REQUEST_BYTES, Plan
 from fitserve.processes.listener import BACKLOG, raise_descriptor_limit
 from fitserve.processes.log import start_log
-from fitserve.processes.messages import Asked, Failed, Listen, Load, Message, Ping, Ready, Stop, Wait
+from fitserve.processes.messages import Asked, Changed, Failed, Listen, Load, Message, Ping, Ready, Stop, Wait
 from fitserve.serving.app import Service
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class _Server(uvicorn.Server):
     def __init__(self, settings: Settings, reports: IO[bytes]) -> None:
         service = Service(settings)
         self._registry = service.registry
-        self._models = settings.models
+        self._settings = settings
         self._report = partial(send, reports)
         self._registry.on_request = cache(lambda: self._report(Asked()))
         self._is_built = asyncio.Event()
@@ -131,7 +131,7 @@ class _Server(uvicorn.Server):
 
     async def _load(self, plans: dict[str, Plan]) -> None:
         try:
-            self._registry.assign(plans, self._models)
+            self._registry.assign(plans, self._settings.models)
             await self._registry.preload()
         except FitserveError as error:
             self._die(str(error))
@@ -141,6 +141,10 @@ class _Server(uvicorn.Server):
         self._registry.accept_requests()
         await self._is_built.wait()
         self._report(Ready())
+        if self._settings.origin is not None:
+            from fitserve.serving.reloading import Reloader
+
+            await Reloader(self._registry, self._settings, lambda *now: self._report(Changed(*now))).follow()
 
     async def _leave_when_stuck(self) -> None:
         """Nothing can interrupt a native call, and Docker does not restart an unhealthy container."""

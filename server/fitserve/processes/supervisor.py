@@ -10,7 +10,7 @@ from fitserve.config.settings import Settings
 from fitserve.core.errors import FitserveError, Unavailable
 from fitserve.core.plan import Plan
 from fitserve.processes.child import Child
-from fitserve.processes.messages import Asked, Load, Ready, Wait
+from fitserve.processes.messages import Asked, Changed, Load, Ready, Wait
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ class Supervisor:
     command: Sequence[str]
     listener: socket.socket
     settings: Settings
-    # Given the plans of the process that died, or None at first.
-    make_plans: Callable[[Plans | None], Plans]
+    # Given the newest good settings, and the plans of the process that died, or None at first.
+    make_plans: Callable[[Settings, Plans | None], Plans]
     on_ready: Callable[[Plans], None]
     policy: RestartPolicy = RestartPolicy()
     ipv6_listener: socket.socket | None = None
@@ -83,6 +83,8 @@ class Supervisor:
                 self.on_ready(self._plans)
             elif isinstance(report, Asked):
                 self._deaths = 0
+            elif isinstance(report, Changed):
+                self.settings, self._plans = report.settings, report.plans
         if ready_at is not None and time.monotonic() - ready_at >= self.policy.steady_seconds:
             self._deaths = 0
         return child.cause_of_death()
@@ -92,7 +94,7 @@ class Supervisor:
         said = None
         while True:
             try:
-                return self.make_plans(self._plans)
+                return self.make_plans(self.settings, self._plans)
             except Unavailable as error:
                 if not self._has_been_ready or not child.is_running():
                     raise

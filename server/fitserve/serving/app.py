@@ -15,6 +15,7 @@ from fitserve.config.settings import Settings, with_keys_from_file
 from fitserve.core.calibration import ThreadSetting
 from fitserve.core.errors import AllocationError
 from fitserve.core.files import file_stamp
+from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan, fit_together
 from fitserve.engine.hosting import host
 from fitserve.engine.loader import load_watched
@@ -24,7 +25,8 @@ from fitserve.llama.loading import load
 from fitserve.planner.calibration.overturning import overturn
 from fitserve.probe import plan_models, replan_models
 from fitserve.serving.descriptions import Descriptions
-from fitserve.serving.registry import ModelRegistry, Resident
+from fitserve.serving.registry import ModelRegistry
+from fitserve.serving.slot import Resident
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -74,36 +76,33 @@ class Service:
     def _is_stuck(self) -> bool:
         return any(engine.is_stuck() for engine in self._engines.values())
 
-    async def _load_or_shrink(self, name: str, plan: Plan) -> Resident:
+    async def _load_or_shrink(self, name: str, plan: Plan, options: ModelOptions) -> Resident:
         for _ in range(REPLANS):
             try:
-                return await self._load(name, plan)
+                return await self._load(name, plan, options)
             except AllocationError as error:
                 log.warning("Planning %s again with less memory. %s", name, error)
-            plan = await asyncio.to_thread(self._replan, name, plan, failed=True)
+            plan = await asyncio.to_thread(self._replan, name, plan, options, failed=True)
             log.warning("%s", " ".join([f"New plan for {name}.", *plan.notes]))
-        return await self._load(name, plan)
+        return await self._load(name, plan, options)
 
-    async def _plan_if_replaced(self, name: str, plan: Plan) -> Plan | None:
+    async def _plan_if_replaced(self, name: str, plan: Plan, options: ModelOptions) -> Plan | None:
         if await asyncio.to_thread(file_stamp, Path(plan.path)) == plan.file_stamp:
             return None
         log.warning("The file of %s has changed, so it is planned again.", name)
-        return await asyncio.to_thread(self._replan, name, plan, failed=False)
+        return await asyncio.to_thread(self._replan, name, plan, options, failed=False)
 
-    def _replan(self, name: str, before: Plan, *, failed: bool) -> Plan:
-        alone = {name: self._settings.models[name]}
-        return replan_models(alone, self._settings.machine, {name: before}, failed=name if failed else None)[
-            name
-        ]
+    def _replan(self, name: str, before: Plan, options: ModelOptions, *, failed: bool) -> Plan:
+        machine = self._settings.machine
+        return replan_models({name: options}, machine, {name: before}, failed=name if failed else None)[name]
 
-    async def _load(self, name: str, plan: Plan) -> Resident:
+    async def _load(self, name: str, plan: Plan, options: ModelOptions) -> Resident:
         is_remote = bool(plan.rpc)
         engine = self._engines[is_remote] = self._engines.get(is_remote) or EngineThread()
-        options = self._settings.models[name]
 
         def overturned(setting: ThreadSetting) -> None:
             log.info("Real steps of %s overturned the calibrated %s.", name, setting)
-            engine.reply(partial(self.registry.revise, name, partial(overturn, setting=setting)))
+            engine.reply(partial(self.registry.revise, name, partial(overturn, setting=setting), before=plan))
 
         sent = sum(device.weights for device in plan.memory.devices)
         patience = (
@@ -112,7 +111,7 @@ class Service:
         # A worker's socket takes one thread at a time, so its models load on their engine's.
         loaded = await load_watched(partial(load, plan, overturned), engine if is_remote else None, patience)
         hosted = await host(engine, name, loaded, plan, options)
-        return Resident(hosted.model, plan, hosted.stats, hosted.unload)
+        return Resident(hosted.model_with, plan, hosted.stats, hosted.unload)
 
 
 def embedded_application(settings: Settings) -> FastAPI:

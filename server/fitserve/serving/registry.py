@@ -4,14 +4,14 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
 
 from fitserve.core.errors import FitserveError, ModelNotFound, Unavailable
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan, Task, request_memory
-from fitserve.core.serving import EngineStats, Health, ModelDescription, ModelStatus, ServedModel, find_name
+from fitserve.core.serving import Health, ModelDescription, ModelStatus, ServedModel, find_name
+from fitserve.serving.slot import Resident, Slot
 
 log = logging.getLogger(__name__)
 
@@ -21,59 +21,15 @@ START_WAIT_SECONDS = 10.0
 ROOM_WAIT_SECONDS = 300.0
 
 
-@dataclass(frozen=True)
-class Resident:
-    """A model in memory."""
-
-    model: ServedModel
-    # Smaller than the one asked for, if that one's memory had gone.
-    plan: Plan
-    stats: Callable[[], EngineStats]
-    unload: Callable[[], Awaitable[None]]
-
-
-@dataclass(eq=False)
-class _Slot:
-    name: str
-    plan: Plan
-    options: ModelOptions
-    resident: Resident | None = None
-    leases: int = 0
-    last_used: float = 0.0
-    # Chosen to make way. New requests wait, or a busy model would keep the other out for ever.
-    leaving: bool = False
-    waiters: list[asyncio.Future[None]] = field(default_factory=list)
-    # A client's `keep_alive`, which goes before the model's `idle_unload`.
-    kept_seconds: float | None = None
-    idle_timer: asyncio.TimerHandle | None = None
-
-    def idle_seconds(self) -> float:
-        """How long it stays loaded without a request."""
-        choices = self.kept_seconds, self.options.idle_unload, math.inf
-        return next(seconds for seconds in choices if seconds is not None)
-
-    def idle_seconds_left(self) -> float:
-        return self.idle_seconds() - (0 if self.leases else time.monotonic() - self.last_used)
-
-    def status(self) -> ModelStatus:
-        if self.resident is None:
-            return ModelStatus(self.name, self.plan, None)
-        end = time.time() + self.idle_seconds_left()
-        return ModelStatus(self.name, self.plan, self.resident.stats(), end if end < math.inf else None)
-
-    def is_wanted(self) -> bool:
-        return not all(waiter.done() for waiter in self.waiters)
-
-
 class ModelRegistry:
     """The server's `ModelSource`. It lives on the event loop, and one model loads or unloads at a time."""
 
     def __init__(
         self,
-        load: Callable[[str, Plan], Awaitable[Resident]],
+        load: Callable[[str, Plan, ModelOptions], Awaitable[Resident]],
         fit_together: Callable[[Sequence[Plan]], bool],
         is_stuck: Callable[[], bool],
-        plan_if_replaced: Callable[[str, Plan], Awaitable[Plan | None]],
+        plan_if_replaced: Callable[[str, Plan, ModelOptions], Awaitable[Plan | None]],
         describe: Callable[[ModelStatus, ModelOptions], Awaitable[ModelDescription]],
     ) -> None:
         self._describe = describe
@@ -82,7 +38,9 @@ class ModelRegistry:
         self._load = load
         self._fit_together = fit_together
         self._is_stuck = is_stuck
-        self._slots: dict[str, _Slot] = {}
+        self._slots: dict[str, Slot] = {}
+        # All that hold memory: retired models too, and room that is lent.
+        self._loaded: list[Slot] = []
         self._started = asyncio.Event()
         self._stopping = False
         self._turn = asyncio.Lock()
@@ -94,21 +52,50 @@ class ModelRegistry:
         self.on_request: Callable[[], None] = lambda: None
 
     def assign(self, plans: Mapping[str, Plan], options: Mapping[str, ModelOptions]) -> None:
+        """Serve these from now on. A model stays loaded if no more than its defaults have changed."""
         self.obstacle = None
-        self._slots = {name: _Slot(name, plan, options[name]) for name, plan in plans.items()}
+        before, self._slots = self._slots, {}
+        for name, plan in plans.items():
+            is_same = name in before and before[name].plan == plan
+            if is_same and before[name].options.loads_like(options[name]):
+                self._slots[name] = before.pop(name)
+                self._slots[name].options = options[name]
+            else:
+                self._slots[name] = Slot(name, plan, options[name])
+        for slot in before.values():
+            slot.is_retired = True
+        for slot in self._loaded:
+            self._watch_idleness(slot)
         self._request_memory = request_memory(plans.values())
 
-    def revise(self, name: str, change: Callable[[Plan], Plan]) -> None:
-        """For a change that leaves the plan's memory as it is."""
-        self._slots[name].plan = change(self._slots[name].plan)
+    def revise(self, name: str, change: Callable[[Plan], Plan], *, before: Plan) -> None:
+        """For a change that leaves the plan's memory as it is. Passes over a model that was replaced."""
+        if (slot := self._slots.get(name)) and slot.resident and slot.resident.plan is before:
+            slot.plan = change(slot.plan)
 
-    async def preload(self) -> None:
+    async def preload(self, names: Collection[str] | None = None) -> None:
         """Load, in order, the models that fit beside those before them."""
         async with self._turn:
-            for slot in self._slots.values():
-                if slot.resident is None and self._fits(slot, self._loaded()):
+            for slot in [each for each in self._loaded if each.is_retired and not each.leases]:
+                await self._unload(slot)
+            for slot in [each for each in self._slots.values() if names is None or each.name in names]:
+                if slot.resident is None and self._fits(slot, self._loaded):
                     await self._bring_in(slot)
                     self._watch_idleness(slot)
+
+    @asynccontextmanager
+    async def room_for(self, purpose: str, plan: Plan) -> AsyncIterator[None]:
+        """Lends the memory of this plan. Models make way for it, and wait for it, as for a busy model."""
+        slot = Slot(purpose, plan, ModelOptions(model=purpose), leases=1)
+        slot.waiters.append(asyncio.get_running_loop().create_future())
+        async with self._turn:
+            await self._make_room(slot)
+            self._loaded.append(slot)
+        try:
+            yield
+        finally:
+            self._loaded.remove(slot)
+            self._release(slot)
 
     def accept_requests(self) -> None:
         """A model that is not loaded by now loads when it is asked for."""
@@ -119,7 +106,7 @@ class ModelRegistry:
 
     async def unload_all(self) -> None:
         async with self._turn:
-            for slot in self._loaded():
+            for slot in list(self._loaded):
                 await self._unload(slot)
 
     @asynccontextmanager
@@ -133,7 +120,7 @@ class ModelRegistry:
         await self._acquire(slot)
         try:
             assert slot.resident is not None
-            yield slot.resident.model
+            yield slot.resident.model_with(slot.options)
         finally:
             self._release(slot)
 
@@ -169,7 +156,7 @@ class ModelRegistry:
         if not self._started.is_set():
             raise Unavailable(self.obstacle or "The model is still loading. Try again shortly.")
 
-    def _find(self, name: str | None, task: Task | None) -> _Slot:
+    def _find(self, name: str | None, task: Task | None) -> Slot:
         slots = list(self._slots.values())
         if not slots:
             raise Unavailable(self.obstacle or "The model is still loading. Try again shortly.")
@@ -179,7 +166,7 @@ class ModelRegistry:
             raise ModelNotFound(name, self._slots)
         return self._slots[found]
 
-    async def _acquire(self, slot: _Slot) -> None:
+    async def _acquire(self, slot: Slot) -> None:
         if slot.resident is not None and not slot.leaving:
             slot.leases += 1
             return
@@ -196,7 +183,7 @@ class ModelRegistry:
             self._demand_changed.set()
             raise
 
-    def _release(self, slot: _Slot) -> None:
+    def _release(self, slot: Slot) -> None:
         slot.leases -= 1
         slot.last_used = time.monotonic()
         self._demand_changed.set()
@@ -207,22 +194,26 @@ class ModelRegistry:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _watch_idleness(self, slot: _Slot) -> None:
+    def _watch_idleness(self, slot: Slot) -> None:
         if slot.idle_timer is not None:
             slot.idle_timer.cancel()
         if slot.resident is not None and not slot.leases and (left := slot.idle_seconds_left()) < math.inf:
             loop = asyncio.get_running_loop()
             slot.idle_timer = loop.call_later(left, lambda: self._spawn(self._unload_if_idle(slot)))
 
-    async def _unload_if_idle(self, slot: _Slot) -> None:
+    async def _unload_if_idle(self, slot: Slot) -> None:
         async with self._turn:
             if slot.resident is None or slot.leases or slot.is_wanted() or slot.idle_seconds_left() > 0:
                 self._watch_idleness(slot)
                 return
             await self._unload(slot)
-            log.info("Unloaded %s, which was idle.", slot.name)
+            log.info(
+                "Unloaded %s, which %s.",
+                slot.name,
+                "was replaced or removed" if slot.is_retired else "was idle",
+            )
 
-    async def _admit(self, slot: _Slot) -> None:
+    async def _admit(self, slot: Slot) -> None:
         """Load a model and lease it to all who wait for it, before the next load can unload it again."""
         async with self._turn:
             problem = None
@@ -244,20 +235,20 @@ class ModelRegistry:
                     waiter.set_exception(Unavailable(problem))
             self._watch_idleness(slot)
 
-    async def _prepare(self, slot: _Slot) -> bool:
+    async def _prepare(self, slot: Slot) -> bool:
         """Room is made before any planning too, since the probe needs memory and measures what is free."""
         if not await self._make_room(slot):
             return False
-        if (plan := await self._plan_if_replaced(slot.name, slot.plan)) is None:
+        if (plan := await self._plan_if_replaced(slot.name, slot.plan, slot.options)) is None:
             return True
         self._set_plan(slot, plan)
         return await self._make_room(slot)
 
-    def _set_plan(self, slot: _Slot, plan: Plan) -> None:
+    def _set_plan(self, slot: Slot, plan: Plan) -> None:
         slot.plan = plan
         self._request_memory = request_memory([each.plan for each in self._slots.values()])
 
-    async def _make_room(self, slot: _Slot) -> bool:
+    async def _make_room(self, slot: Slot) -> bool:
         """False, with nothing unloaded, if all who wanted the model hang up first."""
         leaving = self._choose_leaving(slot)
         for other in leaving:
@@ -273,7 +264,7 @@ class ModelRegistry:
         else:
             if not slot.is_wanted():
                 return False
-            for other in leaving:
+            for other in [each for each in leaving if each.resident]:
                 await self._unload(other)
                 log.info("Unloaded %s to make room for %s.", other.name, slot.name)
             return True
@@ -281,26 +272,25 @@ class ModelRegistry:
             for other in leaving:
                 other.leaving = False
 
-    def _choose_leaving(self, slot: _Slot) -> list[_Slot]:
+    def _choose_leaving(self, slot: Slot) -> list[Slot]:
         """Busy models have the first claim to stay, then the most recently used."""
-        staying: list[_Slot] = []
-        leaving: list[_Slot] = []
-        for other in sorted(self._loaded(), key=lambda each: (each.leases > 0, each.last_used), reverse=True):
+        staying: list[Slot] = []
+        leaving: list[Slot] = []
+        for other in sorted(self._loaded, key=lambda each: (each.leases > 0, each.last_used), reverse=True):
             (staying if self._fits(slot, [*staying, other]) else leaving).append(other)
         return leaving
 
-    def _fits(self, slot: _Slot, others: Sequence[_Slot]) -> bool:
+    def _fits(self, slot: Slot, others: Sequence[Slot]) -> bool:
         return not others or self._fit_together([slot.plan, *(other.plan for other in others)])
 
-    def _loaded(self) -> list[_Slot]:
-        return [slot for slot in self._slots.values() if slot.resident is not None]
-
-    async def _bring_in(self, slot: _Slot) -> None:
-        slot.resident = await self._load(slot.name, slot.plan)
+    async def _bring_in(self, slot: Slot) -> None:
+        slot.resident = await self._load(slot.name, slot.plan, slot.options)
+        self._loaded.append(slot)
         slot.last_used = time.monotonic()
         self._set_plan(slot, slot.resident.plan)
 
-    async def _unload(self, slot: _Slot) -> None:
+    async def _unload(self, slot: Slot) -> None:
         resident, slot.resident, slot.kept_seconds = slot.resident, None, None
         assert resident is not None
+        self._loaded.remove(slot)
         await resident.unload()
