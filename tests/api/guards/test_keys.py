@@ -26,17 +26,15 @@ def test_a_wrong_key_is_told_how_to_send_one(guarded, value):
     assert "secre" not in reply.text
 
 
-def test_only_health_and_the_page_need_no_key(guarded):
+def test_only_health_the_page_and_the_docs_need_no_key(guarded):
     client = guarded(api_keys=("secret",))
-    paths = [
-        "/",
-        "/health",
-        "/page/main.js",
-        "/healthz",
-        "/health/x",
-        "/pages",
-        "/stats",
-        "/metrics",
-        "/docs",
-    ]
-    assert [path for path in paths if client.get(path).status_code == 200] == paths[:3]
+    public = ["/", "/health", "/v1/health", "/page/main.js", "/docs", "/openapi.json"]
+    others = ["/healthz", "/health/x", "/pages", "/stats", "/metrics", "/docs/x"]
+    assert [path for path in public + others if client.get(path).status_code == 200] == public
+
+
+def test_health_says_whether_a_key_is_needed_but_not_whether_one_is_right(guarded):
+    assert "www-authenticate" not in guarded().get("/health").headers
+    client = guarded(api_keys=("secret",))
+    for key in ("secret", "wrong"):
+        assert client.get("/health", headers={"x-api-key": key}).headers["www-authenticate"] == "Bearer"

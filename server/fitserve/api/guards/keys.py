@@ -4,12 +4,14 @@ import hashlib
 import hmac
 from collections.abc import Iterator, Sequence
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fitserve.api.guards.access import Refuse, route_path
 from fitserve.api.guards.early import answer_early
 
 _HOW = "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+# The page and the API's description are the same on every server, so they give nothing away.
+_PUBLIC = ("/", "/health", "/v1/health", "/docs", "/openapi.json")
 
 
 class KeyGuard:
@@ -19,8 +21,10 @@ class KeyGuard:
         self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or _is_public(path := route_path(scope)):
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        if (path := route_path(scope)) in _PUBLIC or path.startswith("/page/"):
+            return await self._app(scope, receive, _announcing_keys(send) if path == "/health" else send)
         offered = [_digest(key) for key in _offered_keys(scope) if key]
         if sum(hmac.compare_digest(one, known) for one in offered for known in self._digests):
             return await self._app(scope, receive, send)
@@ -30,8 +34,15 @@ class KeyGuard:
         await answer_early(response, receive, send)
 
 
-def _is_public(path: str) -> bool:
-    return path in ("/", "/health") or path.startswith("/page/")
+def _announcing_keys(send: Send) -> Send:
+    """Lets the page watch whether a key is still needed, without a refusal in the log each time."""
+
+    async def announcing(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (b"www-authenticate", b"Bearer")]
+        await send(message)
+
+    return announcing
 
 
 def _digest(key: bytes) -> bytes:
