@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
+from fitserve.api.examples import EXAMPLES
 from fitserve.api.generation.fields import GenerationRequest
 from fitserve.api.protocol import WireProtocol
 from fitserve.api.wire import Json
@@ -45,8 +46,11 @@ def complete_description(app: FastAPI, protocols: Sequence[WireProtocol]) -> Jso
     description["security"] = [{}, {"key": []}]
     for post in posts:
         operation = description["paths"][post.path]["post"]
-        schema = references[post.body, "validation"]
-        operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+        body: Json = {"schema": references[post.body, "validation"]}
+        # Without one, Swagger UI makes up a value for every field, and the server refuses the whole.
+        if post.body in EXAMPLES:
+            body["example"] = EXAMPLES[post.body]
+        operation["requestBody"] = {"required": True, "content": {"application/json": body}}
         if issubclass(post.body, GenerationRequest):
             operation["responses"]["200"]["content"]["text/event-stream"] = {}
     for operations in description["paths"].values():
