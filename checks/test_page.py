@@ -1,107 +1,135 @@
-"""The page, used in headless Chromium against a real server. CHROMIUM names the browser if PATH does not."""
+"""The page's key form, figures and layout, in a real browser against a real server."""
 
-import json
-import os
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+import tests.support.server
+from checks.page_steps import KEY, add_fields, ask, choose, enter, unlocked
+from fitserve.core.options import ALL_FLAGS, flag_spelling
+from tests.support import real_models
 from tests.support.server import running_server
 
-KEY = "page-key"
-MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
+pytest_plugins = ["checks.page_fixtures"]
+
+# What is wider than the window or scrolls sideways, apart from a reply's code and tables.
+OVERFLOWING = """() => [...document.querySelectorAll("html, body *")]
+    .filter((each) => each.checkVisibility() && !each.closest(".answer pre, .answer table, h2 .quiet"))
+    .filter((each) => each.getBoundingClientRect().right > innerWidth
+        || each.scrollWidth > each.clientWidth + 1)
+    .map((each) => each.outerHTML.slice(0, 80))"""
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with running_server("--api-key", KEY, "--no-calibrate", cwd=tmp_path_factory.mktemp("page")) as running:
-        yield running
+def served(page, server):
+    return page.request.get(f"{server.url}/stats", headers={"x-api-key": KEY}).json()["models"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which(os.environ.get("CHROMIUM", "chromium"))
-    assert program, "Install Chromium, or name it in CHROMIUM."
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+def test_a_wrong_key_is_asked_for_again(visit, server):
+    page = visit(server.url)
+    enter(page, "#key", "wrong")
+    expect(page.locator("#key-prompt")).to_contain_text("not one of")
+    expect(page.locator("main")).to_be_hidden()
+    enter(page, "#key", f" {KEY} ")
+    expect(page.locator("main")).to_be_visible()
 
 
-@pytest.fixture
-def locked(browser, server):
-    """Fails a test in which a script raised, or the page asked another server for anything."""
-    with browser.new_page() as page:
-        errors, urls = [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: urls.append(request.url))
-        page.goto(server.url)
-        yield page
-    assert errors == []
-    assert all(url.startswith(server.url) for url in urls)
-
-
-@pytest.fixture
-def page(locked):
-    enter(locked, "#key", KEY)
-    expect(locked.locator("#health")).to_have_text("ok")
-    return locked
-
-
-def enter(page, field, text):
-    page.fill(field, text)
-    page.press(field, "Enter")
-
-
-def test_a_wrong_key_is_asked_for_again(locked):
-    enter(locked, "#key", "wrong")
-    expect(locked.locator("#key-prompt")).to_contain_text("not one of")
-    expect(locked.locator("main")).to_be_hidden()
-    enter(locked, "#key", f" {KEY} ")
-    expect(locked.locator("main")).to_be_visible()
-
-
-def test_each_model_shows_its_plan(page, server):
-    for model in page.request.get(f"{server.url}/stats", headers={"x-api-key": KEY}).json()["models"]:
-        page.get_by_role("button", name=model["name"], exact=True).click()
+def test_each_model_shows_its_plan_with_the_flags_that_pin_it(page, server):
+    for model in served(page, server):
+        choose(page, model["name"])
         plan = model["plan"]
         expect(page.locator("#reasons td:last-child")).to_have_text(list(plan["reasons"].values()))
-        expect(page.locator("#chat")).to_be_visible(visible=plan["task"] == "generate")
+        rows = dict(row.split("\t")[:2] for row in page.locator("#reasons tr").all_inner_texts())
+        assert (rows["--ctx-size"], rows["--threads"]) == (str(plan["n_ctx"]), "1")
+        assert rows["--precision"] == plan["precision"]
+        assert rows.keys() - set(map(flag_spelling, ALL_FLAGS)) <= {"load mode"}
         share = page.locator("#memory .bar .weights").evaluate("part => parseFloat(part.style.width) / 100")
         host = plan["memory"]["host"]
         assert share == pytest.approx(host["weights"] / host["budget"], rel=0.01)
 
 
-def test_a_chat_streams_and_reuses_its_last_turn(page):
-    enter(page, "#message", "Name one colour.")
-    expect(page.locator(".answer")).not_to_be_empty()
-    # The model decides when to end.
-    page.evaluate(
-        "document.getElementById('stop').checkVisibility() && document.getElementById('stop').click()"
-    )
-    expect(page.locator("#send")).to_be_visible()
-    with page.expect_request("**/chat/completions") as sent:
-        enter(page, "#message", "Write a long story about it.")
-    assert [turn["role"] for turn in sent.value.post_data_json["messages"]] == ["user", "assistant", "user"]
-    expect(page.locator("#chart-label")).to_contain_text(re.compile(r"peak of (?!0 )"))
-    expect(page.locator("#figures")).to_contain_text(re.compile(r"Cache hits[1-9]"))
-    page.click("#clear")
-    expect(page.locator("#turns")).to_be_empty()
-    expect(page.locator("#figures")).to_contain_text("Running0")
+def test_the_models_show_their_real_names_and_their_memory_together(page, server, tiny):
+    real_names = [real_models.SMOLLM2, tiny.name, real_models.MINILM, real_models.MS_MARCO]
+    expect(page.locator("#models li")).to_contain_text(real_names)
+    expect(page.locator("#totals li")).to_contain_text(["chat", "tiny", "embed", "rerank", "shared"])
+    # The launcher prints the same sum.
+    [total] = re.findall(r"stay loaded, in ([\d.]+ [MG]iB)", server.log())
+    expect(page.locator("#totals h3")).to_contain_text(f"{total} of ")
 
 
-def test_markup_stays_text(page):
-    chunks = [{"choices": [{"delta": {field: MARKUP}}]} for field in ("reasoning_content", "content")]
-    body = "".join(
-        f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in [*chunks, {"error": {"message": MARKUP}}]
-    )
-    page.route("**/chat/completions", lambda route: route.fulfill(body=body))
-    enter(page, "#message", MARKUP)
-    expect(page.locator(".user, .thinking, .answer, .error")).to_have_text([MARKUP] * 4)
-    expect(page.locator("#turns img, #turns b")).to_have_count(0)
+def test_it_says_that_the_server_is_down_and_recovers(visit, tiny, monkeypatch):
+    port = tests.support.server.free_port()
+    monkeypatch.setattr(tests.support.server, "free_port", lambda: port)
+    with running_server("-m", tiny, "--no-calibrate", "--api-key", KEY) as first:
+        chatting, locked = unlocked(visit(first.url)), visit(first.url)
+        expect(locked.locator("#key-form")).to_be_visible()
+        for _ in range(2):
+            locked.wait_for_event("requestfinished", lambda request: request.url.endswith("/health"))
+        assert first.log().count("status=401") == 2, "each tab is refused once, however long it waits"
+    for page in (chatting, locked):
+        expect(page.locator("#health")).to_have_text("down")
+        expect(page.locator("#trouble")).to_contain_text("server is down")
+    expect(chatting.locator("#figures")).not_to_contain_text("Running")
+    ask(chatting, "Are you there?")
+    expect(chatting.locator("#refusal")).to_contain_text("connection to the server failed")
+    expect(chatting.locator("#message")).to_have_value("Are you there?")
+
+    with running_server("-m", tiny, "--no-calibrate"):
+        for page in (chatting, locked):
+            expect(page.locator("#health")).to_have_text("ok")
+            expect(page.locator("#message")).to_be_visible()
+            expect(page.locator("#key-form:visible, #trouble:visible")).to_have_count(0)
+        chatting.press("#message", "Enter")
+        expect(chatting.locator(".usage")).to_contain_text("context")
+        expect(chatting.locator("#refusal")).to_be_hidden()
 
 
-def test_a_refusal_is_shown(page):
-    enter(page, "#message", "word " * 10_000)
-    expect(page.locator(".error")).to_contain_text("maximum context length")
+def test_it_notices_a_restart_without_a_key_that_falls_between_two_polls(visit, server, tiny):
+    page = visit(server.url)
+    expect(page.locator("#key-form")).to_be_visible()
+    with running_server("-m", tiny, "--no-calibrate") as keyless:
+
+        def from_keyless(route):
+            route.fulfill(response=route.fetch(url=route.request.url.replace(server.url, keyless.url)))
+
+        page.route(re.compile("/(health|stats)$"), from_keyless)
+        expect(page.locator("#message")).to_be_visible()
+        page.unroute_all(behavior="wait")
+
+
+def test_the_box_is_in_view_and_nothing_overflows(page):
+    add_fields(page, max_tokens=4)
+    ask(page, "A line.\n" * 30 + "w" * 200)
+    ask(page, "word " * 10_000)
+    expect(page.locator(".usage, #refusal")).to_contain_text(["wrote", "context length"])
+    # A laptop's screen, what a browser's own bars leave of it, a tablet and a small phone.
+    for width, height in [(1366, 768), (1366, 620), (768, 1024), (320, 568)]:
+        page.set_viewport_size({"width": width, "height": height})
+        for control in ("#message", "#send", "#clear"):
+            expect(page.locator(control)).to_be_in_viewport(ratio=1)
+        assert page.evaluate(OVERFLOWING) == []
+
+
+def test_the_keyboard_alone_will_do(visit, server):
+    page = visit(server.url)
+    add_fields(page, ignore_eos=True)
+    box, keyboard = page.locator("#message"), page.keyboard
+    expect(page.locator("#key")).to_be_focused()
+    keyboard.type(f"{KEY}\n")
+    expect(box).to_be_focused()
+    # Sending and stopping, by the buttons and then by the keys.
+    for number, (send, stop) in enumerate([(["Tab", "Enter"], ["Tab", "Enter"]), (["Enter"], ["Escape"])]):
+        keyboard.type("Count to ten.")
+        for key in send:
+            keyboard.press(key)
+        expect(page.locator(".answer").nth(number)).not_to_be_empty()
+        expect(box).to_be_focused()
+        for key in stop:
+            keyboard.press(key)
+        expect(page.locator(".ending").nth(number)).to_have_text("Stopped.")
+        expect(box).to_be_focused()
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        keyboard.press(key)
+    page.wait_for_event("requestfinished")
+    expect(page.locator("#models [aria-pressed=true]")).to_have_text("tiny")
+    expect(page.locator("#models [aria-pressed=true]")).to_be_focused()

@@ -1,32 +1,38 @@
-"""The page at /, and the figures that it polls."""
+"""The page at /, the API's reference at /docs, and their files."""
 
-from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 
 from fastapi import FastAPI, HTTPException
 from starlette.responses import FileResponse
 
-from fitserve.core.serving import Health, ModelSource, ModelStatus
+from fitserve.api.page.stats import Stats, stats_of
+from fitserve.core.serving import ModelSource
 
-_STATIC = Path(__file__).with_name("static")
 # Named here because Windows' registry may call JavaScript plain text, which browsers will not run.
-_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 _HEADERS = {
     # A second fence: should model output ever become markup, it can neither run nor call out.
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    # Swagger UI's style sheet holds its icons as data.
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; "
+    "base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
 
 
-@dataclass(frozen=True)
-class Stats:
-    health: Health
-    models: list[ModelStatus]
-
-
 def install_page(app: FastAPI, source: ModelSource) -> None:
-    files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _MEDIA_TYPES}
+    here, swagger_ui = Path(__file__).parent, Path(str(resources.files("fastapi_swagger.resources")))
+    folders = here / "static", here / "vendor", swagger_ui
+    files = {
+        path.name: path for folder in folders for path in folder.iterdir() if path.suffix in _MEDIA_TYPES
+    }
 
     @app.get("/page/{name}", include_in_schema=False)
     async def static_file(name: str) -> FileResponse:
@@ -38,6 +44,10 @@ def install_page(app: FastAPI, source: ModelSource) -> None:
     async def page() -> FileResponse:
         return await static_file("index.html")
 
+    @app.api_route("/docs", methods=["GET", "HEAD"], include_in_schema=False)
+    async def docs() -> FileResponse:
+        return await static_file("docs.html")
+
     @app.get("/stats", include_in_schema=False, response_model=Stats)
     async def stats() -> Stats:
-        return Stats(source.health(), list(source.statuses()))
+        return stats_of(source)

@@ -1,109 +1,131 @@
 // A streaming chat with the chosen model.
 
-import { byId, element, number } from "./dom.js";
+import { byId, setText } from "./dom.js";
+import { recordPromptRate } from "./live.js";
+import { modelLabel } from "./models.js";
 import { Refusal, chatChunks } from "./server.js";
+import { keep } from "./tab.js";
+import { addChunk, newTurn, turnView } from "./turn.js";
 
 // The browser often shares its cores with the model, and drawing each token would slow both.
 const DRAW_MS = 150;
 
-let messages = [];
+let turns = [];
+// The model that answers next.
+let partner = null;
 // Aborts the reply in progress, if there is one.
 let running = null;
 
+export function setPartner(model) {
+  partner = model;
+  byId("chat").hidden = !model;
+  if (model) setText(byId("partner"), modelLabel(model));
+}
+
 function setRunning(controller) {
   running = controller;
-  byId("send").hidden = Boolean(running);
+  if (document.activeElement === byId("stop")) byId("message").focus();
   byId("stop").hidden = !running;
+  byId("send").ariaDisabled = byId("turns").ariaBusy = Boolean(running);
 }
 
 /** Applies a change, and follows the end of the chat unless the reader has scrolled away from it. */
 function following(change) {
-  const turns = byId("turns");
-  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  const log = byId("turns");
+  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
   change();
-  if (atEnd) turns.scrollTop = turns.scrollHeight;
+  if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
-function usageText(usage, waitedMs, wroteMs) {
-  const cached = usage.prompt_tokens_details?.cached_tokens ?? 0;
-  const speed = wroteMs ? ` at ${number((1000 * (usage.completion_tokens - 1)) / wroteMs)}/s` : "";
-  return (
-    `${number(usage.completion_tokens)} tokens${speed} · first after ${number(waitedMs)} ms · ` +
-    `${number(cached)} of ${number(usage.prompt_tokens)} prompt tokens cached`
-  );
+/** Ends a turn early. Without an answer it leaves the chat, where it could spoil every later one. */
+function interrupt(turn, why) {
+  turn.interruption = why;
+  if (turn.answer) return;
+  turns.pop();
+  byId("message").value = [turn.question, byId("message").value].filter(Boolean).join("\n\n");
 }
 
-async function stream(request, view) {
-  const texts = { thinking: "", answer: "", footer: "" };
-  const draw = () =>
-    following(() => {
-      for (const [name, text] of Object.entries(texts)) {
-        if (text) view[name].append(text);
-        texts[name] = "";
-      }
-    });
-  const drawing = setInterval(draw, DRAW_MS);
-  const sent = performance.now();
-  let first, last;
-  try {
-    for await (const chunk of chatChunks(request, running.signal)) {
-      const { content, reasoning_content: reasoning } = chunk.choices[0]?.delta ?? {};
-      if (content || reasoning) {
-        last = performance.now();
-        first ??= last;
-      }
-      texts.thinking += reasoning ?? "";
-      texts.answer += content ?? "";
-      if (chunk.usage && first) texts.footer = usageText(chunk.usage, first - sent, last - first);
-    }
-  } finally {
-    clearInterval(drawing);
-    draw();
-  }
+function problemText(error) {
+  if (!(error instanceof Refusal)) return "The connection to the server failed.";
+  const isFull = error.code === "context_length_exceeded" && turns.length > 1;
+  return isFull ? `${error.message} Earlier turns count too; New chat drops them.` : error.message;
 }
 
-async function send(model, text) {
-  // Held here, since "New chat" replaces `messages` while a reply may be running.
-  const chat = messages;
-  const question = { role: "user", content: text };
-  const view = {
-    thinking: element("p", "thinking quiet"),
-    answer: element("p", "answer"),
-    footer: element("p", "quiet small"),
-  };
-  const turns = byId("turns");
-  turns.append(element("div", "user", text), element("div", "assistant", ...Object.values(view)));
-  turns.scrollTop = turns.scrollHeight;
+function history() {
+  return turns
+    .filter(({ answer }) => answer)
+    .flatMap(({ question, answer }) => [
+      { role: "user", content: question },
+      { role: "assistant", content: answer },
+    ]);
+}
+
+async function send(question) {
+  const request = { model: partner.name, messages: [...history(), { role: "user", content: question }] };
+  const turn = newTurn(question, partner);
+  const { node, draw } = turnView(turn);
+  turns.push(turn);
+  setText(byId("refusal"), "");
+  byId("turns").append(node);
+  byId("turns").scrollTop = byId("turns").scrollHeight;
   setRunning(new AbortController());
+  const drawing = setInterval(() => following(draw), DRAW_MS);
   try {
-    await stream({ model, messages: [...chat, question] }, view);
+    for await (const chunk of chatChunks(request, running.signal)) addChunk(turn, chunk);
+    if (turn.timings?.prompt_per_second) recordPromptRate(request.model, turn.timings.prompt_per_second);
   } catch (error) {
-    const problem = error instanceof Refusal ? error.message : "The connection to the server was lost.";
-    following(() => view.footer.append(running.signal.aborted ? "Stopped" : element("span", "error", problem)));
+    const wasStopped = running.signal.aborted;
+    // "New chat" may have dropped the turn.
+    if (turns.includes(turn)) interrupt(turn, wasStopped ? "Stopped." : problemText(error));
+    if (!turns.includes(turn)) node.remove();
+    if (!wasStopped && !turn.answer) following(() => setText(byId("refusal"), turn.interruption));
   }
-  // A refused message is left out, or it would spoil every later one.
-  if (view.answer.textContent) chat.push(question, { role: "assistant", content: view.answer.textContent });
+  clearInterval(drawing);
+  following(draw);
   setRunning(null);
 }
 
-export function startChat(chosenModel) {
+function restore() {
+  const kept = keep("chat", () => ({ turns, draft: byId("message").value }));
+  turns = kept?.turns ?? [];
+  byId("message").value = kept?.draft ?? "";
+  const last = turns.at(-1);
+  if (last && !last.finish && !last.interruption) interrupt(last, "Stopped when the page was left.");
+  byId("turns").replaceChildren(...turns.map((turn) => turnView(turn).node));
+}
+
+export function startChat() {
   const [form, box] = [byId("chat-form"), byId("message")];
+  restore();
   form.onsubmit = (event) => {
     event.preventDefault();
-    if (running || !box.value.trim()) return;
-    send(chosenModel(), box.value);
+    box.focus();
+    const question = box.value;
+    if (running || !question.trim()) return;
     box.value = "";
+    send(question);
+  };
+  // A refusal can put the text back between the two clicks of a double click.
+  byId("send").onclick = (event) => {
+    if (event.detail > 1) event.preventDefault();
+    box.focus();
   };
   box.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    if (event.isComposing) return;
+    if (event.key === "Escape") running?.abort();
+    if (event.key !== "Enter" || event.shiftKey) return;
     event.preventDefault();
-    form.requestSubmit();
+    if (!event.repeat) form.requestSubmit();
   };
-  byId("stop").onclick = () => running.abort();
+  byId("stop").onclick = () => {
+    running.abort();
+    box.focus();
+  };
   byId("clear").onclick = () => {
     running?.abort();
-    messages = [];
+    turns = [];
     byId("turns").replaceChildren();
+    setText(byId("refusal"), "");
     box.focus();
   };
 }

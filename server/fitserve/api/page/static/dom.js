@@ -11,6 +11,24 @@ export function element(tag, className, ...children) {
 
 export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 20 ? 1 : 0 });
 
+export function size(bytes) {
+  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(2)} GiB` : `${number(bytes / 2 ** 20)} MiB`;
+}
+
+/** Replaces only the children that differ, so that the reader keeps a selection or the focus in the others. */
+export function update(parent, children) {
+  children.forEach((child, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(child);
+    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+export function setText(parent, text) {
+  if (parent.textContent !== text) parent.textContent = text;
+}
+
 /** A stacked bar with its legend. `parts` are [class, label, amount]; `text` words an amount. */
 export function bar(title, parts, whole, text) {
   const total = parts.reduce((sum, [, , amount]) => sum + amount, 0);

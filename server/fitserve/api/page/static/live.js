@@ -1,36 +1,45 @@
 // Throughput and KV use, from the differences between polls.
 
-import { bar, byId, element, number } from "./dom.js";
+import { bar, byId, element, number, setText, update } from "./dom.js";
 
 const POINTS = 60;
-// Model name -> its last counts and its recent rates.
+// Model name -> its last count and its recent rates.
 const histories = new Map();
+// Model name -> the rate at which it read the last prompt from this page.
+const promptRates = new Map();
 
-const computedPrompt = (stats) => stats.prompt_tokens - stats.cached_prompt_tokens;
+// A generating model counts a prompt whole as it starts on it, so differences of that count are no rate.
+const counted = (plan) => (plan.task === "generate" ? "generated_tokens" : "prompt_tokens");
 
-export function record({ name, stats }, seconds) {
-  const last = histories.get(name) ?? { rates: Array(POINTS).fill({ output: 0, prompt: 0 }) };
-  // The counts start again when a model is loaded again.
-  const rate = (count) =>
-    stats && last.stats ? Math.max(0, count(stats) - count(last.stats)) / (seconds - last.seconds) : 0;
-  const now = { output: rate((counts) => counts.generated_tokens), prompt: rate(computedPrompt) };
-  histories.set(name, { stats, seconds, rates: [...last.rates.slice(1), now] });
+export function record({ name, plan, stats }, seconds) {
+  const last = histories.get(name) ?? { rates: Array(POINTS).fill(0) };
+  const count = stats?.[counted(plan)];
+  // The counts start again when a model is loaded again, and there are none while it is not loaded.
+  const rate = Math.max(0, (count - last.count) / (seconds - last.seconds)) || 0;
+  histories.set(name, { count, seconds, rates: [...last.rates.slice(1), rate] });
 }
+
+export const recordPromptRate = (name, rate) => promptRates.set(name, rate);
 
 function figure(label, value, remark = "") {
   const details = [element("dd", "", value), element("dd", "quiet small", remark)];
   return element("div", "", element("dt", "quiet small", label), ...details);
 }
 
-function figures({ plan, stats }, now) {
+function figures({ name, plan, stats }, rate) {
   if (!stats) return [figure("Not loaded", "–", "It loads when a request names it.")];
   const { decode_tokens_per_s: decode, prefill_tokens_per_s: prefill } = plan.predicted;
-  const prompt = figure("Prompt tokens/s", number(now.prompt), `${number(prefill)} predicted`);
+  const predicted = `${number(prefill)} predicted`;
   const running = figure("Running", number(stats.running), `${number(stats.waiting)} waiting`);
-  if (plan.task !== "generate") return [prompt, running];
+  if (plan.task !== "generate") return [figure("Prompt tokens/s", number(rate), predicted), running];
   const hits = Math.round((100 * stats.cached_prompt_tokens) / (stats.prompt_tokens || 1));
-  const output = figure("Output tokens/s", number(now.output), `${number(decode)} predicted for one`);
-  return [output, prompt, running, figure("Cache hits", `${hits}%`, "of prompt tokens")];
+  const promptRate = promptRates.has(name) ? number(promptRates.get(name)) : "–";
+  return [
+    figure("Output tokens/s", number(rate), `${number(decode)} predicted for one`),
+    figure("Prompt tokens/s", promptRate, `last in this chat; ${predicted}`),
+    running,
+    figure("Cache hits", `${hits}%`, "of prompt tokens"),
+  ];
 }
 
 function drawChart(kind, rates) {
@@ -39,7 +48,7 @@ function drawChart(kind, rates) {
   const [area, line] = byId("chart").children;
   area.setAttribute("points", `0,100 ${points} ${POINTS - 1},100`);
   line.setAttribute("points", points);
-  byId("chart-label").textContent = `The last minute, with a peak of ${number(peak)} ${kind} tokens/s`;
+  setText(byId("chart-label"), `The last minute, with a peak of ${number(peak)} ${kind} tokens/s`);
 }
 
 function kvBar(stats) {
@@ -52,8 +61,13 @@ function kvBar(stats) {
 
 export function showLive(model) {
   const { rates } = histories.get(model.name);
-  const kind = model.plan.task === "generate" ? "output" : "prompt";
-  byId("figures").replaceChildren(...figures(model, rates.at(-1)));
-  drawChart(kind, rates.map((rate) => rate[kind]));
-  byId("kv").replaceChildren(model.stats?.kv_capacity_tokens ? kvBar(model.stats) : "");
+  update(byId("figures"), figures(model, rates.at(-1)));
+  drawChart(model.plan.task === "generate" ? "output" : "prompt", rates);
+  update(byId("kv"), model.stats?.kv_capacity_tokens ? [kvBar(model.stats)] : []);
+}
+
+/** The last figures of a server that has gone would make it look busy. */
+export function showNoFigures() {
+  update(byId("figures"), [figure("No figures", "–", "The server is not answering.")]);
+  update(byId("kv"), []);
 }

@@ -1,73 +1,89 @@
 // Polls the server and shows the chosen model.
 
-import { startChat } from "./chat.js";
-import { byId, element } from "./dom.js";
-import { record, showLive } from "./live.js";
+import { setPartner, startChat } from "./chat.js";
+import { byId, setText } from "./dom.js";
+import { record, showLive, showNoFigures } from "./live.js";
+import { showModels } from "./models.js";
 import { showPlan } from "./plan.js";
-import { call, key, setKey } from "./server.js";
+import { call, key, needsKey, setKey } from "./server.js";
+import { keep } from "./tab.js";
 
 const POLL_MS = 1000;
+const PATIENCE_MS = 5000;
+const TROUBLES = {
+  down: "The server is down or out of reach. This page reconnects by itself.",
+  loading: "The server is loading its models.",
+  stopping: "The server is stopping.",
+  stuck: "The server's engine is stuck. Its log may say why.",
+};
 
-let models = [];
-let chosen = null;
-let drawn = "";
+let state = "connecting";
+let stats = { models: [] };
+// The names of the model that is shown, and of the last one shown that can chat.
+const chosen = keep("chosen", () => chosen) ?? {};
 
-function tab({ name }) {
-  const button = element("button", "plain", name);
-  button.ariaPressed = name === chosen;
-  button.onclick = () => {
-    chosen = name;
-    show();
-  };
-  return button;
-}
+const named = (name, models) => models.find((model) => model.name === name) ?? models[0];
 
 function show() {
-  const model = models.find(({ name }) => name === chosen) ?? models[0];
-  document.querySelector("main").hidden = !model;
-  if (!model) return;
-  chosen = model.name;
-  showLive(model);
-  // Drawing what has not changed would take away the reader's selection and focus.
-  const drawing = JSON.stringify([chosen, models.map(({ name }) => name), model.plan]);
-  if (drawing === drawn) return;
-  drawn = drawing;
-  byId("models").replaceChildren(...models.map(tab));
-  byId("chat").hidden = model.plan.task !== "generate";
-  showPlan(model.plan);
+  const main = document.querySelector("main");
+  const model = named(chosen.shown, stats.models);
+  const wasHidden = main.hidden;
+  main.hidden = !model || state === "locked";
+  if (main.hidden) return;
+  if (model.plan.task === "generate") chosen.partner = model.name;
+  setPartner(named(chosen.partner, stats.models.filter(({ plan }) => plan.task === "generate")));
+  showModels(stats, model);
+  showPlan(model.plan, stats.flags);
+  if (state === "down") showNoFigures();
+  else showLive(model);
+  if (!wasHidden) return;
+  byId("turns").scrollTop = byId("turns").scrollHeight;
+  byId("message").focus();
 }
 
-function showHealth(state) {
-  const badge = byId("health");
-  if (badge.textContent !== state) badge.textContent = badge.dataset.state = state;
-}
-
-async function refresh() {
-  try {
-    const stats = await (await call("stats", { signal: AbortSignal.timeout(10 * POLL_MS) })).json();
-    models = stats.models;
-    for (const model of models) record(model, performance.now() / 1000);
-    byId("key-form").hidden = true;
-    showHealth(stats.health);
-  } catch (error) {
-    if (error.status !== 401) return showHealth("unreachable");
-    byId("key-prompt").textContent = key() ? "That is not one of this server's keys." : "This server needs an API key.";
-    byId("key-form").hidden = false;
-    return showHealth("locked");
+function enter(next) {
+  const isNew = next !== state;
+  state = document.body.dataset.state = next;
+  setText(byId("health"), state);
+  setText(byId("trouble"), TROUBLES[state] ?? "");
+  byId("trouble").hidden = !TROUBLES[state];
+  byId("key-form").hidden = state !== "locked";
+  if (state === "locked") {
+    setText(byId("key-prompt"), key() ? "That is not one of this server's keys." : "This server needs an API key.");
+    if (isNew) byId("key").focus();
   }
   show();
 }
 
-byId("key-form").onsubmit = (event) => {
+/** The server's state. A key that was refused is tried again only when something has changed. */
+async function poll(hasNewKey) {
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  try {
+    if (state === "locked" && !hasNewKey && (await needsKey(signal))) return state;
+    const latest = await (await call("stats", { signal })).json();
+    // A server that is starting again lists no models yet, and the chat should stay in view.
+    if (latest.models.length) stats = latest;
+    for (const model of latest.models) record(model, performance.now() / 1000);
+    return latest.health;
+  } catch (error) {
+    return error.status === 401 ? "locked" : "down";
+  }
+}
+
+byId("key-form").onsubmit = async (event) => {
   event.preventDefault();
   setKey(byId("key").value);
   byId("key").value = "";
-  refresh();
+  enter(await poll(true));
 };
-startChat(() => chosen);
+byId("models").onclick = ({ target }) => {
+  if (!target.matches("button")) return;
+  chosen.shown = target.value;
+  show();
+};
+startChat();
 
 for (;;) {
-  // Asking without a key would only fill the server's log with refusals.
-  if (!document.hidden && byId("key-form").hidden) await refresh();
+  if (!document.hidden) enter(await poll(false));
   await new Promise((wake) => setTimeout(wake, POLL_MS));
 }

@@ -1,6 +1,6 @@
 // What the planner chose for one model, and why.
 
-import { bar, byId, element, number } from "./dom.js";
+import { bar, byId, element, setText, size, update } from "./dom.js";
 
 const MEMORY_PARTS = {
   weights: "weights",
@@ -11,15 +11,12 @@ const MEMORY_PARTS = {
   other: "other",
 };
 
-function size(bytes) {
-  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(2)} GiB` : `${number(bytes / 2 ** 20)} MiB`;
-}
-
+/** As its flag takes it. */
 function value(plan, name) {
-  const chosen = name in MEMORY_PARTS ? size(plan.memory.host[name]) : plan[name];
+  const chosen = name in MEMORY_PARTS ? size(plan.memory.host[name]).replace(/[ ,]/g, "") : plan[name];
   if (typeof chosen === "boolean") return chosen ? "on" : "off";
-  if (typeof chosen === "number") return number(chosen);
-  return Array.isArray(chosen) ? chosen.map((each) => each.toLocaleString("en")).join(", ") : (chosen ?? "");
+  if (Array.isArray(chosen)) return chosen.map((each) => each.toLocaleString("en")).join(",");
+  return String(chosen ?? "");
 }
 
 function memoryBar(title, pool) {
@@ -27,14 +24,14 @@ function memoryBar(title, pool) {
   return bar(title, parts, pool.budget, size);
 }
 
-export function showPlan(plan) {
-  byId("machine").textContent = plan.machine_summary;
-  byId("summary").textContent = plan.model_summary;
+export function showPlan(plan, flags) {
+  setText(byId("summary"), plan.model_summary);
   const { host, devices } = plan.memory;
-  byId("memory").replaceChildren(memoryBar("RAM", host), ...devices.map((pool) => memoryBar(pool.name, pool)));
-  const rows = Object.entries(plan.reasons).map(([name, reason]) =>
-    element("tr", "", ...[name, value(plan, name), reason].map((text) => element("td", "", text))),
-  );
-  byId("reasons").replaceChildren(...rows);
-  byId("notes").replaceChildren(...plan.notes.map((note) => element("li", "", note)));
+  update(byId("memory"), [memoryBar("RAM", host), ...devices.map((pool) => memoryBar(pool.name, pool))]);
+  const rows = Object.entries(plan.reasons).map(([name, reason]) => {
+    const cells = [flags[name] ?? name.replaceAll("_", " "), value(plan, name), reason];
+    return element("tr", "", ...cells.map((text) => element("td", "", text)));
+  });
+  update(byId("reasons"), rows);
+  update(byId("notes"), plan.notes.map((note) => element("li", "", note)));
 }

@@ -1,8 +1,9 @@
 // Calls to the server. The key is kept for this tab only.
 
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor({ message, code }, status) {
     super(message);
+    this.code = code;
     this.status = status;
   }
 }
@@ -15,7 +16,15 @@ export async function call(path, options) {
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  throw new Refusal(body.error?.message ?? `The server answered ${response.status}.`, response.status);
+  throw new Refusal(body.error ?? { message: `The server answered ${response.status}.` }, response.status);
+}
+
+/** Asked of /health, since polling any other route without a key would fill the server's log with refusals. */
+export async function needsKey(signal) {
+  const response = await fetch("health", { signal });
+  // A proxy's own error is no answer from the server.
+  if (!(await response.json()).status) throw new Error("The server did not answer.");
+  return response.headers.has("WWW-Authenticate");
 }
 
 /** The chunks of a streamed chat completion. */
@@ -29,10 +38,11 @@ export async function* chatChunks(request, signal) {
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") continue;
+      if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Refusal(chunk.error.message);
+      if (chunk.error) throw new Refusal(chunk.error);
       yield chunk;
     }
   }
+  throw new Error("The stream ended early.");
 }

@@ -1,0 +1,47 @@
+// The served models, and the memory that they take together.
+
+import { bar, byId, element, setText, size, update } from "./dom.js";
+
+const TASKS = { generate: "generates text", embed: "embeds", rerank: "reranks" };
+const COLOURS = ["weights", "kv_cache", "compute", "prompt_cache", "requests"];
+
+/** The name that clients ask for, and the model behind it without its folders. */
+export function modelLabel({ name, plan }) {
+  const real = plan.model.split(/[\\/]/).findLast(Boolean) ?? name;
+  return name.includes(real) ? name : `${name} · ${real}`;
+}
+
+function row({ name, plan, stats }) {
+  const button = element("button", "plain", name);
+  button.value = name;
+  const facts = [TASKS[plan.task], plan.precision, stats ? "loaded" : "not loaded"].join(" · ");
+  return element("li", "", button, element("span", "", plan.model), element("span", "quiet small", facts));
+}
+
+/** The processes and the memory for requests serve all models, so they are no one model's. */
+function ownBytes({ host, devices, processes }, poolName) {
+  if (poolName === host.name) return host.total - host.requests - processes;
+  return devices.find(({ name }) => name === poolName)?.total ?? 0;
+}
+
+function totalBar(pool, models) {
+  const parts = models.map(({ name, plan, stats }, index) => {
+    return [COLOURS[index % COLOURS.length], name, stats ? ownBytes(plan.memory, pool.name) : 0];
+  });
+  parts.push(["other", "shared", parts.reduce((rest, [, , bytes]) => rest - bytes, pool.total)]);
+  return bar(`${pool.name === "host" ? "RAM" : pool.name} planned for all`, parts, pool.budget, size);
+}
+
+let listed = "";
+
+export function showModels({ models, memory }, chosen) {
+  setText(byId("machine"), chosen.plan.machine_summary);
+  // A button that is drawn again loses the focus, so the choice is marked in place.
+  const rows = models.map(row);
+  const listing = rows.map((each) => each.textContent).join();
+  if (listing !== listed) byId("models").replaceChildren(...rows);
+  listed = listing;
+  for (const button of byId("models").querySelectorAll("button")) button.ariaPressed = button.value === chosen.name;
+  for (const heading of document.querySelectorAll(".chosen")) setText(heading, modelLabel(chosen));
+  update(byId("totals"), memory.map((pool) => totalBar(pool, models)));
+}

@@ -1,0 +1,64 @@
+// One question and its reply. A turn is plain data, so that it can be kept over a reload.
+
+import { element, number, setText, update } from "./dom.js";
+import { markdownBlocks } from "./markdown.js";
+import { modelLabel } from "./models.js";
+
+export function newTurn(question, model) {
+  const reply = { thinking: "", answer: "", finish: null, usage: null, timings: null };
+  return { question, model: modelLabel(model), context: model.plan.context_length, sent: Date.now(), ...reply };
+}
+
+export function addChunk(turn, chunk) {
+  const choice = chunk.choices[0];
+  turn.thinking += choice?.delta.reasoning_content ?? "";
+  turn.answer += choice?.delta.content ?? "";
+  turn.finish ??= choice?.finish_reason;
+  turn.usage ??= chunk.usage;
+  turn.timings ??= chunk.timings;
+}
+
+/** Why the reply ended, unless the model chose to. */
+function ending({ interruption, finish, usage, context }) {
+  if (interruption) return interruption;
+  if (finish !== "length" || !usage) return "";
+  if (usage.total_tokens >= context) return "Cut off: the context is full. Start a new chat to go on.";
+  return `Cut off: the reply reached its limit of ${number(usage.completion_tokens)} tokens.`;
+}
+
+function figures({ usage, timings, context }) {
+  if (!usage) return "";
+  const rate = (perSecond) => (perSecond ? ` at ${number(perSecond)}/s` : "");
+  const cached = usage.prompt_tokens_details.cached_tokens;
+  return [
+    `Read ${number(usage.prompt_tokens - cached)} tokens${rate(timings?.prompt_per_second)}, ${number(cached)} cached`,
+    `wrote ${number(usage.completion_tokens)}${rate(timings?.predicted_per_second)}`,
+    `context ${number(usage.total_tokens)} of ${number(context)}`,
+  ].join(" · ");
+}
+
+function waiting(turn) {
+  if (turn.thinking || turn.answer || turn.finish) return "";
+  return `Waiting for the first token, ${Math.floor((Date.now() - turn.sent) / 1000)} s`;
+}
+
+/** The turn's element, and a function that brings it up to date. */
+export function turnView(turn) {
+  const parts = {
+    waiting: element("p", "waiting quiet"),
+    thinking: element("p", "thinking quiet"),
+    answer: element("div", "answer"),
+    ending: element("p", "ending"),
+    figures: element("p", "usage quiet small"),
+  };
+  const reply = element("div", "assistant", element("p", "speaker quiet small", turn.model), ...Object.values(parts));
+  const draw = () => {
+    setText(parts.waiting, waiting(turn));
+    setText(parts.thinking, turn.thinking.trim());
+    update(parts.answer, markdownBlocks(turn.answer));
+    setText(parts.ending, ending(turn));
+    setText(parts.figures, figures(turn));
+  };
+  draw();
+  return { node: element("div", "turn", element("div", "user", turn.question), reply), draw };
+}

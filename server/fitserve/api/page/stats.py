@@ -1,0 +1,44 @@
+"""The figures that the page polls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fitserve.core.options import ALL_FLAGS, PINS, flag_spelling
+from fitserve.core.plan import Plan, spare_memory
+from fitserve.core.serving import Health, ModelSource, ModelStatus
+
+
+@dataclass(frozen=True)
+class PoolTotal:
+    """What the plans of the loaded models take of one memory pool, with what they share counted once."""
+
+    name: str
+    total: int
+    budget: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    health: Health
+    models: list[ModelStatus]
+    memory: list[PoolTotal]
+    # A plan's setting -> the flag that pins it.
+    flags: dict[str, str]
+
+
+def stats_of(source: ModelSource) -> Stats:
+    models = list(source.statuses())
+    options = {setting: PINS.get(setting, setting) for model in models for setting in model.plan.reasons}
+    flags = {setting: flag_spelling(option) for setting, option in options.items() if option in ALL_FLAGS}
+    loaded = [model.plan for model in models if model.stats is not None]
+    return Stats(source.health(), models, _totals(loaded), flags)
+
+
+def _totals(plans: Sequence[Plan]) -> list[PoolTotal]:
+    pools = [pool for plan in plans for pool in (plan.memory.host, *plan.memory.devices)]
+    totals = []
+    for name, spare in spare_memory(plans).items():
+        budget = max((pool.budget for pool in pools if pool.name == name), default=0)
+        if budget:
+            totals.append(PoolTotal(name, budget - spare, budget))
+    return totals
