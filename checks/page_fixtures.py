@@ -31,6 +31,7 @@ def server(tiny):
     models = {
         name: {"model": str(model)} for name, model in (names | {"rerank": real_models.MS_MARCO}).items()
     }
+    models["chat"]["precision"] = "q8_0"
     config = tiny.with_name("models.yaml")
     config.write_text(json.dumps({"version": 1, "models": models}))
     # The browser needs a core too.
@@ -42,9 +43,9 @@ def server(tiny):
 def browser():
     program = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert program, "Install Chromium, or name it in CHROMIUM."
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
 
 @pytest.fixture

@@ -57,10 +57,11 @@ def test_the_models_show_their_real_names_and_their_memory_together(page, server
     expect(page.locator("#totals h3")).to_contain_text(f"{total} of ")
 
 
-def test_it_says_that_the_server_is_down_and_recovers(visit, tiny, monkeypatch):
+def test_it_says_that_the_server_is_down_and_recovers(visit, server, tiny, monkeypatch):
     port = tests.support.server.free_port()
     monkeypatch.setattr(tests.support.server, "free_port", lambda: port)
-    with running_server("-m", tiny, "--no-calibrate", "--api-key", KEY) as first:
+    arguments = "-m", tiny, "--no-calibrate", "-t", 1, "-tb", 1
+    with running_server(*arguments, "--api-key", KEY) as first:
         chatting, locked = unlocked(visit(first.url)), visit(first.url)
         expect(locked.locator("#key-form")).to_be_visible()
         for _ in range(2):
@@ -74,7 +75,7 @@ def test_it_says_that_the_server_is_down_and_recovers(visit, tiny, monkeypatch):
     expect(chatting.locator("#refusal")).to_contain_text("connection to the server failed")
     expect(chatting.locator("#message")).to_have_value("Are you there?")
 
-    with running_server("-m", tiny, "--no-calibrate"):
+    with running_server(*arguments) as keyless:
         for page in (chatting, locked):
             expect(page.locator("#health")).to_have_text("ok")
             expect(page.locator("#message")).to_be_visible()
@@ -83,15 +84,12 @@ def test_it_says_that_the_server_is_down_and_recovers(visit, tiny, monkeypatch):
         expect(chatting.locator(".usage")).to_contain_text("context")
         expect(chatting.locator("#refusal")).to_be_hidden()
 
-
-def test_it_notices_a_restart_without_a_key_that_falls_between_two_polls(visit, server, tiny):
-    page = visit(server.url)
-    expect(page.locator("#key-form")).to_be_visible()
-    with running_server("-m", tiny, "--no-calibrate") as keyless:
-
+        # A restart may also fall between two polls.
         def from_keyless(route):
             route.fulfill(response=route.fetch(url=route.request.url.replace(server.url, keyless.url)))
 
+        page = visit(server.url)
+        expect(page.locator("#key-form")).to_be_visible()
         page.route(re.compile("/(health|stats)$"), from_keyless)
         expect(page.locator("#message")).to_be_visible()
         page.unroute_all(behavior="wait")
@@ -108,6 +106,19 @@ def test_the_box_is_in_view_and_nothing_overflows(page):
         for control in ("#message", "#send", "#clear"):
             expect(page.locator(control)).to_be_in_viewport(ratio=1)
         assert page.evaluate(OVERFLOWING) == []
+
+
+def test_the_chat_follows_its_end_unless_the_reader_has_left_it(page):
+    add_fields(page, max_tokens=1, ignore_eos=True)
+    for _ in range(3):
+        ask(page, "A line.\n" * 15)
+    page.fill("#message", "The box grows.\n" * 8)
+    expect(page.locator(".usage").last).to_be_in_viewport()
+    add_fields(page, max_tokens=20, ignore_eos=True)
+    page.press("#message", "Enter")
+    page.locator("#turns").evaluate("log => { log.scrollTop = 0; log.dispatchEvent(new Event('scroll')); }")
+    expect(page.locator(".usage").last).to_contain_text("wrote 20")
+    expect(page.locator(".user").first).to_be_in_viewport()
 
 
 def test_the_keyboard_alone_will_do(visit, server):

@@ -13,7 +13,7 @@ def execute(operation):
     path = operation.locator(".opblock-summary-path").get_attribute("data-path")
     summary.click()
     with operation.page.expect_response(f"**{path}") as answered:
-        operation.get_by_role("button", name="Execute").click()
+        operation.locator("button.execute").click()
     expect(operation.locator(".live-responses-table")).to_contain_text(str(answered.value.status))
     summary.click()
     return answered.value

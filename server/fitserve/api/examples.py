@@ -13,7 +13,7 @@ _QUESTION = "What is a lighthouse for?"
 _OPENING = "A lighthouse is"
 _MESSAGES = [{"role": "user", "content": _QUESTION}]
 _TEXTS = ["A lighthouse guides ships at night.", "Bread needs flour and water."]
-_REPLY_TOKENS = 32
+_REPLY_TOKENS = 16
 
 EXAMPLES: dict[type[ModelRequest], Json] = {
     ChatRequest: {"messages": _MESSAGES, "max_tokens": _REPLY_TOKENS},

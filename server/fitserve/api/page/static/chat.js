@@ -15,6 +15,8 @@ let turns = [];
 let partner = null;
 // Aborts the reply in progress, if there is one.
 let running = null;
+// The end of the chat stays in view, unless the reader has scrolled away from it.
+let isAtEnd = true;
 
 export function setPartner(model) {
   partner = model;
@@ -29,12 +31,8 @@ function setRunning(controller) {
   byId("send").ariaDisabled = byId("turns").ariaBusy = Boolean(running);
 }
 
-/** Applies a change, and follows the end of the chat unless the reader has scrolled away from it. */
-function following(change) {
-  const log = byId("turns");
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
+function follow() {
+  if (isAtEnd) byId("turns").scrollTop = byId("turns").scrollHeight;
 }
 
 /** Ends a turn early. Without an answer it leaves the chat, where it could spoil every later one. */
@@ -64,12 +62,17 @@ async function send(question) {
   const request = { model: partner.name, messages: [...history(), { role: "user", content: question }] };
   const turn = newTurn(question, partner);
   const { node, draw } = turnView(turn);
+  const redraw = () => {
+    draw();
+    follow();
+  };
   turns.push(turn);
   setText(byId("refusal"), "");
   byId("turns").append(node);
-  byId("turns").scrollTop = byId("turns").scrollHeight;
+  isAtEnd = true;
+  follow();
   setRunning(new AbortController());
-  const drawing = setInterval(() => following(draw), DRAW_MS);
+  const drawing = setInterval(redraw, DRAW_MS);
   try {
     for await (const chunk of chatChunks(request, running.signal)) addChunk(turn, chunk);
     if (turn.timings?.prompt_per_second) recordPromptRate(request.model, turn.timings.prompt_per_second);
@@ -78,10 +81,10 @@ async function send(question) {
     // "New chat" may have dropped the turn.
     if (turns.includes(turn)) interrupt(turn, wasStopped ? "Stopped." : problemText(error));
     if (!turns.includes(turn)) node.remove();
-    if (!wasStopped && !turn.answer) following(() => setText(byId("refusal"), turn.interruption));
+    if (!wasStopped && !turn.answer) setText(byId("refusal"), turn.interruption);
   }
   clearInterval(drawing);
-  following(draw);
+  redraw();
   setRunning(null);
 }
 
@@ -95,8 +98,10 @@ function restore() {
 }
 
 export function startChat() {
-  const [form, box] = [byId("chat-form"), byId("message")];
+  const [form, box, log] = [byId("chat-form"), byId("message"), byId("turns")];
   restore();
+  log.onscroll = () => (isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40);
+  new ResizeObserver(follow).observe(log);
   form.onsubmit = (event) => {
     event.preventDefault();
     box.focus();
@@ -124,7 +129,7 @@ export function startChat() {
   byId("clear").onclick = () => {
     running?.abort();
     turns = [];
-    byId("turns").replaceChildren();
+    log.replaceChildren();
     setText(byId("refusal"), "");
     box.focus();
   };

@@ -11,6 +11,8 @@ const reference = SwaggerUIBundle({
   dom_id: "#reference",
   tryItOutEnabled: true,
   defaultModelsExpandDepth: 0,
+  // Colouring the thousands of lines of an embedding holds the page up.
+  syntaxHighlight: false,
   validatorUrl: null,
   onComplete: () => key() && reference.preauthorizeApiKey("key", key()),
 });

@@ -29,7 +29,7 @@ function figure(label, value, remark = "") {
 function figures({ name, plan, stats }, rate) {
   if (!stats) return [figure("Not loaded", "–", "It loads when a request names it.")];
   const { decode_tokens_per_s: decode, prefill_tokens_per_s: prefill } = plan.predicted;
-  const predicted = `${number(prefill)} predicted`;
+  const predicted = `${number(prefill)}\u00a0predicted`;
   const running = figure("Running", number(stats.running), `${number(stats.waiting)} waiting`);
   if (plan.task !== "generate") return [figure("Prompt tokens/s", number(rate), predicted), running];
   const hits = Math.round((100 * stats.cached_prompt_tokens) / (stats.prompt_tokens || 1));

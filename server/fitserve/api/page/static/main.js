@@ -36,9 +36,7 @@ function show() {
   showPlan(model.plan, stats.flags);
   if (state === "down") showNoFigures();
   else showLive(model);
-  if (!wasHidden) return;
-  byId("turns").scrollTop = byId("turns").scrollHeight;
-  byId("message").focus();
+  if (wasHidden) byId("message").focus();
 }
 
 function enter(next) {

@@ -29,7 +29,7 @@ function totalBar(pool, models) {
     return [COLOURS[index % COLOURS.length], name, stats ? ownBytes(plan.memory, pool.name) : 0];
   });
   parts.push(["other", "shared", parts.reduce((rest, [, , bytes]) => rest - bytes, pool.total)]);
-  return bar(`${pool.name === "host" ? "RAM" : pool.name} planned for all`, parts, pool.budget, size);
+  return bar(`Planned ${pool.name === "host" ? "RAM" : pool.name}`, parts, pool.budget, size);
 }
 
 let listed = "";
