@@ -14,6 +14,12 @@ from fitserve.core.options import ALL_FLAGS, ModelOptions
 
 FORMAT_VERSION = 1
 PACKAGED_FILE = Path(__file__).with_name("models.yaml")
+# What other servers call our settings.
+_ELSEWHERE = {
+    "n_ctx": "ctx_size", "context": "ctx_size", "context_length": "ctx_size", "context_size": "ctx_size",
+    "max_model_len": "ctx_size", "num_ctx": "ctx_size", "num_predict": "max_tokens", "num_gpu": "gpu_layers",
+    "num_thread": "threads", "keep_alive": "idle_unload", "ttl": "idle_unload",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -144,12 +150,8 @@ def _field_name(key: str) -> str:
 def _advice(name: str, known: Collection[str]) -> str:
     if name in ALL_FLAGS:
         return "It holds for the whole server, so move it to the top level."
-    if name in ("n_ctx", "context", "context_length", "context_size", "max_model_len", "num_ctx"):
-        return "Did you mean 'ctx_size'?"
-    if ollamas := {"num_predict": "max_tokens", "keep_alive": "idle_unload", "num_gpu": "gpu_layers"}.get(
-        name
-    ):
-        return f"Did you mean {ollamas!r}?"
+    if name in _ELSEWHERE:
+        return f"Did you mean {_ELSEWHERE[name]!r}?"
     if name in ("path", "file", "repo", "name") and "model" in known:
         return "Did you mean 'model'?"
     if close := get_close_matches(name, known, n=1):
