@@ -33,6 +33,8 @@ def options_of(line):
             {"max_tokens": None, "seed": None, "top_k": 0, "top_n_sigma": 0, "dry_base": None},
         ),
         ("--dry-sequence-breaker '\\n' --dry-sequence-breaker ,", {"dry_sequence_breakers": ("\n", ",")}),
+        ("--samplers 'top_k;min-p;temp;dry'", {"samplers": ("top_k", "min_p", "temperature", "dry")}),
+        ("--sampling-seq mt", {"samplers": ("min_p", "temperature")}),
         ("--dry-sequence-breaker none", {"dry_sequence_breakers": ()}),
         ("--cache-ram 100 --idle-unload 1h30m", {"cache_ram": 100 * 2**20, "idle_unload": 5400}),
         (
@@ -57,6 +59,10 @@ def test_spellings_and_values(line, expected):
 
 def test_a_repository_and_its_file():
     assert options_of("--hf-file a.gguf --hf-repo org/repo").model == "org/repo:a.gguf"
+
+
+def test_an_editors_preset_names_its_model():
+    assert options_of("--fim-qwen-1.5b-default").model == "ggml-org/Qwen2.5-Coder-1.5B-Q8_0-GGUF"
 
 
 def test_chatml_is_built_in():
@@ -94,6 +100,7 @@ def test_all_that_is_unknown_or_lacking_is_named_at_once():
         ("--jinja=true", "takes no value"),
         ("-ot exps", "should be PATTERN=CPU"),
         ("-ot '(=CPU'", "is no regular expression"),
+        ("--samplers 'top_k;infill'", "should be some of penalties;dry;"),
         ("--idle-unload soon", "should be a time"),
         ("--chat-template-kwargs {a:1}", "should be a JSON object"),
     ],

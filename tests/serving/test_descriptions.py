@@ -25,6 +25,13 @@ def test_a_model_is_described_from_its_header_with_the_options_in_force(tiny_cha
     assert (described.sampling.temperature, described.chat_template) == (0.3, "{{ messages }}")
 
 
+def test_samplers_that_are_left_out_of_the_order_are_off(tiny_chat):
+    asked = {"samplers": ["temp", "dry", "top_k"], "repeat_penalty": 1.2, "dry_multiplier": 0.5}
+    sampling = describe(tiny_chat, **asked).sampling
+    assert sampling.samplers == ["temperature", "top_k"]
+    assert (sampling.repeat_penalty, sampling.dry_multiplier) == (1, 0.5)
+
+
 def test_infilling_shows_by_a_tokens_text(tiny_chat, tmp_path):
     (coder := tmp_path / "coder.gguf").write_bytes(
         tiny_chat.read_bytes().replace(b"<|im_start|>", b"<fim_prefix>")

@@ -17,7 +17,6 @@ _ON, _OFF = ("on", "true", "1", "enabled"), ("off", "false", "0", "disabled")
 SWITCH_WORDS = (*_ON, *_OFF, "auto", "yes", "no")
 
 _CHATML = Path(__file__).parents[1] / "config" / "chatml.jinja"
-_SAMPLER_ORDER = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,16 @@ def _dense_on_cpu(value: str) -> list[str] | None:
     return ["--override-tensor", rf"^blk\.({layers})\.ffn_(up|down|gate)\.=CPU"] if layers else []
 
 
+def _coder_preset(size: str) -> dict[str, Foreign]:
+    """The editor plug-ins of llama.cpp are set up with these."""
+    model = f"ggml-org/Qwen2.5-Coder-{size}-Q8_0-GGUF"
+    return _flags(f"--fim-qwen-{size.lower()}-default", lambda _: ["--model", model, "--port", "8012"])
+
+
 FOREIGN_FLAGS = {
+    **_coder_preset("1.5B"),
+    **_coder_preset("3B"),
+    **_coder_preset("7B"),
     **_flags("-hfr= --hf-repo=", lambda value: ["--model", value]),
     **_flags("--cors-origins=", lambda value: ["--allow-origin", value]),
     **_flags("--sse-ping-interval=", lambda value: ["--sse-keep-alive", "0" if value == "-1" else value]),
@@ -132,7 +140,12 @@ FOREIGN_FLAGS = {
         --spec-draft-type-v= -otd= --override-tensor-draft= -cmoed --cpu-moe-draft -ncmoed= --n-cpu-moe-draft=
         --spec-ngram-size-n= --spec-ngram-size-m= --spec-ngram-min-hits= --spec-ngram-mod-n-min=
         --spec-ngram-mod-n-max= --spec-ngram-mod-n-match= -lcs= --lookup-cache-static= -lcd=
-        --lookup-cache-dynamic=""",
+        --lookup-cache-dynamic= --spec-draft-threads= --spec-draft-threads-batch= --spec-draft-cpu-moe
+        --spec-draft-n-cpu-moe= --spec-draft-ncmoe= --spec-draft-override-tensor= --spec-draft-sampling=
+        --spec-draft-backend-sampling --no-spec-draft-backend-sampling --spec-ngram-simple-size-n=
+        --spec-ngram-simple-size-m= --spec-ngram-simple-min-hits= --spec-ngram-map-k-size-n=
+        --spec-ngram-map-k-size-m= --spec-ngram-map-k-min-hits= --spec-ngram-map-k4v-size-n=
+        --spec-ngram-map-k4v-size-m= --spec-ngram-map-k4v-min-hits=""",
         "drafts come from repeats in the text, and no draft model is loaded",
     ),
     **_lacking("--lora= --lora-scaled=", "merge the adapter into the model"),
@@ -142,13 +155,12 @@ FOREIGN_FLAGS = {
     ),
     **_lacking("-l= --logit-bias=", "send logit_bias in requests"),
     **_lacking("-r= --reverse-prompt=", "send stop in requests"),
-    **_lacking("--samplers=", "the order is llama-server's default", harmless=_SAMPLER_ORDER),
-    **_lacking("--sampler-seq= --sampling-seq=", "the order is llama-server's default", harmless="edskypmxt"),
     **_lacking("--adaptive-target=", harmless="-1"),
     **_lacking("-gan= --grp-attn-n=", harmless="1"),
     **_lacking("--embd-normalize=", harmless="2"),
     **_lacking("--context-shift", "a reply ends when the context is full"),
     **_lacking("--ssl-key-file= --ssl-cert-file= --api-prefix=", "put a proxy in front"),
+    **_lacking("--list-devices", "`serve plan` shows the devices"),
     **_lacking("--models-dir= --models-preset=", "list the models in models.yaml"),
     **_lacking("-mu= --model-url= -dr= --docker-repo=", "--model takes a file, or an address on the hub"),
     **_lacking("""

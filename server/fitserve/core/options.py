@@ -14,6 +14,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
 from fitserve.core.plan import LEAST_REQUEST_BYTES, KvType, Pooling, RopeScaling, SplitMode
+from fitserve.core.sampler_order import SAMPLERS, sampler_named
 from fitserve.core.sizes import size_text
 
 Precision = Literal["auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "mxfp4"]
@@ -110,6 +111,16 @@ def _breakers(value: Any) -> Any:
     if not isinstance(items, list | tuple):
         return value
     return [str(item).replace("\\n", "\n").replace("\\t", "\t") for item in items if item != "none"]
+
+
+def _samplers(value: Any) -> Any:
+    """Names in a list or between semicolons, or a word of their letters."""
+    words = re.findall(r"[\w-]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+    spellings = words[0] if len(words) == 1 and not sampler_named(words[0]) else words
+    names = list(map(sampler_named, spellings))
+    if not names or None in names:
+        raise ValueError(f"should be some of {';'.join(SAMPLERS)}")
+    return names
 
 
 def _overrides(value: Any) -> Any:
@@ -230,6 +241,11 @@ class ModelDefaults(_Options):
         tuple[str, ...] | None,
         BeforeValidator(_breakers),
         Flag("Text that ends a repeat, or none.", "TEXT", ("--dry-sequence-breaker",), repeatable=True),
+    ] = None
+    samplers: Annotated[
+        tuple[str, ...] | None,
+        BeforeValidator(_samplers),
+        Flag("The samplers that run, in order.", "NAME;...", ("--sampler-seq", "--sampling-seq")),
     ] = None
     seed: Annotated[
         int | None,

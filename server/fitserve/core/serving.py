@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan, Pooling, Task
 from fitserve.core.request import Output, Request, Sampling
+from fitserve.core.sampler_order import with_only
 from fitserve.core.tokenizer import Tokenizer
 
 Health = Literal["ok", "loading", "stuck", "stopping"]
@@ -60,7 +61,8 @@ class Embedder(Protocol):
 
 def sampling_with(own: Sampling, options: ModelOptions) -> Sampling:
     """The user's defaults, over those of the GGUF."""
-    return replace(own, **options.model_dump(include={each.name for each in fields(own)}, exclude_none=True))
+    given = options.model_dump(include={each.name for each in fields(own)}, exclude_none=True)
+    return replace(own, **given | (with_only(options.samplers) if options.samplers else {}))
 
 
 @dataclass(frozen=True)
