@@ -115,7 +115,9 @@ def _breakers(value: Any) -> Any:
 
 def _samplers(value: Any) -> Any:
     """Names in a list or between semicolons, or a word of their letters."""
-    words = re.findall(r"[\w-]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+    words = re.findall(
+        r"[\w-]+", " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    )
     spellings = words[0] if len(words) == 1 and not sampler_named(words[0]) else words
     names = list(map(sampler_named, spellings))
     if not names or None in names:
