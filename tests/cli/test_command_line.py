@@ -101,6 +101,8 @@ def test_all_that_is_unknown_or_lacking_is_named_at_once():
         ("-ot exps", "should be PATTERN=CPU"),
         ("-ot '(=CPU'", "is no regular expression"),
         ("--samplers 'top_k;infill'", "should be some of penalties;dry;"),
+        ("--repeat-penalty 0", "greater than or equal to 0.01"),
+        ("--dry-base 1e300", "less than or equal to 1000000"),
         ("--idle-unload soon", "should be a time"),
         ("--chat-template-kwargs {a:1}", "should be a JSON object"),
     ],

@@ -41,6 +41,7 @@ def test_a_server_follows_its_file(tmp_path, tiny_chat, tiny_encoder):
         save(f"{chat}  embed: {tiny_encoder}\n", "changed ctx_size of chat; added embed")
         assert served() == {"chat": 256, "embed": 512}
         save(f"{chat}    cache_ram: 900TiB\n", "does not fit")
+        save(f"{chat}  embed: {tiny_encoder}\n", "has the settings that are in force")
         save(f"{chat}  embed: [", "is not applied. ")
         server.kill_server_process()
         server.wait_until_healthy()

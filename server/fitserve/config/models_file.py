@@ -102,8 +102,8 @@ def _parse(content: bytes, path: Path) -> Any:
             problem = "YAML takes spaces here, not a tab"
         elif "mapping values" in problem or "expected ':'" in problem:
             problem = (
-                "here or just above, a line is indented wrongly, or a key lacks its colon and a plain space "
-                "(text from a web page may hold no-break spaces)"
+                "here or just above, a line is indented wrongly, a value with a colon lacks its quotes, or a "
+                "key lacks its colon and a plain space (text from a web page may hold no-break spaces)"
             )
         elif "escape" in problem:
             problem += "; write a Windows path without double quotes"
@@ -152,6 +152,10 @@ def _advice(name: str, known: Collection[str]) -> str:
         return "It holds for the whole server, so move it to the top level."
     if name in _ELSEWHERE:
         return f"Did you mean {_ELSEWHERE[name]!r}?"
+    if name in ("stop", "logit_bias", "grammar"):
+        return "It is no setting of a model, so send it in requests."
+    if name in ("options", "parameters", "sampling"):
+        return "Write its keys directly beside `model`, as in `temperature: 0.6`."
     if name in ("path", "file", "repo", "name") and "model" in known:
         return "Did you mean 'model'?"
     if close := get_close_matches(name, known, n=1):

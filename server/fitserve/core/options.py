@@ -156,7 +156,9 @@ Port = Annotated[int, Field(ge=0, le=65_535)]
 Tokens = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, _auto_for()]
 Threads = Annotated[Annotated[int, Field(gt=0, le=512)] | None, _auto_for("-1", "0")]
 Number = Annotated[float, Field(allow_inf_nan=False)]
-Positive = Annotated[Number, Field(gt=0)]
+# A default must not take the samplers further than a request may, where their sums overflow.
+Strength = Annotated[Annotated[Number, Field(le=1e6)] | None, _below(0, means=0.0)]
+Penalty = Annotated[Number, Field(ge=-100, le=100)]
 Probability = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[int, Field(lt=2**31)]
 Window = Annotated[Count | None, _below(0, means=2**31 - 1)]
@@ -201,40 +203,33 @@ class ModelDefaults(_Options):
     """
 
     temperature: Annotated[
-        Number | None, _below(0, means=0.0), Flag("0 takes the likeliest token.", "X", ("--temp",))
+        Annotated[Number, Field(le=100)] | None,
+        _below(0, means=0.0),
+        Flag("0 takes the likeliest token.", "X", ("--temp",)),
     ] = None
     top_k: Annotated[Count | None, _below(0, means=0), Flag("Keep the N likeliest tokens.", "N")] = None
     top_p: Annotated[Probability | None, Flag("Keep the likeliest tokens up to this sum.", "P")] = None
     min_p: Annotated[Probability | None, Flag("Drop tokens below this share of the likeliest.", "P")] = None
     typical_p: Annotated[Probability | None, Flag("Typical sampling.", "P", ("--typical",))] = None
     top_n_sigma: Annotated[
-        Number | None,
-        _below(0, means=0.0),
-        Flag("Keep logits within X deviations of the largest.", "X", ("--top-nsigma",)),
+        Strength, Flag("Keep logits within X deviations of the largest.", "X", ("--top-nsigma",))
     ] = None
-    presence_penalty: Annotated[Number | None, Flag("Penalty for a token that was generated.", "X")] = None
-    frequency_penalty: Annotated[Number | None, Flag("The same, for each time that it was.", "X")] = None
+    presence_penalty: Annotated[Penalty | None, Flag("Penalty for a token that was generated.", "X")] = None
+    frequency_penalty: Annotated[Penalty | None, Flag("The same, for each time that it was.", "X")] = None
     repeat_penalty: Annotated[
-        Positive | None, Flag("Divides the logits of recent tokens.", "X", ("--repetition-penalty",))
+        Annotated[Number, Field(ge=0.01, le=10)] | None,
+        Flag("Divides the logits of recent tokens.", "X", ("--repetition-penalty",)),
     ] = None
     repeat_last_n: Annotated[Window, Flag("Tokens that count as recent; -1 for all.", "N")] = None
     xtc_probability: Annotated[Probability | None, Flag("How often XTC drops the top choices.", "P")] = None
     xtc_threshold: Annotated[Probability | None, Flag("What XTC counts as a top choice.", "P")] = None
-    dynatemp_range: Annotated[
-        Number | None, _below(0, means=0.0), Flag("How far the temperature follows the entropy.", "X")
-    ] = None
-    dynatemp_exponent: Annotated[Positive | None, Flag("How steeply it does.", "X", ("--dynatemp-exp",))] = (
-        None
-    )
+    dynatemp_range: Annotated[Strength, Flag("How far the temperature follows the entropy.", "X")] = None
+    dynatemp_exponent: Annotated[Strength, Flag("How steeply it does.", "X", ("--dynatemp-exp",))] = None
     mirostat: Annotated[Annotated[int, Field(ge=0, le=2)] | None, Flag("Mirostat's version.", "N")] = None
-    mirostat_tau: Annotated[Number | None, Flag("Mirostat's target entropy.", "X", ("--mirostat-ent",))] = (
-        None
-    )
-    mirostat_eta: Annotated[Number | None, Flag("Mirostat's learning rate.", "X", ("--mirostat-lr",))] = None
-    dry_multiplier: Annotated[
-        Number | None, _below(0, means=0.0), Flag("DRY's penalty for going on with a repeat.", "X")
-    ] = None
-    dry_base: Annotated[Number | None, _below(1, means=None), Flag("Its growth for each token.", "X")] = None
+    mirostat_tau: Annotated[Strength, Flag("Mirostat's target entropy.", "X", ("--mirostat-ent",))] = None
+    mirostat_eta: Annotated[Strength, Flag("Mirostat's learning rate.", "X", ("--mirostat-lr",))] = None
+    dry_multiplier: Annotated[Strength, Flag("DRY's penalty for going on with a repeat.", "X")] = None
+    dry_base: Annotated[Strength, _below(1, means=None), Flag("Its growth for each token.", "X")] = None
     dry_allowed_length: Annotated[
         Count | None, _below(0, means=0), Flag("Longest repeat that DRY lets pass.", "N")
     ] = None

@@ -63,6 +63,9 @@ class Reloader:
             self._settings = replace(before, models=asked.models)
             self._remember(self._settings, self._plans())
             log.info("Applied %s: %s.", before.origin.path, _difference(before.models, asked.models))
+        elif not needs_restart:
+            # Whoever has mended a broken file waits to hear so.
+            log.info("%s has the settings that are in force.", before.origin.path)
         if needs_restart:
             log.warning("%s: a change of %s takes a restart.", before.origin.path, ", ".join(needs_restart))
 
