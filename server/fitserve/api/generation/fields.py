@@ -19,22 +19,12 @@ from fitserve.api.limits import (
 from fitserve.api.wire import Items, ModelRequest, Neutral, TokenIds, Wire, parse_json
 from fitserve.core.errors import RequestError
 from fitserve.core.options import ModelOptions
-from fitserve.core.request import LLAMA_CPP_ORDER, Sampling
+from fitserve.core.request import Sampling
+from fitserve.core.sampler_order import sampler_named, with_only
 from fitserve.core.serving import ServedModel
 from fitserve.core.tokenizer import Tokenizer, check_ids, encode_continuation
 
 _ALL = 2**31 - 1
-# llama-server's other names for a sampler, and its letter.
-_SAMPLER_SPELLINGS = {
-    "top_n_sigma": ("s",), "top_k": ("k",), "typ_p": ("y", "typ", "typical", "typical_p"),
-    "top_p": ("p", "nucleus"), "min_p": ("m",), "xtc": ("x",), "temperature": ("t", "temp"),
-    "penalties": ("e",), "dry": ("d",),
-}  # fmt: skip
-_SAMPLER_NAMES = {other: name for name, others in _SAMPLER_SPELLINGS.items() for other in (name, *others)}
-_WITHOUT: Mapping[str, Mapping[str, Any]] = {
-    "penalties": {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
-    "dry": {"dry_multiplier": 0.0},
-}
 
 
 def _negative_means(meaning: float | None) -> AfterValidator:
@@ -68,8 +58,7 @@ def _sampler_names(value: Any) -> Any:
     """Those that we lack are skipped: their own fields are refused where they would do something."""
     if not isinstance(value, str | list):
         return value
-    names = (_SAMPLER_NAMES.get(str(each).lower().replace("-", "_")) for each in value[:64])
-    return [name for name in names if name]
+    return [name for name in map(sampler_named, value[:64]) if name]
 
 
 Window = Annotated[Annotated[int, Field(ge=-1, le=_ALL)], _negative_means(_ALL)]
@@ -160,9 +149,7 @@ class SamplingFields(Wire):
         if self.logit_bias:
             given["logit_bias"] = _by_token(self.logit_bias, model.tokenizer)
         if self.samplers:
-            given["samplers"] = [name for name in self.samplers if name in LLAMA_CPP_ORDER]
-            for name in _WITHOUT.keys() - set(self.samplers):
-                given |= _WITHOUT[name]
+            given |= with_only(self.samplers)
         check_ids(self.stop_token_ids or (), model.tokenizer.vocabulary_size, "stop_token_ids")
         return replace(defaults or model.card.sampling, **given)
 

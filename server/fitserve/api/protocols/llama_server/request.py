@@ -22,7 +22,7 @@ Mixed = Items[str | Annotated[int, Field(strict=True, ge=0)]]
 
 def default_sampling(own: Sampling, options: ModelOptions) -> Sampling:
     sampling = defaults_or(own, options, temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
-    return replace(sampling, samplers=LLAMA_CPP_ORDER)
+    return replace(sampling, samplers=LLAMA_CPP_ORDER) if sampling.samplers is None else sampling
 
 
 def _as_mixed(prompt: Any) -> Any:
