@@ -70,7 +70,7 @@ def build_application(
         redoc_url=None,
         exception_handlers={HTTPException: _no_such_route, FitserveError: _failed, Exception: _failed},
     )
-    shared = Shared(source, Chats(source), ResponseStore(source.request_memory), options.sse_keep_alive)
+    shared = Shared(source, Chats(), ResponseStore(source.request_memory), options.sse_keep_alive)
     for protocol in _PROTOCOLS:
         for post in protocol.routes:
             add_post(app, post, protocol.framing, shared)

@@ -39,20 +39,23 @@ _NEEDS: dict[Task, str] = {
 class Chats:
     """Keeps each loaded model's compiled templates and grammars from one request to the next."""
 
-    def __init__(self, source: ModelSource) -> None:
-        self._source = source
+    def __init__(self) -> None:
         self._grammars = GrammarCache()
         self._kept: dict[str, tuple[ServedModel, Chat]] = {}
 
     def of(self, model: ServedModel) -> Chat:
         kept = self._kept.get(model.name)
         if kept is None or kept[0] is not model:
-            # A model has loaded, so others may have made way for it.
-            loaded = {status.name for status in self._source.statuses() if status.stats is not None}
-            for name in [name for name in self._kept if name not in loaded or name == model.name]:
-                self._kept.pop(name)[1].close()
+            if kept is not None:
+                self._forget(kept[0])
             kept = self._kept[model.name] = (model, Chat(model, self._grammars))
+            model.on_unload.append(partial(self._forget, model))
         return kept[1]
+
+    def _forget(self, model: ServedModel) -> None:
+        """Its name may have passed to another model by now."""
+        if model.name in self._kept and self._kept[model.name][0] is model:
+            self._kept.pop(model.name)[1].close()
 
 
 @dataclass(frozen=True)
