@@ -14,7 +14,8 @@ HUGE_PAGES := GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/llama_wheel.py --name)
 
 .PHONY: help install run test lint format pins page-check router-check install-check \
-	fuzz-check fuzz-parsers limits-check frameworks-check leak-check soak bench bench-scaling bench-plan bench-replicas \
+	fuzz-check fuzz-parsers limits-check frameworks-install frameworks-check llama-server-check \
+	leak-check soak bench bench-scaling bench-plan bench-replicas \
 	bench-kernels bench-accuracy bench-calibration bench-precision bench-import sizing gpu-check
 
 help:
@@ -48,7 +49,7 @@ pins: $(BIN)/python ## Write constraints.txt from pyproject.toml; ARGS=--upgrade
 		--no-annotate --custom-compile-command "make pins" --output-file constraints.txt $(ARGS)
 
 page-check: $(VENV)/.extra-dev $(VENV)/.extra-browser ## Use the page in a browser (needs Chromium)
-	$(BIN)/python -m pytest checks/test_page.py $(ARGS)
+	$(BIN)/python -m pytest checks/test_page*.py $(ARGS)
 
 router-check: $(VENV)/.extra-dev ## Run two replicas behind the router (needs HAProxy)
 	$(BIN)/python -m pytest checks/test_router.py $(ARGS)
@@ -66,10 +67,15 @@ limits-check: $(VENV)/.extra-dev ## Send input at and past every limit, under a 
 	$(BIN)/python -m checks.limits $(ARGS)
 
 # The frameworks ask for other versions of some libraries than the pins, so they live apart.
-frameworks-check: ## Use the server through agent and evaluation frameworks
+frameworks-install:
 	$(MAKE) install VENV=$(VENV)-frameworks
 	$(VENV)-frameworks/bin/python -m pip install --quiet --editable ".[dev,frameworks]"
+
+frameworks-check: frameworks-install ## Use the server through frameworks and SDKs (needs Node and Java)
 	$(VENV)-frameworks/bin/python -m pytest checks/test_frameworks.py $(ARGS)
+
+llama-server-check: frameworks-install ## Run llama.cpp's own server tests against fitserve
+	$(VENV)-frameworks/bin/python -m checks.llama_server $(ARGS)
 
 soak: $(VENV)/.extra-dev ## Send thousands of mixed requests, then again while the server is killed
 	$(BIN)/python -m checks.soak $(ARGS)

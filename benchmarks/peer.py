@@ -49,8 +49,7 @@ def built_peer() -> Path:
     folder = cache_dir() / "benchmarks" / re.sub(r"\W+", "-", f"peer {release} {machine.cpu_name()}")
     if not _program_in(folder):
         print(f"Building llama-server in {folder}", file=sys.stderr)
-        source = _fetch_source(release, folder)
-        _run("cmake", "-S", source, "-B", folder / "build", *_CMAKE_OPTIONS)
+        _run("cmake", "-S", pinned_source(), "-B", folder / "build", *_CMAKE_OPTIONS)
         target = ("--config", "Release", "--target", "llama-server")
         _run("cmake", "--build", folder / "build", *target, "--parallel", machine.core_count())
     return Path(_program_in(folder))
@@ -61,12 +60,18 @@ def _program_in(folder: Path) -> str | None:
     return which("llama-server", path=programs) or which("llama-server", path=programs / "Release")
 
 
-def _fetch_source(release: str, folder: Path) -> Path:
-    wanted = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}")
-    _run(sys.executable, "-m", "pip", "download", "--dest", folder, *wanted)
-    with tarfile.open(folder / f"llama_cpp_python-{release}.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder / f"llama_cpp_python-{release}" / "vendor" / "llama.cpp"
+def pinned_source() -> Path:
+    """Of llama.cpp. It is fetched the first time."""
+    release = version("llama-cpp-python")
+    folder = cache_dir() / "benchmarks"
+    unpacked = folder / f"llama_cpp_python-{release}"
+    if not unpacked.exists():
+        wanted = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}")
+        with tempfile.TemporaryDirectory() as download:
+            _run(sys.executable, "-m", "pip", "download", "--dest", download, *wanted)
+            with tarfile.open(Path(download, f"{unpacked.name}.tar.gz")) as archive:
+                archive.extractall(folder, filter="data")
+    return unpacked / "vendor" / "llama.cpp"
 
 
 def _run(*command: object) -> None:

@@ -1,0 +1,1 @@
+"""llama.cpp's own server tests, run against fitserve on small models: `python -m checks.llama_server`."""
