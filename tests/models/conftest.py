@@ -1,3 +1,6 @@
+import os
+import re
+
 import pytest
 from huggingface_hub import constants
 
@@ -12,7 +15,21 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch, cache):
+def home(tmp_path, monkeypatch):
+    """An empty home, so that the developer's own Ollama, LM Studio and llama.cpp are not found."""
+    folder = tmp_path / "home"
+    folder.mkdir()
+    for name in list(os.environ):
+        if re.match("OLLAMA_|LMSTUDIO_|LLAMA_|XDG_|HF_HOME|(HF|HUGGINGFACE)_HUB_CACHE|(LOCAL)?APPDATA", name):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("USERPROFILE", str(folder))
+    monkeypatch.setattr("fitserve.models.other_programs.ollama._SERVICE_STORE", tmp_path / "service")
+    return folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, cache, home):
     """Stands in for the hub, in this process and in those that it starts."""
     with running_hub(tmp_path / "hub") as running:
         downloads = str(tmp_path / "downloads")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fitserve.cli.terminal import console
+from fitserve.cli.terminal import console, printable
 from fitserve.core.errors import SettingsError
 from fitserve.core.sizes import size_text
 
@@ -23,13 +23,14 @@ def list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 
 @app.command("list")
 def list_models(as_json: AsJson = False) -> None:
-    """List what is cached."""
+    """List what is cached, and the GGUFs that Ollama, LM Studio and llama.cpp have downloaded."""
     from rich.table import Table
 
     from fitserve.core.files import cache_dir
-    from fitserve.models.inventory import stored_models
+    from fitserve.models.inventory import other_programs_models, stored_models
 
-    items = stored_models()
+    ours = stored_models()
+    items = ours + other_programs_models(ours)
     if as_json:
         print(json.dumps([asdict(item) for item in items], indent=2, default=str))
         return
@@ -42,8 +43,11 @@ def list_models(as_json: AsJson = False) -> None:
     table.add_column("Kind")
     table.add_column("Size", justify="right", no_wrap=True)
     for item in items:
-        table.add_row(item.model, item.precision or "source", item.kind, size_text(item.size))
-    table.add_row("Total", "", "", size_text(sum(item.size for item in items)), style="bold")
+        precision = item.precision or ("source" if item in ours else "")
+        table.add_row(printable(item.model), printable(precision), item.kind, size_text(item.size))
+    # Ollama gives one file several names.
+    total = sum({item.files: item.size for item in items}.values())
+    table.add_row("Total", "", "", size_text(total), style="bold")
     console().print(table)
 
 
@@ -53,7 +57,9 @@ def remove(
     models: Annotated[
         list[str] | None, typer.Argument(metavar="MODEL[:PRECISION]...", show_default=False)
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Remove every model.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Remove every model that fitserve fetched or made.")
+    ] = False,
 ) -> None:
     """Remove a model's imports and downloads, or one precision of it."""
     from fitserve.models import inventory

@@ -1,12 +1,21 @@
 """Tables and progress bars."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from rich.console import Console, Group, RenderableType
 
 log = logging.getLogger(__name__)
+
+# All that a terminal may act on, but tab and newline.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """For text that a model or another program wrote."""
+    return _CONTROL.sub("\ufffd", text.replace("\r", ""))
 
 
 def console(*, stderr: bool = False) -> Console:

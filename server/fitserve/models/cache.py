@@ -16,8 +16,8 @@ from fitserve.models.disk import PARTIAL, replacing, writing_to
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-# Raise it whenever the same source would convert to other bytes, so that older imports are made again.
-IMPORTER_VERSION = 1
+# A source that would now convert to other bytes gets a higher one, so that it alone is imported again.
+FIRST_IMPORTER = 1
 # Of the JSON records in the cache.
 FORMAT = 1
 _RECORD, _VERIFIED = "source.json", "verified.json"
@@ -49,7 +49,7 @@ class Entry:
     revision: str
     # The file of a repository or folder that has several models.
     part: str = ""
-    importer: int = IMPORTER_VERSION
+    importer: int = FIRST_IMPORTER
 
     @property
     def folder(self) -> Path:
@@ -59,6 +59,9 @@ class Entry:
 
     def gguf(self, precision: str) -> Path:
         return self.folder / f"{precision}.gguf"
+
+    def has_imports(self) -> bool:
+        return any(self.folder.glob("*.gguf"))
 
     def is_whole(self, precision: str) -> bool:
         """Whether that GGUF is there and can be read. Its header is read again only if the file changes."""

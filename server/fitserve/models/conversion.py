@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from fitserve.core.errors import ModelError
+from fitserve.core.sizes import size_text
 from fitserve.models.cache import Entry
 from fitserve.models.disk import replacing, require_space, write_hollow
 from fitserve.models.files import Files
@@ -43,6 +44,12 @@ def scratch_folder() -> Iterator[Path]:
         raise ModelError(f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR.") from None
     with scratch as folder:
         yield Path(folder)
+
+
+def announce_download(files: Files, names: Sequence[str], progress: Progress) -> None:
+    """As a finished task: huggingface_hub draws its own bars in a terminal, but leaves a log silent."""
+    if size := sum(files.to_download(names).values()):
+        progress(f"Downloading {size_text(size)} of {files.label}", 1)
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,7 @@ class Conversion:
                     task += " again, since the cached file is damaged"
                 downloads = self.origin.files.to_download(self.origin.weight_files)
                 require_space(downloads | {entry.folder: layout.size}, task)
+                announce_download(self.origin.files, self.origin.weight_files, progress)
                 sources = self.origin.tensor_sources()
                 with replacing(entry.gguf(self.precision)) as file:
                     write_weights(file, layout, sources, threads, lambda done: progress(task, done))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fitserve.core.errors import ModelError
 from fitserve.models.cache import Entry
-from fitserve.models.conversion import scratch_folder
+from fitserve.models.conversion import announce_download, scratch_folder
 from fitserve.models.disk import replacing, write_hollow
 from fitserve.models.files import Files, refuse_stand_in
 from fitserve.models.source import Progress
@@ -70,6 +70,7 @@ class GgufModel:
         return self.template(folder)[0]
 
     def build(self, threads: int, progress: Progress) -> Path:
+        announce_download(self.files, self.weight_files, progress)
         return self.files.fetch(self.weight_files)[0]
 
     def template(self, folder: Path) -> list[Path]:

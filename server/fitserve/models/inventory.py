@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fitserve.core.errors import ModelError
-from fitserve.core.files import without_shard_number
-from fitserve.models.cache import IMPORTER_VERSION, Entry, stored_entries
+from fitserve.core.files import file_stamp, shard_paths, without_shard_number
+from fitserve.models import other_programs
+from fitserve.models.cache import Entry, stored_entries
 from fitserve.models.disk import writing_to
 from fitserve.models.gguf_choice import tag_of
 from fitserve.models.hub import HubFiles, list_repository, record_path, stored_repositories
@@ -18,16 +19,33 @@ class Stored:
     model: str
     # None for a checkpoint's own files.
     precision: str | None
-    # `imported`, `downloaded`, or `outdated` for the import of an earlier release.
+    # `imported`, `downloaded`, `outdated` for an import that was made anew, or another program's name.
     kind: str
     size: int
     files: tuple[Path, ...]
 
 
 def stored_models() -> list[Stored]:
-    found = [item for entry in stored_entries() for item in _imports(entry)]
+    entries = stored_entries()
+    found = [item for entry in entries for item in _imports(entry, _is_outdated(entry, entries))]
     found += [item for repository in stored_repositories() for item in _downloads(repository)]
     return sorted(found, key=lambda item: (item.model.lower(), -item.size))
+
+
+def other_programs_models(ours: list[Stored]) -> list[Stored]:
+    """llama.cpp shares the hub's cache with us, so its list may hold our downloads too."""
+    our_files = {path for item in ours for path in item.files}
+    return [
+        Stored(
+            model.name,
+            model.precision,
+            model.program,
+            sum(size for size, _ in file_stamp(model.path)),
+            tuple(shard_paths(model.path)),
+        )
+        for model in sorted(other_programs.found_models(), key=lambda model: model.name.lower())
+        if not model.obstacle and model.path not in our_files
+    ]
 
 
 def remove(reference: str | None) -> list[Stored]:
@@ -65,11 +83,18 @@ def _find(reference: str, known: list[str]) -> tuple[str, str | None]:
 
 
 def _not_cached(reference: str | None) -> ModelError:
+    if model := reference and other_programs.find(reference):
+        return ModelError(f"{model.name} belongs to {model.program}, whose files fitserve never changes.")
     return ModelError(f"{reference} is not in the cache. `serve models` lists what is.")
 
 
-def _imports(entry: Entry) -> list[Stored]:
-    kind = "imported" if entry.importer == IMPORTER_VERSION else "outdated"
+def _is_outdated(entry: Entry, entries: list[Entry]) -> bool:
+    newer = (other for other in entries if other.importer > entry.importer and other.has_imports())
+    return any((other.model, other.part) == (entry.model, entry.part) for other in newer)
+
+
+def _imports(entry: Entry, is_outdated: bool = False) -> list[Stored]:
+    kind = "outdated" if is_outdated else "imported"
     return [
         Stored(entry.model, path.stem, kind, path.stat().st_size, (path,))
         for path in entry.folder.glob("*.gguf")

@@ -8,18 +8,20 @@ from urllib.parse import unquote
 
 from fitserve.core.errors import ModelError
 from fitserve.core.options import ModelOptions
+from fitserve.models import other_programs
 from fitserve.models.checkpoint.location import Checkpoint, holds_checkpoint, refuse_pickles
 from fitserve.models.checkpoint.weights import CheckpointWeights
 from fitserve.models.files import Files, LocalFiles, Subfolder, read_part, shards_of
 from fitserve.models.gguf_choice import GgufChoice, choice_among, gguf_names, select, tag_of
 from fitserve.models.gguf_model import MAGIC, GgufModel, require_gguf
-from fitserve.models.hub import open_repository
+from fitserve.models.hub import open_repository, stored_repository
 from fitserve.models.offers import Source, Weights
 from fitserve.models.precision import PRECISIONS
 
 _HUB_SITE = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?)/?(:(?P<selector>.+))?", re.ASCII)
 _PAGE = re.compile(r"(?P<name>[^/]+/[^/]+)/(tree|blob|resolve)/(?P<revision>[^/]+)(/(?P<file>[^?]+))?.*")
+_BARE_NAME = re.compile(r"\w[\w.@-]*(:[\w.-]+)?")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
@@ -60,7 +62,7 @@ def _existing(text: str) -> Path | None:
 
 def open_source(options: ModelOptions) -> Source:
     """Find the model. No native code runs, and only a repository not seen before needs the network."""
-    reference = parse_reference(options.model)
+    reference = _locate(options.model)
     precision: str = options.precision
     weights: Weights
     if isinstance(reference.place, Path) and not reference.place.is_dir():
@@ -68,6 +70,44 @@ def open_source(options: ModelOptions) -> Source:
     else:
         weights, precision = _collection(_files_at(reference.place), reference.selector, options)
     return Source(weights, precision)
+
+
+def _locate(text: str) -> Reference:
+    """A path wins, then what we have downloaded, then what another program has, and then the hub."""
+    try:
+        reference = parse_reference(text)
+    except ModelError:
+        name = text.strip()
+        if model := other_programs.find(name):
+            if model.obstacle:
+                raise ModelError(
+                    f"{model.program}'s {model.name} cannot be served: {model.obstacle}."
+                ) from None
+            return Reference(model.path)
+        if _BARE_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
+            raise _unknown_name(name) from None
+        raise
+    model = None if _is_at_hand(reference) else other_programs.find(text)
+    return Reference(model.path) if model and not model.obstacle else reference
+
+
+def _is_at_hand(reference: Reference) -> bool:
+    if isinstance(reference.place, Path):
+        return True
+    if (files := stored_repository(reference.place)) and reference.selector:
+        return any(map(files.local, select(files, gguf_names(files), reference.selector)))
+    return bool(files and files.downloaded)
+
+
+def _unknown_name(name: str) -> ModelError:
+    similar = other_programs.similar_names(name)
+    advice = (
+        "A model on the hub is written org/repo or org/repo:QUANT; `ollama pull` fetches one of Ollama's."
+    )
+    return ModelError(
+        f"No such file or folder: {name}. Nor is it a name in models.yaml, or one that `serve models` lists. "
+        + (f"Did you mean {' or '.join(similar)}?" if similar else advice)
+    )
 
 
 def _files_at(place: Path | str) -> Files:
@@ -123,4 +163,4 @@ def _checkpoint(files: Files, file: str | None, options: ModelOptions) -> Weight
     elif isinstance(files, LocalFiles) and files.folder.name.startswith("text_encoder"):
         beside = files.folder.with_name(files.folder.name.replace("text_encoder", "tokenizer"))
         tokenizer = Subfolder(LocalFiles.under(beside)) if beside.is_dir() else None
-    return CheckpointWeights(Checkpoint(files, file, tokenizer))
+    return CheckpointWeights.of(Checkpoint(files, file, tokenizer))

@@ -12,7 +12,7 @@ from fitserve.models.checkpoint.rotary import describe_rotary, frequency_divisor
 from fitserve.models.checkpoint.tensors import ComputedVector, ImportedTensor, Tensors
 
 Config = Mapping[str, Any]
-CONVERTER = "Convert it with llama.cpp's convert_hf_to_gguf.py, and serve the GGUF."
+CONVERTER = "If llama.cpp runs it, serve a GGUF of it: one from the hub, or from its convert_hf_to_gguf.py."
 
 
 @dataclass(frozen=True, kw_only=True)

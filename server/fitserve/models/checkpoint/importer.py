@@ -7,18 +7,18 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
-from gguf import MODEL_ARCH_NAMES, GGUFWriter, PoolingType, get_tensor_name_map
+from gguf import MODEL_ARCH_NAMES, GGUFWriter, get_tensor_name_map
 
 from fitserve.core.errors import ModelError
 from fitserve.models.checkpoint.families import CONVERTER, FAMILIES, T5, T5_ENCODER, Config, ModelFamily
 from fitserve.models.checkpoint.location import Checkpoint
 from fitserve.models.checkpoint.safetensors import FLOAT_TYPES, SafeTensor, read_tensors
+from fitserve.models.checkpoint.sentence_transformers import describe_modules
 from fitserve.models.checkpoint.tensors import ImportedTensor, Tensors
+from fitserve.models.checkpoint.unrunnable import refuse_unrunnable
 from fitserve.models.checkpoint.vocabulary import describe_vocabulary
 from fitserve.models.disk import writing_to
-from fitserve.models.files import Subfolder
 
-_POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _HALVES = {"bfloat16": "bf16", "float16": "f16"}
 # Early BERT checkpoints kept TensorFlow's names.
 _PARAMETERS = {"gamma": "weight", "beta": "bias"}
@@ -46,7 +46,7 @@ class Importer:
         writer = GGUFWriter(folder / "header", self.architecture)
         writer.add_name(Path(self._label).name.encode(errors="replace").decode())
         self._family.describe(self._config, self.tensors, writer)
-        self._describe_pooling(writer)
+        describe_modules(self._label, self._checkpoint.folder, writer)
         generation = self._checkpoint.folder.json("generation_config.json")
         _describe_sampling(generation, writer)
         rows = self.tensors["token_embd.weight"].shape[0]
@@ -69,6 +69,7 @@ class Importer:
         return header, writer.ggml_pad(len(header), writer.data_alignment) + weights
 
     def _refuse_unknown(self, config: Config) -> None:
+        refuse_unrunnable(self._label, config)
         if config.get("auto_map"):
             raise ModelError(f"{self._label} needs remote code, which is never run. {CONVERTER}")
         if config and config.get("model_type") not in FAMILIES:
@@ -152,30 +153,6 @@ class Importer:
             # A model trained in 16 bits is sometimes saved wider.
             return _HALVES.get(self._config.get("dtype") or self._config.get("torch_dtype") or "", "f32")
         return "bf16" if commonest == "BF16" else "f16"
-
-    def _describe_pooling(self, writer: GGUFWriter) -> None:
-        """A sentence-transformers model lists what follows its transformer."""
-        folder = self._checkpoint.folder
-        for module in folder.json("modules.json"):
-            kind = module["type"].rpartition(".")[2]
-            if kind == "Pooling":
-                config = Subfolder(folder.files, f"{folder.prefix}{module['path']}/").json("config.json")
-                writer.kv_data[0].pop(f"{self.architecture}.pooling_type", None)
-                writer.add_pooling_type(self._pooling(config))
-            elif kind not in ("Transformer", "Normalize"):
-                raise ModelError(
-                    f"{self._label} ends in a {kind} module, without which its vectors would be wrong."
-                )
-
-    def _pooling(self, config: Config) -> PoolingType:
-        flags = [
-            key.removeprefix("pooling_mode_") for key, on in config.items() if on is True and "mode" in key
-        ]
-        modes = config.get("pooling_mode") or [re.sub(r"_tokens?$", "", flag) for flag in flags] or "mean"
-        mode = modes if isinstance(modes, str) else "+".join(modes)
-        if mode not in _POOLINGS:
-            raise ModelError(f"{self._label} pools by {mode}; only {', '.join(_POOLINGS)} are served.")
-        return _POOLINGS[mode]
 
 
 def _describe_sampling(generation: Config, writer: GGUFWriter) -> None:

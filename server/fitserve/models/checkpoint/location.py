@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -21,6 +21,8 @@ _DESCRIBES = re.compile(
     r"|tokenizer\.(json|model)|spiece\.model|vocab\.(txt|json)|merges\.txt|chat_template\.\w+"
     r"|(added_tokens|special_tokens_map)\.json|[^/]*\.index[^/]*\.json)"
 )
+# The second importer reads these too.
+_SENTENCE_TRANSFORMERS = ("config_sentence_transformers.json", "sentence_bert_config.json")
 _WEIGHTS = re.compile(r"(text_encoder[^/]*/)?[^/]*\.safetensors")
 
 
@@ -47,6 +49,14 @@ class Checkpoint:
     @cached_property
     def entry(self) -> Entry:
         """Found without reading any file."""
+        first = self.first_entry
+        if added := [name for name in _SENTENCE_TRANSFORMERS if name in self.files.names]:
+            return replace(first, revision=f"{first.revision}+{self.files.revision(added)}", importer=2)
+        return first
+
+    @cached_property
+    def first_entry(self) -> Entry:
+        """Where the first importer kept it."""
         names = self.files.names
         weights = shards_of(self.files, self.file) if self.file else filter(_WEIGHTS.fullmatch, names)
         revision = self.files.revision([*weights, *filter(_DESCRIBES.fullmatch, names)])

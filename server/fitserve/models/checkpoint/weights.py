@@ -1,7 +1,7 @@
 """The precisions at which a checkpoint can be served. Its summary is cached, so that a restart is quick."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from fitserve.core.errors import ModelError
 from fitserve.models.cache import Entry, read_record, write_record
 from fitserve.models.checkpoint.location import Checkpoint
 from fitserve.models.conversion import Conversion, scratch_folder
-from fitserve.models.disk import replacing, write_hollow
+from fitserve.models.disk import replacing, require_space, write_hollow
 from fitserve.models.files import Files
 from fitserve.models.offers import Offer
 from fitserve.models.precision import PRECISIONS, STEPS_DOWN, step_down_reason, unquantized_choices
@@ -34,7 +34,21 @@ class _Summary:
 @dataclass(frozen=True)
 class CheckpointWeights:
     checkpoint: Checkpoint
+    entry: Entry
     _conversions: dict[str, Conversion] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "CheckpointWeights":
+        """An earlier release's import is served for as long as it cannot be made again."""
+        current, earlier = cls(checkpoint, checkpoint.entry), cls(checkpoint, checkpoint.first_entry)
+        if current.entry.has_imports() or not earlier.entry.has_imports():
+            return current
+        with suppress(ModelError):
+            size = max(path.stat().st_size for path in earlier.entry.folder.glob("*.gguf"))
+            require_space({current.entry.folder: size}, "Importing it again")
+            if checkpoint.files.reachable() and current.weight_files:
+                return current
+        return earlier
 
     def automatic(self, target: Target) -> list[tuple[Offer, str]]:
         architecture = self._summary.architecture
@@ -48,10 +62,6 @@ class CheckpointWeights:
 
     def offers(self) -> list[Offer]:
         return [self.offer(precision) for precision in PRECISIONS]
-
-    @property
-    def entry(self) -> Entry:
-        return self.checkpoint.entry
 
     @property
     def files(self) -> Files:

@@ -1,0 +1,32 @@
+"""Kinds of checkpoint that llama.cpp cannot run, so that nobody is sent to convert them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fitserve.core.errors import ModelError
+
+_EMBEDDERS = (
+    "Embedders built on BERT, RoBERTa or ModernBERT run, such as sentence-transformers/all-MiniLM-L6-v2."
+)
+_OF_TWO_STACKS = "Of models with an encoder and a decoder, it runs the T5 family."
+_TEXT_ONLY = "fitserve serves language models, embedders and rerankers."
+
+# Common values of `model_type` that the pinned llama.cpp's converter refuses, under the advice for them.
+_FAMILIES = {
+    _EMBEDDERS: "mpnet deberta deberta-v2 albert electra mobilebert longformer big_bird xlnet funnel luke",
+    _TEXT_ONLY: "whisper moonshine wav2vec2 wav2vec2-bert hubert wavlm speecht5 vits bark musicgen clap "
+    "clip clip_text_model siglip blip blip-2 vision-encoder-decoder",
+    _OF_TWO_STACKS: "bart mbart marian pegasus m2m_100 led longt5 blenderbot",
+    "Choose a model of a newer family.": "opt gptj gpt_neo codegen xglm openai-gpt biogpt",
+}
+# Only a network for pictures has these at the top of its config.
+_PICTURE_KEYS = {"num_channels", "pretrained_cfg"}
+
+
+def refuse_unrunnable(label: str, config: Mapping[str, Any]) -> None:
+    family = config.get("model_type") or config.get("architecture")
+    advice = next((advice for advice, names in _FAMILIES.items() if family in names.split()), None)
+    if _PICTURE_KEYS & config.keys() and not {"vocab_size", "text_config"} & config.keys():
+        advice = _TEXT_ONLY
+    if advice:
+        raise ModelError(f"{label} is of the family {family!r}, which llama.cpp cannot run. {advice}")

@@ -1,0 +1,34 @@
+"""GGUFs that Ollama, LM Studio and llama.cpp have downloaded. Nothing here writes."""
+
+import re
+from difflib import get_close_matches
+
+from fitserve.core.errors import ModelError
+from fitserve.models.other_programs import llama_cache, lm_studio, ollama
+from fitserve.models.other_programs.found import Found
+
+_HUB_HOST = re.compile(r"^(hf|huggingface)\.co/")
+
+
+def found_models() -> list[Found]:
+    """Of two with one name, the first counts."""
+    return [*llama_cache.models(), *lm_studio.models(), *ollama.models()]
+
+
+def find(name: str) -> Found | None:
+    wanted, models = _plain(name), found_models()
+    if exact := next((model for model in models if _plain(model.name) == wanted), None):
+        return exact
+    matches = {model.name: model for model in reversed(models) if wanted in map(_plain, model.short_names)}
+    if len(matches) > 1:
+        raise ModelError(f"{name} stands for several models: {', '.join(sorted(matches))}. Name one.")
+    return next(iter(matches.values()), None)
+
+
+def similar_names(name: str) -> list[str]:
+    names = {_plain(model.name): model.name for model in found_models() if not model.obstacle}
+    return [names[close] for close in get_close_matches(_plain(name), names, n=4)]
+
+
+def _plain(name: str) -> str:
+    return _HUB_HOST.sub("", name.strip().lower()).removesuffix(":latest")

@@ -1,0 +1,79 @@
+"""A model in another program's folder, and what reading such folders has in common."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fitserve.core.errors import ModelError
+from fitserve.core.files import file_stamp, without_shard_number
+from fitserve.models.files import LocalFiles
+from fitserve.models.gguf_choice import gguf_names, tag_of
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    program: str
+    # The GGUF, or its first shard.
+    path: Path
+    precision: str | None = None
+    # Each names this model if it names no other.
+    short_names: tuple[str, ...] = ()
+    # Why it cannot be served, as a clause.
+    obstacle: str | None = None
+
+
+def folder_from(variable: str) -> Path | None:
+    """Ollama takes a value in quotes, as `set` on Windows leaves them."""
+    value = os.environ.get(variable, "").strip().strip("\"'")
+    return expanded(value) if value else None
+
+
+def expanded(path: str) -> Path:
+    # Path.expanduser raises for a container's user who has no home.
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
+def entries(folder: Path, pattern: str) -> list[Path]:
+    """None of a folder that is missing or closed to us."""
+    with suppress(OSError):
+        return sorted(folder.glob(pattern))
+    return []
+
+
+def read_text(path: Path) -> str:
+    with suppress(OSError, ValueError):
+        return path.read_text(encoding="utf-8-sig").strip()
+    return ""
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(content := json.loads(read_text(path)), dict):
+            return content
+    return {}
+
+
+def whole_ggufs(folder: Path) -> list[str]:
+    """Those that have all their shards: a download may be under way."""
+    with suppress(ModelError):
+        return [name for name in gguf_names(LocalFiles.under(folder)) if file_stamp(folder / name)]
+    return []
+
+
+def repository_models(repository: str, folder: Path, program: str) -> Iterator[Found]:
+    """Some of a hub repository's files, named as on the hub: `org/repo:QUANT` or `org/repo:FILE`."""
+    tags = {name: tag_of(name) for name in whole_ggufs(folder)}
+    counts = Counter(tags.values())
+    short = repository.partition("/")[2].lower().removesuffix("-gguf")
+    for name, tag in tags.items():
+        selector = tag.upper() if tag and counts[tag] == 1 else name
+        by_file = f"{repository}:{name}", f"{repository}:{without_shard_number(name).removesuffix('.gguf')}"
+        # LM Studio calls a model by its repository's own name, with the quantization after an @.
+        short_names = (*by_file, short, f"{short}@{tag}", f"{short}:{tag}")
+        yield Found(f"{repository}:{selector}", program, folder / name, tag, short_names)
