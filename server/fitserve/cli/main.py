@@ -16,8 +16,16 @@ from fitserve.cli.terminal import progress_bars, show
 from fitserve.cli.usage import Command, Commands
 from fitserve.config.settings import Settings, load_settings
 from fitserve.core.errors import DoesNotFit, FitserveError, SettingsError
-from fitserve.core.options import ALL_FLAGS, DEFAULT_WORKER_PORT, KernelsWanted, ServerOptions
+from fitserve.core.options import (
+    ALL_FLAGS,
+    DEFAULT_WORKER_PORT,
+    KernelsWanted,
+    MachineOptions,
+    ModelOptions,
+    ServerOptions,
+)
 from fitserve.core.plan import fit_together
+from fitserve.core.sizes import size_text
 from fitserve.probe import compare_precisions, plan_models
 from fitserve.processes.log import start_log
 
@@ -31,7 +39,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.add_typer(models.app, name="models", short_help="List, update or remove cached models.")
+app.add_typer(models.app, name="models", short_help="List the models on this machine; update or remove ours.")
 
 
 def _print_version(asked: bool) -> None:
@@ -119,6 +127,64 @@ def _bench(context: typer.Context, as_json: AsJson = False, **flags: Any) -> Non
         _print_json({name: asdict(result) for name, result in results.items()})
     else:
         show(bench_view(results))
+
+
+@app.command("pull", cls=Command, short_help="Download and import models ahead of serving them.")
+@takes_settings(ServerOptions)
+def _pull(
+    context: typer.Context,
+    references: Annotated[list[str] | None, typer.Argument(metavar="[REF]...", show_default=False)] = None,
+    **flags: Any,
+) -> None:
+    """Download and import what the same flags would serve, so that serving needs no network.
+
+    REF is whatever --model takes. Without one, the models of models.yaml are fetched.
+    """
+    given = given_flags(context, flags)
+    settings = load_settings(given | {"model": [*given.get("model", ()), *(references or ())] or None})
+    # A timing belongs to the machine as it is when it serves.
+    machine = settings.machine.model_copy(update={"calibrate": False})
+    with progress_bars() as progress:
+        plans = plan_models(settings.models, machine, build=True, progress=progress)
+    for name, plan in plans.items():
+        size = sum(size for size, _ in plan.file_stamp)
+        print(f"{name} is ready: {plan.precision}, {size_text(size)}, at {plan.path}")
+
+
+@app.command("chat", cls=Command, short_help="Talk to a model in the terminal.")
+@takes_settings()
+def _chat(
+    context: typer.Context,
+    reference: Annotated[str | None, typer.Argument(metavar="[REF]", show_default=False)] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[MESSAGE]...", show_default=False)] = None,
+    **flags: Any,
+) -> None:
+    """Talk to a model, through the server at --host and --port if that has it, else through one of its own.
+
+    REF is whatever --model takes, or a name on that server. With a MESSAGE or piped input, it answers once.
+    """
+    from fitserve.cli.chat import chat
+
+    given, message = given_flags(context, flags), [*filter(None, [reference]), *(words or ())]
+    if message and not given.get("model"):
+        given["model"] = [message.pop(0)]
+    if len(given.get("model", ())) > 1:
+        raise SettingsError("A chat has one model. Give one --model.")
+    chat(given, " ".join(message))
+
+
+@app.command("ps", cls=Command, short_help="Show what a running server has loaded, and how busy it is.")
+@takes_settings(MachineOptions, ModelOptions)
+def _ps(context: typer.Context, as_json: AsJson = False, **flags: Any) -> None:
+    """Show the models of the server at --host and --port: their planned memory, requests and KV cache."""
+    from fitserve.cli.client import Client
+    from fitserve.cli.ps import ps_view
+
+    stats = Client.of(load_settings(given_flags(context, flags)).server).stats()
+    if as_json:
+        print(json.dumps(stats, indent=2))
+    else:
+        show(*ps_view(stats))
 
 
 @app.command("worker", short_help="Lend this machine's devices to another.")

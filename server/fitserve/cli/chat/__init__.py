@@ -1,0 +1,40 @@
+"""`serve chat`: a conversation in the terminal, or one answer to what is piped in."""
+
+import codecs
+import sys
+from typing import Any
+
+from fitserve.cli.chat.connection import connected
+from fitserve.cli.chat.reply import show_reply
+from fitserve.cli.client import system_turns
+from fitserve.core.errors import SettingsError
+
+
+def chat(flags: dict[str, Any], question: str) -> None:
+    is_typed = sys.stdin is not None and sys.stdin.isatty()
+    message = "\n\n".join(filter(None, ["" if is_typed else _piped_text(), question.strip()]))
+    if not message and not is_typed:
+        raise SettingsError(
+            "Nothing was piped in. Pipe in a message, add one after the model, or use a terminal."
+        )
+    # Sent with each request, so that it counts on a running server too.
+    system = system_turns(flags.pop("system", None))
+    with connected(flags) as (client, model):
+        if message:
+            if show_reply(
+                client.chat(model, [*system, {"role": "user", "content": message}])
+            ).was_interrupted:
+                raise KeyboardInterrupt
+        else:
+            from fitserve.cli.chat.session import Session
+
+            Session(client, model, system).run()
+
+
+def _piped_text() -> str:
+    content = sys.stdin.buffer.read() if sys.stdin else b""
+    # PowerShell and Notepad save UTF-16.
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return (
+        content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace").replace("\r\n", "\n").strip()
+    )

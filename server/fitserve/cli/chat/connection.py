@@ -1,0 +1,109 @@
+"""Finds the server to chat through: the configured one if it has the model, else one of our own."""
+
+import logging
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from fitserve.cli.client import Client, Json, NoServer
+from fitserve.cli.serve import SERVER_PROCESS
+from fitserve.cli.terminal import progress_bars
+from fitserve.config.settings import Settings, load_settings
+from fitserve.core.errors import FitserveError, SettingsError
+from fitserve.core.options import ModelOptions, ServerOptions
+from fitserve.probe import plan_models
+from fitserve.processes.child import Child
+from fitserve.processes.listener import listen
+from fitserve.processes.messages import Load, Ready
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+
+
+@contextmanager
+def connected(flags: dict[str, Any]) -> Iterator[tuple[Client, str]]:
+    """A client, and the name by which its server knows the model."""
+    [reference] = flags.get("model") or [None]
+    # Without the model, which may be a name that only the running server knows.
+    client = Client.of(load_settings(flags | {"model": None, "alias": None}).server)
+    statuses = _statuses(client)
+    if not (status := _serving(reference, statuses)):
+        settings = load_settings(flags)
+        name, options = next(iter(settings.models.items()))
+        if not (status := _serving(options.model, statuses)):
+            with _own_server(replace(settings, models={name: options})) as own:
+                yield own, name
+            return
+    _require_chat(status["name"], status["plan"]["task"])
+    if unused := sorted(flags.keys() & ModelOptions.model_fields.keys() - {"model"}):
+        log.warning("The server at %s has this model, so its own %s applies.", client.url, ", ".join(unused))
+    yield client, status["name"]
+
+
+def _statuses(client: Client) -> list[Json]:
+    """Waits for a server that is starting, so that the model is not loaded twice."""
+    with suppress(NoServer), progress_bars() as progress:
+        while (stats := client.stats())["health"] == "loading":
+            progress(f"Waiting for the server at {client.url} to start", 0)
+            time.sleep(_POLL_SECONDS)
+        return list(stats["models"]) if stats["health"] != "stopping" else []
+    return []
+
+
+def _serving(reference: str | None, statuses: list[Json]) -> Json | None:
+    if reference is None:
+        return next((status for status in statuses if status["plan"]["task"] == "generate"), None)
+    by_name = (status for status in statuses if _plain(status["name"]) == _plain(reference))
+    by_source = (status for status in statuses if _is_source(reference, status["plan"]))
+    return next(by_name, None) or next(by_source, None)
+
+
+def _is_source(reference: str, plan: Json) -> bool:
+    # The server may have another working directory, so a file is compared with the one that it loaded.
+    if os.path.exists(reference):  # noqa: PTH110 (Path's raises for a name that is too long)
+        with suppress(OSError):
+            return os.path.samefile(reference, plan["model" if os.path.isdir(reference) else "path"])  # noqa: PTH112, PTH121
+        return False
+    return _plain(reference) == _plain(plan["model"])
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().removesuffix(":latest")
+
+
+def _require_chat(name: str, task: str) -> None:
+    if task != "generate":
+        raise SettingsError(f"{name} cannot chat: its task is to {task}. Name a model that generates text.")
+
+
+@contextmanager
+def _own_server(settings: Settings) -> Iterator[Client]:
+    # The key keeps this machine's other users out.
+    key = secrets.token_urlsafe()
+    settings = replace(settings, server=ServerOptions(api_key=(key,)))
+    with (
+        listen("127.0.0.1", 0) as listener,
+        Child(SERVER_PROCESS, listener, settings, log_level=logging.ERROR) as child,
+    ):
+        client = Client("127.0.0.1", listener.getsockname()[1], key)
+        # Nothing would answer on our copy if the server process died.
+        listener.close()
+        with progress_bars() as progress:
+            plans = plan_models(settings.models, settings.machine, build=True, progress=progress)
+            [(name, plan)] = plans.items()
+            _require_chat(name, plan.task)
+            progress(f"Loading {name}", 0)
+            child.send(Load(plans))
+            if not any(isinstance(report, Ready) for report in child.reports()):
+                raise FitserveError(child.cause_of_death())
+        try:
+            yield client
+        except NoServer:
+            if child.is_running():
+                raise
+            raise FitserveError(child.cause_of_death()) from None

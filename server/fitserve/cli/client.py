@@ -1,0 +1,105 @@
+"""A running server, as `serve ps` and `serve chat` talk to it."""
+
+import json
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import Any, Self
+
+from fitserve.cli.terminal import printable
+from fitserve.config.settings import with_keys_from_file
+from fitserve.core.errors import FitserveError, RequestError, SettingsError
+from fitserve.core.options import ServerOptions
+
+Json = dict[str, Any]
+
+_STATS_TIMEOUT_S = 5
+# A server that listens on every address is reached on this one.
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class NoServer(FitserveError):
+    """Nothing answers at the address, or another program does."""
+
+
+def system_turns(text: str | None) -> list[Json]:
+    return [{"role": "system", "content": text}] if text else []
+
+
+@dataclass(frozen=True)
+class Client:
+    host: str
+    port: int
+    key: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, server: ServerOptions) -> Self:
+        host = server.host.strip("[]")
+        return cls(
+            _LOOPBACK.get(host, host), server.port, next(iter(with_keys_from_file(server).api_key), None)
+        )
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+    def stats(self) -> Json:
+        stranger = NoServer(
+            f"What answers at {self.url} is not fitserve. Name the server with --host and --port."
+        )
+        try:
+            with self._request("GET", "/stats", None, _STATS_TIMEOUT_S) as response:
+                stats = json.load(response)
+        except (RequestError, ValueError):
+            raise stranger from None
+        if not isinstance(stats, dict) or not {"health", "models"} <= stats.keys():
+            raise stranger
+        return stats
+
+    def chat(self, model: str, messages: list[Json]) -> Generator[Json, None, None]:
+        """The choice of each chunk. Closing the iterator hangs up, which stops the reply."""
+        body = {"model": model, "messages": messages, "stream": True}
+        with self._request("POST", "/v1/chat/completions", json.dumps(body), None) as response:
+            for line in response:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: {"):
+                    chunk = json.loads(line.removeprefix(b"data:"))
+                    if "error" in chunk:
+                        raise RequestError(printable(chunk["error"]["message"]))
+                    yield from chunk["choices"]
+        raise FitserveError(f"The server at {self.url} hung up before the reply's end.")
+
+    @contextmanager
+    def _request(
+        self, method: str, path: str, body: str | None, timeout: float | None
+    ) -> Iterator[HTTPResponse]:
+        headers = {"Content-Type": "application/json"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
+        try:
+            with closing(HTTPConnection(self.host, self.port, timeout=timeout)) as connection:
+                connection.request(method, path, body, headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise self._refusal(response)
+                    yield response
+        except (OSError, HTTPException, UnicodeError) as error:
+            cause = printable(getattr(error, "strerror", None) or str(error)).strip()[:100]
+            raise NoServer(
+                f"No server answers at {self.url} ({cause}). Run `serve`, or give --host and --port."
+            ) from None
+
+    def _refusal(self, response: HTTPResponse) -> FitserveError:
+        try:
+            error = json.load(response)["error"]
+            message, code = str(error["message"]), error.get("code")
+        except (ValueError, LookupError, TypeError):
+            message, code = f"The server answered {response.status} {response.reason}.", None
+        if code == "invalid_api_key":
+            problem = "does not know this key" if self.key else "needs a key"
+            return SettingsError(
+                f"The server at {self.url} {problem}. Give one with --api-key or FITSERVE_API_KEY."
+            )
+        return RequestError(printable(message), code=code)
