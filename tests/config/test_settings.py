@@ -34,6 +34,13 @@ def test_a_name_picks_its_entry_and_a_file_ignores_models_yaml(tmp_path):
     assert load().server.port == 8080
 
 
+def test_a_name_that_models_yaml_lacks_may_be_another_programs(tmp_path):
+    (tmp_path / "models.yaml").write_text("port: 1\nmodels:\n  one: a/b\n")
+    alone, both = load(model="llama3.2:3b"), load(model=["one", "llama3.2:3b"])
+    assert (alone.models["llama3.2:3b"].model, alone.server.port) == ("llama3.2:3b", 8080)
+    assert [options.model for options in both.models.values()] == ["a/b", "llama3.2:3b"]
+
+
 def test_a_folder_wins_over_a_packaged_name_but_not_over_the_users_own(tmp_path):
     (tmp_path / "chat").mkdir()
     assert load(model="chat").models["chat"].model == "chat"
@@ -86,7 +93,6 @@ def test_llama_servers_ways_to_say_choose_for_me():
         ({"tensor_split": "0,0"}, "--tensor-split: '0,0' needs a share above 0."),
         ({"chat_template": "chatml"}, "--chat-template: 'chatml' does not point to a file."),
         ({"model": ["x/a.gguf", "y/a.gguf"]}, "Two models would be named 'a'."),
-        ({"model": "chta"}, "--model: 'chta' is no file, folder or org/repo, and the names in models.yaml"),
         ({"alias": ["x", "y"]}, "Give one --alias for each model"),
         ({"ctxsize": 1}, "Unknown setting 'ctxsize'. Did you mean 'ctx_size'?"),
         ({"config": "absent.yaml"}, "Cannot read absent.yaml: No such file"),

@@ -162,7 +162,7 @@ def _models_file(selection: Selection) -> ModelsFile | None:
     if not names:
         return None
     file = read_models_file(path)
-    return None if all(_exists(name) and name not in file.models for name in names) else file
+    return file if any(name in file.models for name in names) else None
 
 
 def _exists(reference: str) -> bool:
@@ -179,12 +179,6 @@ def _entries(selection: Selection, file: ModelsFile | None) -> list[tuple[str, _
         named = {name: _file_layer(own, f"{file.path}: models.{name}.") for name, own in file.models.items()}
         if not named and not selection.model:
             raise SettingsError(f"{file.path} names no model. List one under `models:`, or pass --model.")
-        for reference in selection.model:
-            if reference not in named and _may_be_a_name(reference) and not _exists(reference):
-                raise SettingsError(
-                    f"--model: {reference!r} is no file, folder or org/repo, "
-                    f"and the names in {file.path.name} are: {', '.join(named) or 'none'}."
-                )
     return [
         (reference, named[reference])
         if reference in named
