@@ -109,7 +109,8 @@ def test_each_failure_to_reach_a_server_names_its_cause(run, running, there, tmp
             assert status and not out and said in err and len(err.splitlines()) == 1
 
 
-def test_chat_goes_through_the_running_server_by_any_name_of_the_model(run, there, tiny_chat):
+def test_chat_goes_through_the_running_server_by_any_name_of_the_model(run, there, tiny_chat, monkeypatch):
+    monkeypatch.setenv("LLAMA_CACHE", str(tiny_chat.parent))
     before = prompt_tokens(run, there)
     status, reply, _ = run("chat", "talker", *there, piped="Grüße\nzwei".encode())
     each = prompt_tokens(run, there) - before
@@ -117,14 +118,19 @@ def test_chat_goes_through_the_running_server_by_any_name_of_the_model(run, ther
     assert run("chat", tiny_chat, *there, piped="Grüße\r\nzwei\r\n".encode("utf-16"))[1] == reply
     assert run("chat", "-m", "Talker:latest", "Grüße\nzwei", *there)[1] == reply
     assert run("chat", *there, piped="Grüße\nzwei".encode("utf-8-sig"))[1] == reply
-    assert prompt_tokens(run, there) == before + 4 * each
+    assert run("chat", tiny_chat.stem, "Grüße\nzwei", *there)[1] == reply
+    assert prompt_tokens(run, there) == before + 5 * each
 
 
-def test_chat_starts_its_own_server_for_another_model_and_ends_it(run, there, tiny_chat, tmp_path):
+def test_chat_starts_its_own_server_for_another_model_and_ends_it(
+    run, there, tiny_chat, tmp_path, monkeypatch
+):
+    # By a name that only another program knows.
     (tmp_path / "copy.gguf").write_bytes(tiny_chat.read_bytes())
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path))
     expected = run("chat", "talker", "hi", *there)[1]
     before, children = prompt_tokens(run, there), psutil.Process().children()
-    assert run("chat", "copy.gguf", "hi", *there, *FLAGS)[:2] == (0, expected)
+    assert run("chat", "copy", "hi", *there, *FLAGS)[:2] == (0, expected)
     assert (prompt_tokens(run, there), psutil.Process().children()) == (before, children)
 
 

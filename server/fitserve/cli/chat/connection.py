@@ -13,8 +13,9 @@ from fitserve.cli.client import Client, Json, NoServer
 from fitserve.cli.serve import SERVER_PROCESS
 from fitserve.cli.terminal import progress_bars
 from fitserve.config.settings import Settings, load_settings
-from fitserve.core.errors import FitserveError, SettingsError
+from fitserve.core.errors import FitserveError, ModelError, SettingsError
 from fitserve.core.options import ModelOptions, ServerOptions
+from fitserve.models import other_programs
 from fitserve.probe import plan_models
 from fitserve.processes.child import Child
 from fitserve.processes.listener import listen
@@ -35,7 +36,7 @@ def connected(flags: dict[str, Any]) -> Iterator[tuple[Client, str]]:
     if not (status := _serving(reference, statuses)):
         settings = load_settings(flags)
         name, options = next(iter(settings.models.items()))
-        if not (status := _serving(options.model, statuses)):
+        if not (status := _serving(options.model, statuses) or _serving_file_of(options.model, statuses)):
             with _own_server(replace(settings, models={name: options})) as own:
                 yield own, name
             return
@@ -61,6 +62,14 @@ def _serving(reference: str | None, statuses: list[Json]) -> Json | None:
     by_name = (status for status in statuses if _plain(status["name"]) == _plain(reference))
     by_source = (status for status in statuses if _is_source(reference, status["plan"]))
     return next(by_name, None) or next(by_source, None)
+
+
+def _serving_file_of(reference: str, statuses: list[Json]) -> Json | None:
+    """Another program's model has several names."""
+    with suppress(ModelError):
+        if statuses and (model := other_programs.find(reference)):
+            return _serving(str(model.path), statuses)
+    return None
 
 
 def _is_source(reference: str, plan: Json) -> bool:
