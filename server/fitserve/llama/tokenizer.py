@@ -7,17 +7,17 @@ import unicodedata
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 from fitserve.core.errors import ModelError
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens, check_ids
 from fitserve.llama.bindings.library import native
 from fitserve.llama.model import Model
+from fitserve.llama.word_pieces import WordPieces
 
 _SENTENCEPIECE, _BPE = native.LLAMA_VOCAB_TYPE_SPM, native.LLAMA_VOCAB_TYPE_BPE
-_CONTROL = native.LLAMA_TOKEN_ATTR_CONTROL
-_MARKED = _CONTROL | native.LLAMA_TOKEN_ATTR_UNKNOWN | native.LLAMA_TOKEN_ATTR_USER_DEFINED
+_CONTROL, _USER_DEFINED = native.LLAMA_TOKEN_ATTR_CONTROL, native.LLAMA_TOKEN_ATTR_USER_DEFINED
+_MARKED = _CONTROL | native.LLAMA_TOKEN_ATTR_UNKNOWN | _USER_DEFINED
 
 # BPE splits words with std::regex, which recurses per character and overflows the stack on a word of
 # some 20,000. A window of text in which no word surely ends gets a cut.
@@ -46,7 +46,11 @@ class LlamaTokenizer:
         if self._kind == native.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError(f"{Path(model.path).name} has no vocabulary, so it cannot read text.")
         self.vocabulary_size = model.vocabulary_size
-        self._normal_form = self._find_normal_form()
+        # llama.cpp composes no text for BPE.
+        self._composes = self._setting("normalizer.nfc") == "true" or self._setting("pre") in (
+            "qwen2",
+            "qwen35",
+        )
         self._pieces: dict[int, bytes] = {}
         get_attributes = native.llama_vocab_get_attr
         marked = {
@@ -54,26 +58,32 @@ class LlamaTokenizer:
             for token in range(self.vocabulary_size)
             if (attributes := get_attributes(self._vocab, token)) & _MARKED
         }
-        self.markers: Mapping[str, int] = {
-            text: token
-            for token in marked
-            if (text := native.llama_vocab_get_text(self._vocab, token).decode(errors="replace"))
-        }
+        self.markers: Mapping[str, int] = {text: token for token in marked if (text := self._text(token))}
+        is_wordpiece = self._kind == native.LLAMA_VOCAB_TYPE_WPM
+        self._word_pieces = self._read_word_pieces(marked) if is_wordpiece else None
         self.special = self._find_special(marked)
         # SentencePiece puts a space before a text, which is wrong for a part that continues another.
         spaced = self._kind in (_SENTENCEPIECE, _BPE) and self.piece(self._tokenize("a")[0]).startswith(b" ")
         self._newline = self._tokenize("\n") if spaced else None
 
-    def _find_normal_form(self) -> Literal["NFC", "NFD"] | None:
-        """llama.cpp composes no text for BPE, and its own NFD keeps one letter of a Korean syllable."""
+    def _setting(self, name: str) -> str | None:
+        return self._model.metadata(f"tokenizer.ggml.{name}")
 
-        def setting(name: str) -> str | None:
-            return self._model.metadata(f"tokenizer.ggml.{name}")
+    def _text(self, token: int) -> str:
+        return str(native.llama_vocab_get_text(self._vocab, token).decode(errors="replace"))
 
-        if self._kind == native.LLAMA_VOCAB_TYPE_WPM:
-            strips_accents = setting("normalizer.strip_accents") or setting("normalizer.lowercase")
-            return None if strips_accents == "false" else "NFD"
-        return "NFC" if setting("normalizer.nfc") == "true" or setting("pre") in ("qwen2", "qwen35") else None
+    def _read_word_pieces(self, marked: Mapping[int, int]) -> WordPieces:
+        lowercase = self._setting("normalizer.lowercase") or "true"
+        added = {text: token for text, token in self.markers.items() if marked[token] & _USER_DEFINED}
+        return WordPieces(
+            ((self._text(token), token) for token in range(self.vocabulary_size) if token not in marked),
+            {text: token for text, token in self.markers.items() if text not in added},
+            added,
+            # No piece spells this character, and llama.cpp has no other way to name the unknown token.
+            unknown=self._tokenize("\U0002a6d6")[0],
+            lowercase=lowercase == "true",
+            strip_accents=(self._setting("normalizer.strip_accents") or lowercase) == "true",
+        )
 
     def _find_special(self, marked: Mapping[int, int]) -> SpecialTokens:
         def role(name: str) -> int | None:
@@ -106,6 +116,9 @@ class LlamaTokenizer:
     def encode(self, text: str, *, add_special: bool = False, parse_markers: bool = True) -> list[int]:
         tokens: list[int] = []
         for part in self._parts(text):
+            if self._word_pieces:
+                tokens += self._word_pieces.encode(part, parse_markers=parse_markers)
+                continue
             continues = bool(tokens) and tokens[-1] not in self.special.control
             tokens += (self._continue if continues else self._tokenize)(part, parse_markers=parse_markers)
         if not add_special:
@@ -114,8 +127,8 @@ class LlamaTokenizer:
         return [*(() if tuple(tokens[:1]) == leading else leading), *tokens, *self.special.trailing]
 
     def _parts(self, text: str) -> Iterator[str]:
-        if self._normal_form:
-            text = "".join(unicodedata.normalize(self._normal_form, each) for each in _STRETCH.findall(text))
+        if self._composes:
+            text = "".join(unicodedata.normalize("NFC", each) for each in _STRETCH.findall(text))
         for part in text.split(TOKEN_BREAK):
             start = 0
             if self._kind == _BPE:
