@@ -37,6 +37,16 @@ def test_prompts_are_carried_over(tmp_path, cache, config, expected):
     assert prompts(imported(folder)) == expected
 
 
+@pytest.mark.parametrize(
+    ("own", "tokenizers", "expected"), [(256, 512, 256), (None, 128, 128), (None, 1e30, None)]
+)
+def test_the_length_at_which_it_cuts_is_carried_over(tmp_path, cache, own, tokenizers, expected):
+    folder = write_checkpoint(tmp_path / "m")
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": own}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"model_max_length": tokenizers}))
+    assert read_header(imported(folder)).metadata.get("fitserve.max_seq_length") == expected
+
+
 def test_edited_prompts_are_imported_again(tmp_path, cache):
     folder = with_prompts(write_checkpoint(tmp_path / "m"), prompts={"query": "a"})
     imported(folder)

@@ -168,7 +168,9 @@ FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": replace(_LLAMA, architecture=MODEL_ARCH.QWEN2, adjust=_adjust_decoder),
-    "qwen3": replace(_LLAMA, architecture=MODEL_ARCH.QWEN3, adjust=_adjust_decoder),
+    "qwen3": replace(
+        _LLAMA, architecture=MODEL_ARCH.QWEN3, renamed={"score": "cls.output"}, adjust=_adjust_decoder
+    ),
     "gpt2": ModelFamily(
         architecture=MODEL_ARCH.GPT2,
         anchor="wte.weight",

@@ -10,6 +10,7 @@ import numpy as np
 from gguf import MODEL_ARCH_NAMES, GGUFWriter, get_tensor_name_map
 
 from fitserve.core.errors import ModelError
+from fitserve.models.checkpoint.decoder_reranker import DecoderReranker
 from fitserve.models.checkpoint.families import CONVERTER, FAMILIES, T5, T5_ENCODER, Config, ModelFamily
 from fitserve.models.checkpoint.location import Checkpoint
 from fitserve.models.checkpoint.safetensors import FLOAT_TYPES, SafeTensor, read_tensors
@@ -39,6 +40,9 @@ class Importer:
         self.architecture = MODEL_ARCH_NAMES[self._family.architecture]
         self.tensors = self._rename(stored)
         self._family.adjust(self._config, self.tensors)
+        self._reranker = DecoderReranker.of(checkpoint, self._family, self._config)
+        if self._reranker:
+            self._reranker.adjust(self.tensors)
         self.stored = self._stored_precision()
 
     def header(self, folder: Path) -> tuple[bytes, int]:
@@ -47,6 +51,8 @@ class Importer:
         writer.add_name(Path(self._label).name.encode(errors="replace").decode())
         self._family.describe(self._config, self.tensors, writer)
         describe_modules(self._label, self._checkpoint.folder, writer)
+        if self._reranker:
+            self._reranker.describe(writer)
         generation = self._checkpoint.folder.json("generation_config.json")
         _describe_sampling(generation, writer)
         rows = self.tensors["token_embd.weight"].shape[0]

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from fitserve.core.errors import ModelError
 from fitserve.core.files import without_shard_number
 from fitserve.models.cache import Entry
-from fitserve.models.files import Files, Subfolder, require_shards, shards_of
+from fitserve.models.files import Files, LocalFiles, Subfolder, require_shards, shards_of
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json")
 _PIPELINE = "model_index.json"
@@ -23,6 +23,7 @@ _DESCRIBES = re.compile(
 )
 # The second importer reads these too.
 _SENTENCE_TRANSFORMERS = ("config_sentence_transformers.json", "sentence_bert_config.json")
+_QWEN3_RERANKER = "qwen3[-_ ]?reranker"
 _WEIGHTS = re.compile(r"(text_encoder[^/]*/)?[^/]*\.safetensors")
 
 
@@ -48,11 +49,22 @@ class Checkpoint:
 
     @cached_property
     def entry(self) -> Entry:
-        """Found without reading any file."""
+        """Found without the network."""
         first = self.first_entry
-        if added := [name for name in _SENTENCE_TRANSFORMERS if name in self.files.names]:
+        added = [name for name in _SENTENCE_TRANSFORMERS if name in self.files.names]
+        if added or self.is_qwen3_reranker:
             return replace(first, revision=f"{first.revision}+{self.files.revision(added)}", importer=2)
         return first
+
+    @cached_property
+    def is_qwen3_reranker(self) -> bool:
+        """Its config is a chat model's, so only its name tells. A folder may have that in its model card."""
+        if re.search(rf"{_QWEN3_RERANKER}[^/\\]*([/\\]snapshots[/\\]\w+)?$", self.files.label, re.IGNORECASE):
+            return True
+        root = Subfolder(self.files)
+        card = root.text("README.md") if isinstance(self.files, LocalFiles) and "README.md" in root else ""
+        title = re.search("^# .*", card, re.MULTILINE)
+        return bool(title and re.search(_QWEN3_RERANKER, title[0], re.IGNORECASE))
 
     @cached_property
     def first_entry(self) -> Entry:

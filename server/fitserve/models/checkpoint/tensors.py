@@ -55,4 +55,24 @@ class ComputedVector:
         return None
 
 
-Tensors = dict[str, ImportedTensor | ComputedVector]
+@dataclass(frozen=True)
+class PickedRows:
+    stored: SafeTensor
+    # None is a row of zeros.
+    picked: tuple[int | None, ...]
+    rows_together: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.picked), self.stored.shape[-1]
+
+    def rows(self, start: int, count: int) -> NDArray[np.float32]:
+        zeros = np.zeros((1, self.shape[1]), np.float32)
+        wanted = self.picked[start : start + count]
+        return np.concatenate([zeros if row is None else self.stored.read(row, 1) for row in wanted])
+
+    def verbatim(self, kind: int, start: int, count: int) -> None:
+        return None
+
+
+Tensors = dict[str, ImportedTensor | ComputedVector | PickedRows]

@@ -33,7 +33,7 @@ _UNSPLIT = "domyn-small"
 
 def describe_vocabulary(folder: Subfolder, model_config: Json, size: int, writer: GGUFWriter) -> None:
     """`size` is the model's count of embeddings, which may exceed the tokenizer's."""
-    settings = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
+    settings = _settings(folder)
     tokenizer = read_tokenizer(folder, settings)
     model = tokenizer["model"]
     pieces = model["vocab"]
@@ -66,7 +66,19 @@ def describe_vocabulary(folder: Subfolder, model_config: Json, size: int, writer
     writer.add_token_list([texts[token] if used[token] else f"[PAD{token}]" for token in range(size)])
     writer.add_token_types([int(types[token] if used[token] else TokenType.UNUSED) for token in range(size)])
     _describe_roles(tokenizer, settings, model_config, ids, writer)
-    _describe_chat_template(folder, settings, writer)
+    if template := chat_template(folder):
+        writer.add_chat_template(template)
+
+
+def chat_template(folder: Subfolder) -> Any:
+    """A text, a list of named ones, or None."""
+    if "chat_template.jinja" in folder:
+        return folder.text("chat_template.jinja")
+    return _settings(folder).get("chat_template") or folder.json("chat_template.json").get("chat_template")
+
+
+def _settings(folder: Subfolder) -> Json:
+    return {**folder.json("special_tokens_map.json"), **folder.json("tokenizer_config.json")}
 
 
 def _steps(component: Json | None) -> Iterator[Json]:
@@ -197,10 +209,3 @@ def _describe_roles(
             add(tokens[0])
     writer.add_add_bos_token(bool(leading))
     writer.add_add_eos_token(bool(trailing) and not word_pieces)
-
-
-def _describe_chat_template(folder: Subfolder, settings: Json, writer: GGUFWriter) -> None:
-    if "chat_template.jinja" in folder:
-        writer.add_chat_template(folder.text("chat_template.jinja"))
-    elif template := settings.get("chat_template") or folder.json("chat_template.json").get("chat_template"):
-        writer.add_chat_template(template)

@@ -1,0 +1,97 @@
+"""Rerankers built on a decoder: they read a prompt, and score it by the odds of two answers."""
+
+from dataclasses import dataclass
+
+from gguf import MODEL_ARCH, GGUFWriter, PoolingType
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from fitserve.core.errors import ModelError
+from fitserve.models.checkpoint.families import Config, ModelFamily
+from fitserve.models.checkpoint.location import Checkpoint
+from fitserve.models.checkpoint.sentence_transformers import default_prompt, module_config
+from fitserve.models.checkpoint.tensors import ImportedTensor, PickedRows, Tensors
+from fitserve.models.checkpoint.tokenizer_files import read_tokenizer
+from fitserve.models.checkpoint.vocabulary import chat_template
+
+# Qwen3-Reranker was trained on these words. Its first release has them only in its model card.
+_QWEN_TASK = "Given a web search query, retrieve relevant passages that answer the query"
+_QWEN_PROMPT = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: {task}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+_HEAD = "cls.output.weight"
+
+
+@dataclass(frozen=True)
+class DecoderReranker:
+    checkpoint: Checkpoint
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, family: ModelFamily, config: Config) -> "DecoderReranker | None":
+        scores_by_logits = module_config(checkpoint.folder, "LogitScore") is not None
+        if family.architecture == MODEL_ARCH.QWEN3:
+            classifies = "ForSequenceClassification" in str(config.get("architectures"))
+            return cls(checkpoint) if scores_by_logits or classifies or checkpoint.is_qwen3_reranker else None
+        if scores_by_logits:
+            raise ModelError(
+                f"{checkpoint.entry.model} is a reranker built on {config.get('model_type')!r}. "
+                "Of decoders, only qwen3 is imported as a reranker."
+            )
+        return None
+
+    def adjust(self, tensors: Tensors) -> None:
+        """llama.cpp takes a softmax over a head of two rows: for relevant, and against."""
+        words = tensors.pop("output.weight", tensors["token_embd.weight"])
+        head = tensors.get(_HEAD, words)
+        assert isinstance(head, ImportedTensor)
+        rows = self._labels(head.shape[0]) if _HEAD in tensors else self._answers()
+        if any(row is not None and not 0 <= row < head.shape[0] for row in rows):
+            raise ValueError(f"its answers are the tokens {rows}, of {head.shape[0]}")
+        tensors[_HEAD] = PickedRows(head.stored, rows)
+
+    def describe(self, writer: GGUFWriter) -> None:
+        writer.kv_data[0].pop(f"{writer.arch}.pooling_type", None)
+        writer.add_pooling_type(PoolingType.RANK)
+        writer.add_classifier_output_labels(["yes", "no"])
+        writer.add_string("tokenizer.chat_template.rerank", self._prompt())
+
+    def _labels(self, count: int) -> tuple[int, int | None]:
+        if count > 2:
+            raise ModelError(
+                f"{self.checkpoint.entry.model} classifies into {count} labels. Only a reranker is served."
+            )
+        return (1, 0) if count == 2 else (0, None)
+
+    def _answers(self) -> tuple[int, int | None]:
+        if stated := module_config(self.checkpoint.folder, "LogitScore"):
+            return stated["true_token_id"], stated.get("false_token_id")
+        vocabulary = read_tokenizer(self.checkpoint.tokenizer, {})["model"]["vocab"]
+        return vocabulary["yes"], vocabulary["no"]
+
+    def _prompt(self) -> str:
+        task = default_prompt(self.checkpoint.folder)
+        if own := self._own_prompt(task):
+            return own
+        if self.checkpoint.is_qwen3_reranker:
+            return _QWEN_PROMPT.replace("{task}", task or _QWEN_TASK)
+        raise ModelError(
+            f"{self.checkpoint.entry.model} scores texts, but its prompt is not known. A reranker needs a "
+            "chat template with the roles `query` and `document`, or Qwen3-Reranker in its name."
+        )
+
+    def _own_prompt(self, task: str | None) -> str | None:
+        template = chat_template(self.checkpoint.tokenizer)
+        # A template for chat may print any role that it is given.
+        if not isinstance(template, str) or not ("'query'" in template or '"query"' in template):
+            return None
+        turns = {"system": task, "query": "{query}", "document": "{document}"}
+        messages = [{"role": role, "content": text} for role, text in turns.items() if text]
+        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        try:
+            prompt = environment.from_string(template).render(messages=messages, add_generation_prompt=True)
+        except TemplateError as error:
+            raise ValueError(f"its chat template fails on a query and a document ({error})") from None
+        return prompt if "{query}" in prompt and prompt.count("{document}") == 1 else None
