@@ -114,8 +114,9 @@ def _frame(model: ServedModel, query: str) -> _Frame:
 def _filled(model: ServedModel, template: str, query: str) -> list[int]:
     """The template's markers are tokens, and the query's stay text."""
     tokens = []
-    for part in re.split(r"( ?\{query\})", template):
-        is_query = part.endswith("{query}")
+    # A question mark and the line's end are one token in Qwen's vocabulary.
+    for part in re.split(r"( ?\{query\}\n*)", template):
+        is_query = "{query}" in part
         tokens += (
             _plain(model, part.replace("{query}", query)).tokens if is_query else model.tokenizer.encode(part)
         )
