@@ -125,6 +125,15 @@ def test_embeddings_agree_with_sentence_transformers(client):
     assert np.sum(np.multiply(vectors, expected["vectors"]), axis=1).min() > 0.999
 
 
+def test_truncation_cuts_where_sentence_transformers_does(client):
+    def embed(words, **fields):
+        return client.embeddings.create(model="embed", input="word " * words, extra_body=fields)
+
+    cut = embed(398, truncate=True)
+    assert (cut.usage.total_tokens, embed(398).usage.total_tokens) == (256, 400)
+    assert cut.data[0].embedding == pytest.approx(embed(254).data[0].embedding, abs=1e-5)
+
+
 def test_rerank_scores_are_the_sigmoids_of_transformers_logits(server):
     expected = reference("ms-marco")
     body = {"query": expected["query"], "documents": expected["documents"][::-1]}

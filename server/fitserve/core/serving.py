@@ -82,6 +82,8 @@ class ModelCard:
     # What an embedding model expects before each kind of input.
     query_prefix: str = ""
     document_prefix: str = ""
+    # Where its publisher cuts an input, which may be short of what it can read.
+    truncation_length: int = 0
 
     def with_defaults(self, options: ModelOptions) -> Self:
         prefixes = options.model_dump(include={"query_prefix", "document_prefix"}, exclude_none=True)

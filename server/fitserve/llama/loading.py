@@ -49,6 +49,7 @@ def load(
             trained_length=plan.trained_length,
             query_prefix=model.metadata("fitserve.prompt.query") or "",
             document_prefix=model.metadata("fitserve.prompt.document") or "",
+            truncation_length=int(model.metadata("fitserve.max_seq_length") or 0),
         )
 
         def start() -> Runners:

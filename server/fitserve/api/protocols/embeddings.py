@@ -135,12 +135,15 @@ def _encode(model: ServedModel, truncate: bool, prefix: str, item: Input, param:
         )
     if not encoded.tokens:
         raise RequestError(f"{param} is empty.", param)
-    if len(encoded.tokens) <= model.card.context_length:
+    most = model.card.context_length
+    if truncate:
+        most = min(most, model.card.truncation_length or most)
+    if len(encoded.tokens) <= most:
         return encoded.tokens
     if not truncate:
         raise too_long(model, encoded, param, TRUNCATE_REMEDY)
     trailing = model.tokenizer.special.trailing
-    return [*encoded.tokens[: model.card.context_length - len(trailing)], *trailing]
+    return [*encoded.tokens[: most - len(trailing)], *trailing]
 
 
 def _has_own_frame(ids: list[int], special: SpecialTokens) -> bool:
