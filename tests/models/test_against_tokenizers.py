@@ -44,7 +44,7 @@ def test_real_vocabularies(repository):
 
 
 def test_unigram():
-    # There the library departs from SentencePiece, which made these vocabularies and which we follow.
+    # The library normalizes a short cluster by its first characters, and drops the marks that follow.
     texts = [text for text in TEXTS if not re.search("(M.|Z.)M", categories(text)) and "\x85" not in text]
     assert_equal_ids(imported(real_models.T5), described(real_models.T5), texts)
 
