@@ -20,7 +20,12 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
 )
 COUNT, INPUT_TOKENS = f"{MESSAGES}/count_tokens", f"{RESPONSES}/input_tokens"
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
-POSTS = (CHAT, COMPLETIONS, RESPONSES, INPUT_TOKENS, MESSAGES, COUNT, EMBEDDINGS, RERANK, "/v2/rerank")
+OLLAMA_CHAT, OLLAMA_GENERATE, OLLAMA_EMBED = (f"/api/{name}" for name in ("chat", "generate", "embed"))
+LLAMA_COMPLETION, APPLY_TEMPLATE, LLAMA_EMBEDDING = "/completion", "/apply-template", "/embedding"
+POSTS = (
+    *(CHAT, COMPLETIONS, RESPONSES, INPUT_TOKENS, MESSAGES, COUNT, EMBEDDINGS, RERANK, "/v2/rerank"),
+    *(OLLAMA_CHAT, OLLAMA_GENERATE, OLLAMA_EMBED, LLAMA_COMPLETION, APPLY_TEMPLATE, LLAMA_EMBEDDING),
+)
 MAX_BODY = 32 * 2**20
 # Of the generated models.
 CONTEXT, PASSAGE, WIDTH, VOCABULARY = 2048, 512, 128, 16_000
@@ -46,8 +51,12 @@ def usual(path: str, text: str = "Hi") -> dict[str, object]:
         "documents": [text],
     }
     own = {"completions": "prompt", "tokenize": "content", "detokenize": "tokens"}
-    if path in (CHAT, MESSAGES, COUNT):
-        return chat(text)
+    own |= {"completion": "prompt"}
+    brief = {"stream": False, "options": {"num_predict": 2}} if path.startswith("/api") else {}
+    if path in (CHAT, MESSAGES, COUNT, OLLAMA_CHAT, APPLY_TEMPLATE):
+        return chat(text) | brief
+    if path == OLLAMA_GENERATE:
+        return {"prompt": text} | brief
     names = ["query", "documents"] if path.endswith("rerank") else [own.get(path.split("/")[-1], "input")]
     return {name: fields[name] for name in names} | {"max_tokens": 2, "max_output_tokens": 2}
 
@@ -65,7 +74,9 @@ def tools(path: str, count: int, name: str = "t", schema: object = None) -> dict
             "input_schema": schema,
         }
         wrapped = (
-            {"type": "function", "function": function} if path == CHAT else {"type": "function", **function}
+            {"type": "function", "function": function}
+            if path in (CHAT, OLLAMA_CHAT, APPLY_TEMPLATE)
+            else {"type": "function", **function}
         )
         return function if path in (MESSAGES, COUNT) else wrapped
 
@@ -104,6 +115,8 @@ def chat_cases(path: str) -> Iterator[Case]:
     yield Case("tools", path, limits.MAX_TOOLS, lambda n: tools(path, n))
     yield Case("tool name", path, limits.MAX_NAME_LENGTH, lambda n: tools(path, 1, "t" * n))
     yield Case("tool schema", path, limits.MAX_SCHEMA_BYTES, lambda n: tools(path, 1, schema=described(n)))
+    if path == OLLAMA_CHAT:
+        return
     yield Case(
         "template arguments",
         path,
@@ -117,14 +130,19 @@ def generation_cases(path: str) -> Iterator[Case]:
         return Case(name, path, limit, lambda n: usual(path) | fields(n))
 
     yield case("biases", limits.MAX_LOGIT_BIASES, lambda n: {"logit_bias": dict.fromkeys(range(n), 1)})
+    yield case(
+        "breakers",
+        limits.MAX_BREAKERS,
+        lambda n: {"dry_multiplier": 1, "dry_sequence_breakers": [f"b{at}" for at in range(n)]},
+    )
     if path != RESPONSES:
         stop = "stop_sequences" if path == MESSAGES else "stop"
         yield case("stops", limits.MAX_STOPS, lambda n: {stop: [f"stop {at}" for at in range(n)]})
         yield case("stop length", limits.MAX_STOP_LENGTH, lambda n: {stop: ["a" * n]})
     if path != MESSAGES:
-        top = "logprobs" if path == COMPLETIONS else "top_logprobs"
+        top = "logprobs" if path in (COMPLETIONS, LLAMA_COMPLETION) else "top_logprobs"
         yield case("logprobs", limits.MAX_TOP_LOGPROBS, lambda n: {"logprobs": True, top: n})
-    if path in (CHAT, COMPLETIONS):
+    if path in (CHAT, COMPLETIONS, LLAMA_COMPLETION):
         most = limits.MAX_SCHEMA_BYTES
         yield case("choices", limits.MAX_CHOICES, lambda n: {"n": n})
         yield case("schema", most, lambda n: {"json_schema": described(n)})
@@ -136,9 +154,9 @@ def generation_cases(path: str) -> Iterator[Case]:
 def all_cases() -> Iterator[Case]:
     for path in (*POSTS, "/tokenize", "/detokenize"):
         yield from body_cases(path)
-    for path in (CHAT, RESPONSES, INPUT_TOKENS, MESSAGES, COUNT):
+    for path in (CHAT, RESPONSES, INPUT_TOKENS, MESSAGES, COUNT, OLLAMA_CHAT, APPLY_TEMPLATE):
         yield from chat_cases(path)
-    for path in (CHAT, COMPLETIONS, RESPONSES, MESSAGES):
+    for path in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, LLAMA_COMPLETION):
         yield from generation_cases(path)
     inputs, tokens = limits.MAX_INPUTS, limits.MAX_INPUT_TOKENS
     yield from (
@@ -159,7 +177,25 @@ def all_cases() -> Iterator[Case]:
             limits.MAX_ECHOED_LOGPROBS // 16 // 256,
             lambda n: {"prompt": [[97] * 256] * n, "echo": True, "logprobs": 15, "max_tokens": 0},
         ),
-        Case("inputs", EMBEDDINGS, inputs, lambda n: {"input": ["a"] * n}),
+        Case("prompts", LLAMA_COMPLETION, inputs, lambda n: {"prompt": ["a"] * n, "n_predict": 1}),
+        Case(
+            "parts",
+            LLAMA_COMPLETION,
+            500,
+            lambda n: {"prompt": ["a", 97] * n, "n_predict": 1},
+            past=1_000_000,
+        ),
+        Case(
+            "context",
+            OLLAMA_GENERATE,
+            1_000,
+            lambda n: usual(OLLAMA_GENERATE) | {"context": [97] * n},
+            past=tokens,
+        ),
+        *(
+            Case("inputs", path, inputs, lambda n: {"input": ["a"] * n})
+            for path in (EMBEDDINGS, OLLAMA_EMBED, LLAMA_EMBEDDING)
+        ),
         Case(
             "numbers",
             EMBEDDINGS,

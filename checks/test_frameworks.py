@@ -4,8 +4,10 @@ import asyncio
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -15,6 +17,13 @@ from tests.support.server import running_server
 
 QUESTION = "What is the capital of France?"
 MESSAGES = [{"role": "user", "content": QUESTION}]
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {
+    "type": "function",
+    "function": {"name": "get_weather", "description": "The weather in a city.", "parameters": CITY},
+}
+ASKS_FOR_WEATHER = [{"role": "user", "content": "What is the weather in Oslo?"}]
+CLIENTS = Path(__file__).parent / "clients"
 # The frameworks read these as they are imported, so each test imports its own.
 OFFLINE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -36,6 +45,14 @@ class Answer(BaseModel):
 def server(tmp_path_factory):
     """The shipped models: `chat`, `embed` and `rerank`."""
     with running_server("--no-calibrate", cwd=tmp_path_factory.mktemp("server"), timeout=900) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tool_server():
+    """Ollama's API cannot demand a call, so the model must be large enough to make one by itself."""
+    model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    with running_server("-m", model, "-a", "tools", "-c", 2048, "--no-calibrate", timeout=1800) as running:
         yield running
 
 
@@ -71,6 +88,81 @@ def test_langchain_embeddings(base_url):
         ["Cats purr.", "Paris lies on the Seine.", "Iron rusts."], embeddings
     )
     assert store.similarity_search(QUESTION, k=1)[0].page_content == "Paris lies on the Seine."
+
+
+def test_langchain_through_ollamas_routes(server, base_url):
+    from langchain_ollama import ChatOllama, OllamaEmbeddings
+
+    chat = ChatOllama(
+        base_url=server.url, model="chat", temperature=0, num_predict=60, validate_model_on_init=True
+    )
+    assert "Paris" in chat.invoke(QUESTION).text
+    assert "Paris" in "".join(chunk.text for chunk in chat.stream(QUESTION))
+    assert isinstance(chat.with_structured_output(Answer).invoke(QUESTION), Answer)
+    assert len(OllamaEmbeddings(base_url=server.url, model="embed").embed_query(QUESTION)) == 384
+
+
+def test_langchain_calls_a_tool_through_ollamas_routes(tool_server, base_url):
+    from langchain_core.messages import ToolMessage
+    from langchain_ollama import ChatOllama
+
+    chat = ChatOllama(base_url=tool_server.url, model="tools", temperature=0).bind_tools([WEATHER])
+    turn = chat.invoke(ASKS_FOR_WEATHER)
+    [call] = turn.tool_calls
+    assert (call["name"], call["args"]) == ("get_weather", {"city": "Oslo"})
+    assert (
+        "17"
+        in chat.invoke([*ASKS_FOR_WEATHER, turn, ToolMessage("17 degrees", tool_call_id=call["id"])]).text
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_ollama_client_calls_a_tool(tool_server, stream):
+    import ollama
+
+    def turn(messages):
+        reply = ollama.Client(tool_server.url).chat(
+            "tools", messages, tools=[WEATHER], options={"temperature": 0}, stream=stream
+        )
+        return [chunk.message for chunk in (reply if stream else [reply])]
+
+    [said] = (message for message in turn(ASKS_FOR_WEATHER) if message.tool_calls)
+    assert said.tool_calls[0].function.arguments == {"city": "Oslo"}
+    result = {"role": "tool", "tool_name": "get_weather", "content": "17 degrees"}
+    assert "17" in "".join(message.content for message in turn([*ASKS_FOR_WEATHER, said, result]))
+
+
+@pytest.mark.parametrize("provider", ["ollama", "ollama_chat"])
+def test_litellm_through_ollamas_routes(server, base_url, provider):
+    import litellm
+
+    target = {"model": f"{provider}/chat", "api_base": server.url, "temperature": 0, "max_tokens": 30}
+    assert "Paris" in litellm.completion(messages=MESSAGES, **target).choices[0].message.content
+    chunks = litellm.completion(messages=MESSAGES, stream=True, **target)
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    reply = litellm.embedding("ollama/embed", [QUESTION], api_base=server.url)
+    assert math.hypot(*reply.data[0]["embedding"]) == pytest.approx(1)
+
+
+def test_litellm_calls_a_tool_through_ollamas_routes(tool_server, base_url):
+    import litellm
+
+    reply = litellm.completion(
+        "ollama_chat/tools", ASKS_FOR_WEATHER, api_base=tool_server.url, tools=[WEATHER], temperature=0
+    )
+    assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == {"city": "Oslo"}
+
+
+def test_the_vercel_ai_sdk_over_several_turns_of_responses(server, tool_server, tmp_path):
+    script = shutil.copy(CLIENTS / "vercel_ai.mjs", tmp_path)
+    subprocess.run(
+        ["npm", "install", "--silent", "--prefix", tmp_path, "ai", "@ai-sdk/openai", "zod"], check=True
+    )
+    subprocess.run(["node", script, f"{server.url}/v1", f"{tool_server.url}/v1"], check=True)
+
+
+def test_javas_http_client_at_its_defaults(server, tool_server):
+    subprocess.run(["java", CLIENTS / "JavaClient.java", server.url, tool_server.url], check=True)
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])

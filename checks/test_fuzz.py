@@ -20,9 +20,9 @@ def subject(request, tmp_path):
     """A model, and the routes that it serves."""
     match request.param:
         case "generate":
-            return tiny_model(tmp_path, "dense"), "^(?!.*(embeddings|rerank))"
+            return tiny_model(tmp_path, "dense"), "^(?!.*(embed|rerank))"
         case "embed":
-            return tiny_model(tmp_path, "encoder"), "embeddings|tokenize"
+            return tiny_model(tmp_path, "encoder"), "embed|tokenize"
         case _:
             return real_models.ms_marco(), "v1/rerank"
 
