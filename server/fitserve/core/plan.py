@@ -19,7 +19,7 @@ Overrides = tuple[tuple[str, str], ...]
 
 # What every plan has for requests, and a generating model's for the process that tries grammars.
 LEAST_REQUEST_BYTES = 16 * MIB
-GRAMMAR_HELPER_BYTES = 36 * MIB
+GRAMMAR_HELPER_BYTES = 42 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
