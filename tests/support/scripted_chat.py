@@ -80,9 +80,11 @@ def read(reader, chunks):
 class ScriptedChat:
     """By default the vocabulary has a token for each marker in the template."""
 
-    def __init__(self, template, tokenizer=None, *, template_file=None, tool_template=None):
+    def __init__(
+        self, template, tokenizer=None, *, template_file=None, tool_template=None, context_length=4096
+    ):
         self.tokenizer = tokenizer or SmallTokenizer(MARKER.findall(template or ""))
-        card = ModelCard(4096, chat_template=template, tool_chat_template=tool_template)
+        card = ModelCard(context_length, chat_template=template, tool_chat_template=tool_template)
         options = ModelOptions(model="scripted", chat_template=template_file)
         self.chat = Chat(ServedModel("scripted", "generate", card, options, self.tokenizer))
 

@@ -232,9 +232,9 @@ def test_each_spelling_of_a_format(fields, output):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_schema_that_cannot_be_enforced_is_refused_before_the_reply(http, stream):
-    schema = {"type": "array", "uniqueItems": True}
+    schema = {"$ref": "#/$defs/gone"}
     body = {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-    assert "uniqueItems" in refusal_of(http.post(PATH, json=body | {"stream": stream}))["message"]
+    assert "gone" in refusal_of(http.post(PATH, json=body | {"stream": stream}))["message"]
 
 
 def test_tool_choices():

@@ -149,7 +149,8 @@ def test_every_event_is_one_of_the_clients_and_in_its_place(http, script):
 @pytest.mark.parametrize("name", ["rain", "apply_patch"])
 def test_a_broken_call_is_text(ask, script, name):
     script.text = call_text(name, '{"input": "x" oops')
-    response = ask(tools=CODEX_TOOLS)
+    # A custom tool is strict, so its call can break only where tokens run out.
+    response = ask(tools=CODEX_TOOLS, max_output_tokens=len(script.text) + (name == "rain"))
     assert ([item.type for item in response.output], response.output_text) == (["message"], script.text)
 
 

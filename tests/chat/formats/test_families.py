@@ -143,8 +143,8 @@ def test_unusual_tools_are_accepted(family):
 @pytest.mark.parametrize("family", SPELLINGS)
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(family):
     chat = ScriptedChat(TEMPLATES[family])
-    schema = {"type": "object", "properties": {"ids": {"type": "array", "uniqueItems": True}}}
-    with pytest.raises(RequestError, match=r"'pick'.*uniqueItems") as refusal:
+    schema = {"type": "object", "properties": {"ids": {"type": "array", "maxItems": "few"}}}
+    with pytest.raises(RequestError, match=r"'pick'.*maxItems") as refusal:
         chat.prepare(tools=[Tool("pick", parameters=schema, strict=True)])
     assert refusal.value.param == "tools"
     with pytest.raises(RequestError, match='"type" must be "object"'):

@@ -10,7 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from fitserve.chat.conversation import Choices, Grammar, JsonObject, JsonSchema, OutputFormat, Regex, Tool
 from fitserve.chat.formats.records import ID, CallFormat
 from fitserve.chat.formats.reply import Reply
-from fitserve.chat.formats.schemas import Parameters, prepared
+from fitserve.chat.formats.schemas import Parameters
 from fitserve.chat.grammars.argument_grammar import ArgumentGrammar, Unenforceable
 from fitserve.chat.grammars.lark import ANY_TEXT, Lark, either, literal, with_layout
 from fitserve.core.errors import RequestError
@@ -21,10 +21,6 @@ _ANY_OBJECT = {"additionalProperties": True}
 _ANY_SPACE = r"/\s*/"
 # llguidance's words for a fault, and ours, which name the keyword.
 _REASONS = (
-    (r"Unimplemented keys: \[(.*?)\]", r"\1 is not supported"),
-    (r"oneOf constraints.*", '"oneOf" is supported only where its branches exclude each other; use "anyOf"'),
-    (r"min/maxProperties only supported", '"minProperties" and "maxProperties" are supported only'),
-    (r"(Pointer|Resource|Anchor) ('.*?').*", r'"$ref" \2 is not in the schema'),
     (r"regex parse error: (.*?) \^+ error: (.*)", r'in the "pattern" \1: \2'),
     (r"failed to compile JSON schema: ", ""),
     (r"Failed to generate regex for \w+ range.*", '"minimum" or "maximum" is too large'),
@@ -121,7 +117,7 @@ def _output(output: OutputFormat) -> dict[str, Any]:
         case JsonObject():
             return {"json_schema": with_layout({"type": "object"})}
         case JsonSchema(schema):
-            return {"json_schema": with_layout(prepared(schema))}
+            return {"json_schema": with_layout(schema)}
         case Regex(pattern):
             return {"lark_grammar": f"start: /{regex_to_lark(pattern, 'dw') or '(?:)'}/"}
         case Choices(options):
