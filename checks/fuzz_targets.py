@@ -17,6 +17,7 @@ from fitserve.chat.formats.families import FAMILIES, THINKING, known_markers
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.formats.schemas import Parameters
 from fitserve.chat.grammars.reply_grammar import reply_grammar
+from fitserve.chat.grammars.reply_schemas import with_rewritten_schemas
 from fitserve.chat.parsing.parser import ReplyParser
 from fitserve.config.settings import load_settings
 from fitserve.core.errors import FitserveError, RequestError
@@ -92,7 +93,7 @@ def schemas(data):
     tool, family = Tool("t", "", schema, data.ConsumeBool()), data.PickValueInList(list(FAMILIES))
     for reply in (Reply(output=JsonSchema(schema)), Reply(tools=[tool], calls=family.calls, enforced="all")):
         with suppress(RequestError):
-            reply_grammar(reply, "schema")
+            reply_grammar(with_rewritten_schemas(reply, "schema")[0], "schema")
     assert json.dumps(schema) == before
 
 

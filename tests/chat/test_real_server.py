@@ -7,6 +7,8 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
+from tests.support.pydantic_types import Colour, Pet
+
 QUESTION = [{"role": "user", "content": "Ada is 36 and lives in London. What is the weather there?"}]
 
 
@@ -21,6 +23,19 @@ def test_a_strict_schema_parses_into_its_model(client):
         model="chat", messages=QUESTION, response_format=Person, temperature=1, seed=1, n=2, max_tokens=80
     )
     assert [type(choice.message.parsed) for choice in completion.choices] == [Person, Person]
+
+
+class Palette(BaseModel):
+    colours: Annotated[set[Colour], Field(min_length=3)]
+    liked: dict[Colour, bool]
+    pet: Pet
+
+
+def test_sets_enum_keys_and_tagged_unions_parse_into_their_model(client):
+    completion = client.chat.completions.parse(
+        model="chat", messages=QUESTION, response_format=Palette, temperature=0, max_tokens=100
+    )
+    assert completion.choices[0].message.parsed.colours == set(Colour)
 
 
 def test_a_required_call_streams_and_its_result_goes_back(client):
@@ -53,8 +68,8 @@ def test_markers_in_a_message_are_counted_as_text(client):
 
 
 def test_a_schema_that_cannot_be_enforced_is_a_400(client):
-    schema = {"name": "ids", "strict": True, "schema": {"type": "array", "uniqueItems": True}}
-    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+    schema = {"name": "ids", "strict": True, "schema": {"$ref": "#/$defs/gone"}}
+    with pytest.raises(openai.BadRequestError, match="gone"):
         client.chat.completions.create(
             model="chat", messages=QUESTION, response_format={"type": "json_schema", "json_schema": schema}
         )

@@ -1,7 +1,7 @@
-"""What the API uses of this folder: a conversation in; tokens, constraints and readers out."""
+"""What the API uses of this folder: a conversation in; tokens, constraints, readers and checks out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -9,8 +9,12 @@ from fitserve.chat.conversation import Conversation, OutputFormat
 from fitserve.chat.formats.markers import hidden_tokens
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.grammars.cache import GrammarCache
+from fitserve.chat.grammars.helper_terms import Schemas
+from fitserve.chat.grammars.repeats import GUARD_BYTES, RepeatGuard
 from fitserve.chat.parsing.reader import ReplyReader
+from fitserve.chat.reply_check import Ending, ReplyCheck
 from fitserve.chat.templates.prompt import Prompt, PromptWriter, uses_tools, writing_bytes
+from fitserve.chat.value_finder import ValueFinder
 from fitserve.core.errors import RequestError
 from fitserve.core.request import Constraint
 from fitserve.core.serving import ServedModel
@@ -20,7 +24,7 @@ from fitserve.limits.offload import INLINE_SIZE, offload
 if TYPE_CHECKING:
     from fitserve.chat.grammars.constraint import Compiler
 
-__all__ = ["Chat", "PreparedChat", "ReplyReader"]
+__all__ = ["Chat", "Ending", "PreparedChat", "ReplyReader"]
 
 # A choice's own part of a matcher, as a share of the whole.
 _COPIED_SHARE = 1 / 64
@@ -35,6 +39,8 @@ class PreparedChat:
     new_reader: Callable[[Sequence[str]], ReplyReader]
     # What each of those constraints takes.
     constraint_bytes: int = 0
+    # Each choice needs its own check too, which must see its events before the client does.
+    new_check: Callable[[], ReplyCheck | None] = lambda: None
 
 
 class Chat:
@@ -56,19 +62,15 @@ class Chat:
         prompt = await self._written(conversation, self._model.card.context_length)
         reply = prompt.reply
         drop_first_space = self._spaces_words and reply.start != "continuation" and reply.output is None
-        reader = partial(
-            ReplyReader, self._model.tokenizer, self._hidden, reply, drop_first_space=drop_first_space
-        )
-        new_constraint, size = await self._constraints(reply, conversation.output_param)
-        return PreparedChat(prompt.tokens, prompt.stable_prefix, new_constraint, reader, size)
+        prepared = await self._prepared(reply, conversation.output_param, drop_first_space=drop_first_space)
+        return replace(prepared, tokens=prompt.tokens, stable_prefix=prompt.stable_prefix)
 
     async def prepare_plain(
         self, prompts: Sequence[Sequence[int]], output: OutputFormat | None, param: str
     ) -> list[PreparedChat]:
         """For completions, which have no template, and whose events are all `Text`."""
-        new_constraint, size = await self._constraints(Reply(output=output), param)
-        reader = partial(ReplyReader, self._model.tokenizer, self._hidden, Reply())
-        return [PreparedChat(tokens, 0, new_constraint, reader, size) for tokens in prompts]
+        prepared = await self._prepared(Reply(output=output), param, drop_first_space=False)
+        return [replace(prepared, tokens=tokens) for tokens in prompts]
 
     async def count_tokens(self, conversation: Conversation) -> int:
         """The length of the prompt, without compiling any grammar."""
@@ -84,11 +86,29 @@ class Chat:
         reservation.shrink(max(working - 4 * len(prompt.tokens), 0))
         return prompt
 
-    async def _constraints(self, reply: Reply, param: str) -> tuple[Callable[[], Constraint | None], int]:
+    async def _prepared(self, reply: Reply, param: str, *, drop_first_space: bool) -> PreparedChat:
+        """All but the prompt."""
+        reader = partial(ReplyReader, self._model.tokenizer, self._hidden, drop_first_space=drop_first_space)
         if not reply.constrained:
-            return lambda: None, 0
+            return PreparedChat((), 0, lambda: None, partial(reader, reply))
         compiled = await self._grammars.compiled(self, lambda: self._compiler, reply, param)
-        return compiled.constraint.copy, int(compiled.size * _COPIED_SHARE)
+        schemas, size = compiled.schemas, int(compiled.size * _COPIED_SHARE)
+        new_reader = partial(reader, _as_enforced(reply, schemas))
+
+        def guarded() -> Constraint:
+            finder = ValueFinder(new_reader(()), schemas)
+            return RepeatGuard(compiled.constraint.copy(), self._compiler.spellings, finder.feed)
+
+        has_sets = any(held.places for held in schemas.values())
+        has_documents = any(held.document for held in schemas.values())
+        return PreparedChat(
+            (),
+            0,
+            guarded if has_sets else compiled.constraint.copy,
+            new_reader,
+            size + has_sets * GUARD_BYTES,
+            lambda: ReplyCheck(schemas, param) if has_documents else None,
+        )
 
     def _write(self, conversation: Conversation, context_length: int | None) -> Prompt:
         card = self._model.card
@@ -122,3 +142,10 @@ class Chat:
         """SentencePiece starts every text with a space, which is no part of the answer."""
         tokenizer = self._model.tokenizer
         return tokenizer.piece(tokenizer.encode("a")[0]).startswith(b" ")
+
+
+def _as_enforced(reply: Reply, schemas: Schemas) -> Reply:
+    """The parser must read arguments by the schemas that the grammar has the model write them by."""
+    given = {name: held.parameters for name, held in schemas.items() if held.parameters is not None}
+    tools = [replace(tool, parameters=given.get(tool.name, tool.parameters)) for tool in reply.tools]
+    return replace(reply, tools=tools)

@@ -82,13 +82,12 @@ def test_random_replies_validate(chat, schema):
 @pytest.mark.parametrize(
     ("output", "words"),
     [
-        (JsonSchema({"type": "array", "uniqueItems": True}), '"uniqueItems" is not supported'),
-        (JsonSchema({"not": {"type": "null"}, "x-guidance": {"lenient": True}}), '"not" is not supported'),
-        (JsonSchema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), '"oneOf" .* use "anyOf"'),
+        (JsonSchema({"type": "null", "not": {"type": "null"}}), "no value satisfies it"),
+        (JsonSchema({"anyOf": [{"$ref": "#"}]}), "leads back to itself"),
         (JsonSchema({"$ref": "#/$defs/gone"}), r'"\$ref" .*gone'),
-        (JsonSchema({"type": "string", "pattern": "(?=a)b"}), '"pattern" .*look-around'),
+        (JsonSchema({"type": "string", "pattern": "(a"}), '"pattern" .*unclosed group'),
         (JsonSchema({"type": "integer", "minimum": 3, "maximum": 1}), "minimum"),
-        (JsonSchema({"type": "str"}), "type: str"),
+        (JsonSchema({"type": "str"}), '"type" must be among'),
         (JsonSchema({"const": "\ud800"}), "cannot be enforced"),
         (JsonSchema({"properties": [], "format": []}), "properties"),
         (Regex("(a"), "unclosed group"),

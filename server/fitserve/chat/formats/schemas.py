@@ -1,22 +1,10 @@
-"""JSON schemas, made ready for llguidance and read for the types of arguments."""
+"""Reads the types of a tool's arguments from its schema."""
 
-from collections.abc import Iterator, Mapping
-from copy import deepcopy
+from collections.abc import Mapping
 from typing import Any
 
 Schema = Mapping[str, Any]
 
-_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-# llguidance enforces these and refuses the others, which the standard calls annotations.
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-# Schema generators write these, which llguidance refuses although they forbid nothing.
-_VACUOUS: Mapping[str, tuple[Any, ...]] = {
-    "uniqueItems": (False,),
-    "propertyNames": ({"type": "string"}, {}, True),
-    "minProperties": (0,),
-    "dependencies": ({},),
-}
 _STRING_KEYWORDS = {"type", "minLength", "maxLength"}
 _ASSERTIONS = frozenset(
     "$ref $dynamicRef $recursiveRef additionalItems additionalProperties allOf anyOf const contains "  # noqa: SIM905
@@ -29,49 +17,6 @@ _ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"}
 _DEEPEST_REFERENCE = 8
 # llguidance can keep a bare string from closing too early only for a small minimum, and no maximum.
 _LONGEST_MINIMUM = 16
-
-
-def prepared(schema: Schema) -> dict[str, Any]:
-    """A schema that allows nothing more than the given one, and that llguidance is likelier to take."""
-    root = deepcopy(dict(schema))
-    nodes = list(_nodes(root))
-    for node in nodes:
-        if node.get("format") not in _FORMATS:
-            node.pop("format", None)
-        for keyword, values in _VACUOUS.items():
-            if keyword in node and node[keyword] in values:
-                del node[keyword]
-    # Models invent keys when they may. But where schemas combine, closing one would change the others.
-    if not any(map(_combines, nodes)):
-        for node in filter(_lists_its_keys, nodes):
-            node.setdefault("additionalProperties", False)
-    return root
-
-
-def _nodes(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, list):
-        for item in node:
-            yield from _nodes(item)
-    elif isinstance(node, dict):
-        yield node
-        for keyword in _SUBSCHEMAS:
-            yield from _nodes(node.get(keyword))
-        for keyword in _NAMED_SUBSCHEMAS:
-            yield from _nodes(list(members(node, keyword).values()))
-
-
-def _combines(node: Schema) -> bool:
-    found = assertions(node)
-    return bool(found & {"allOf", "oneOf"} or (found & {"anyOf", "$ref"} and len(found - {"type"}) > 1))
-
-
-def _lists_its_keys(node: Schema) -> bool:
-    properties = members(node)
-    return (
-        bool(properties)
-        and not node.keys() & {"patternProperties", "minProperties", "enum", "const"}
-        and all(key in properties for key in required(node))
-    )
 
 
 def assertions(node: Any) -> frozenset[str]:
@@ -93,7 +38,7 @@ class Parameters:
     """A tool's schema, for formats that write strings bare. The grammar and the parser both ask here."""
 
     def __init__(self, schema: Schema | None, *, enforced: bool) -> None:
-        self.root = prepared(schema or {})
+        self.root = dict(schema or {})
         if assertions(self.root) <= {"type", "properties", "required"} and not required(self.root):
             # A tool that names no arguments takes none.
             self.root["additionalProperties"] = False

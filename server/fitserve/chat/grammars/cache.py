@@ -1,19 +1,18 @@
 """The grammars that have been tried and compiled, within their share of the memory for requests."""
 
 import hashlib
-import re
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import anyio
 
-from fitserve.chat.conversation import Grammar, Regex
 from fitserve.chat.formats.reply import Reply
-from fitserve.chat.grammars.helper_terms import Tried
+from fitserve.chat.grammars.helper_terms import ANY_ARGUMENTS, LEAST_STATES, MOST_STATES, Schemas, Tried
 from fitserve.chat.grammars.trial import try_grammar
+from fitserve.core.errors import RequestError
 from fitserve.limits.account import GRAMMARS_SHARE, current_reservation
 from fitserve.limits.offload import lane, offload
 
@@ -22,13 +21,7 @@ if TYPE_CHECKING:
 
 # A matcher beyond what its helper showed, since a real vocabulary reaches more of its lexer's states.
 _MATCHER_BYTES = 2**18
-# Copies share a matcher's lexer, which gains states as replies go on. A pattern or a bound on length
-# gains them without end, about nine a character. Such a matcher serves one request, under a limit.
-# A property may have a keyword's name, but then its value is a schema.
-_COUNTS = re.compile(r"'(?:pattern|format|minLength|maxLength)': [^{]|'patternProperties'")
-_BOUNDS = re.compile(r"""(?:Length['"]: ?|\{(?:\d*, ?)?(?=\d+,?\}))(\d{1,9})""")
 _STATE_BYTES = 640
-_LEAST_STATES, _STATES_PER_COUNT, MOST_STATES = 4_096, 16, 250_000
 _QUICKLY_BUILT_BYTES = 2**22
 
 
@@ -37,6 +30,7 @@ class Compiled:
     # At its start, to be copied for each choice.
     constraint: "GrammarConstraint"
     size: int
+    schemas: Schemas
 
 
 @dataclass
@@ -46,7 +40,8 @@ class _Entry:
 
     @property
     def size(self) -> int:
-        return 4 * len(self.tried.grammar) + 1_024 + (self.compiled.size if self.compiled else 0)
+        tried = 4 * len(self.tried.grammar) + self.tried.schemas_bytes + 1_024
+        return tried + (self.compiled.size if self.compiled else 0)
 
 
 class GrammarCache:
@@ -63,22 +58,24 @@ class GrammarCache:
     ) -> Compiled:
         """`owner` stands for the vocabulary. Adds the grammar to the request's reservation."""
         reservation = current_reservation()
-        digest, characters, states = await offload(reservation.size // 16, lambda: _described(reply))
+        digest, characters = await offload(reservation.size // 16, lambda: _described(reply))
         key = owner, digest
         building = self._building.setdefault(key, anyio.Lock())
         with reservation.elsewhere():
             await building.acquire()
         try:
-            entry = self._entries.get(key) or _Entry(await try_grammar(reply, param, characters))
-            size = entry.tried.growth + _MATCHER_BYTES
-            states = min(states, max(reservation.room // 2 // _STATE_BYTES, _LEAST_STATES))
-            # The request keeps it alive, whatever the cache does.
-            await reservation.grow(size + states * _STATE_BYTES)
-            compiled = entry.compiled or Compiled(
-                await _compile(compiler, entry.tried, states, "tools" if reply.output is None else param),
-                size,
-            )
-            self._keep(key, _Entry(entry.tried, None if states else compiled), reservation.account.capacity())
+            entry = self._entries.get(key)
+            try:
+                entry = entry or _Entry(await try_grammar(reply, param, characters))
+                compiled = await _reserved(entry, compiler, reply, param)
+            except RequestError:
+                # Only a strict tool's schema may fail a request.
+                if (relaxed := _relaxed(reply)) is None:
+                    raise
+                entry = _Entry(await try_grammar(relaxed, param, characters))
+                compiled = await _reserved(entry, compiler, reply, param)
+            kept = _Entry(entry.tried, None if entry.tried.lexer_states else compiled)
+            self._keep(key, kept, reservation.account.capacity())
         finally:
             building.release()
         return compiled
@@ -97,22 +94,35 @@ class GrammarCache:
             self._size -= self._entries.popitem(last=False)[1].size
 
 
-async def _compile(
-    compiler: Callable[[], "Compiler"], tried: Tried, states: int, param: str
-) -> "GrammarConstraint":
-    name = "quick compiles" if tried.growth <= _QUICKLY_BUILT_BYTES else "slow compiles"
-    async with lane(name).turn(0):
-        return await anyio.to_thread.run_sync(
-            lambda: compiler().compile(tried.grammar, states or MOST_STATES, param)
-        )
+async def _reserved(entry: _Entry, compiler: Callable[[], "Compiler"], reply: Reply, param: str) -> Compiled:
+    """Compiles it if need be. The request keeps it alive, whatever the cache does."""
+    reservation, tried = current_reservation(), entry.tried
+    size = tried.growth + _MATCHER_BYTES
+    states = min(tried.lexer_states, max(reservation.room // 2 // _STATE_BYTES, LEAST_STATES))
+    await reservation.grow(size + tried.schemas_bytes + states * _STATE_BYTES)
+    if entry.compiled:
+        return entry.compiled
+    is_binding = reply.output is not None or any(tool.strict for tool in reply.tools)
+
+    def compile_it() -> "GrammarConstraint":
+        if any(held.places for held in tried.schemas.values()):
+            compiler().spellings.sort()
+        blamed = "tools" if reply.output is None else param
+        return compiler().compile(tried.grammar, states or MOST_STATES, blamed, is_binding=is_binding)
+
+    async with lane("quick compiles" if tried.growth <= _QUICKLY_BUILT_BYTES else "slow compiles").turn(0):
+        return Compiled(await anyio.to_thread.run_sync(compile_it), size, tried.schemas)
 
 
-def _described(reply: Reply) -> tuple[bytes, int, int]:
-    """A digest, a length, and the lexer states to allow; none for a lexer that cannot grow far."""
+def _relaxed(reply: Reply) -> Reply | None:
+    """Without the schemas of tools that are not strict. None if the grammar holds none of them."""
+    if all(tool.strict or not reply.enforces(tool) for tool in reply.tools):
+        return None
+    tools = [tool if tool.strict else replace(tool, parameters=ANY_ARGUMENTS) for tool in reply.tools]
+    return replace(reply, tools=tools)
+
+
+def _described(reply: Reply) -> tuple[bytes, int]:
+    """A digest and a length."""
     text = ascii(reply)
-    enforced = ascii([reply.output, *(tool.parameters for tool in reply.tools if reply.enforces(tool))])
-    states = 0
-    if isinstance(reply.output, Regex | Grammar) or _COUNTS.search(enforced):
-        counted = sum(map(int, _BOUNDS.findall(enforced)))
-        states = min(_LEAST_STATES + _STATES_PER_COUNT * counted + len(text), MOST_STATES)
-    return hashlib.sha256(text.encode()).digest(), len(text), states
+    return hashlib.sha256(text.encode()).digest(), len(text)

@@ -1,7 +1,7 @@
 """llguidance's matchers, as the engine's `Constraint`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fitserve.chat.formats.markers import MarkerGuard
 from fitserve.chat.grammars.reply_grammar import parser_limits
+from fitserve.chat.grammars.spellings import Spellings
 from fitserve.core.errors import EngineError, RequestError
 from fitserve.core.tokenizer import Tokenizer, encode_continuation
 
@@ -18,43 +19,75 @@ _PAST_A_LIMIT = re.compile(r"too many|too complex|max is|fuel|limit", re.IGNOREC
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+    """One that is not binding, as for tools that are not strict, lets the reply go free past a limit."""
+
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, *, is_binding: bool) -> None:
         self._matcher = matcher
         self._tokenizer = tokenizer
         self._size = tokenizer.vocab_size
+        self._is_binding = is_binding
 
     def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy(), self._tokenizer)
+        return GrammarConstraint(self._matcher.deep_copy(), self._tokenizer, is_binding=self._is_binding)
 
-    def allowed(self) -> NDArray[np.bool_]:
+    def allowed(self) -> NDArray[np.bool_] | None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        if not self._is_followed():
+            return None
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._check()
+        self._is_followed()
 
     def forced(self) -> Sequence[int]:
         tokens = self._matcher.compute_ff_tokens()
-        self._check()
-        return tokens
+        return tokens if self._is_followed() else ()
 
     def likely(self) -> Sequence[int]:
-        text = self._matcher.compute_ff_bytes()
+        text = self.forced_text()
         return self._tokenizer.tokenize_bytes(text) if text else ()
 
     def finished(self) -> bool:
-        return self._matcher.is_stopped()
+        return self._matcher.is_stopped() and not self._matcher.is_error()
 
-    def _check(self) -> None:
+    def forced_text(self) -> bytes:
+        return self._matcher.compute_ff_bytes()
+
+    def choices_back(self, text: bytes, byte_tokens: Mapping[int, int]) -> Iterator[bytes]:
+        """Were this text to come next: the bytes that could stand in the place of each, from its last on.
+
+        It yields nothing if the grammar does not get that far.
+        """
+        if not all(byte in byte_tokens for byte in text):
+            return
+        probe, lead = self._matcher.deep_copy(), [byte_tokens[byte] for byte in text[:-1]]
+        if probe.try_consume_tokens(lead) < len(lead):
+            return
+        while not probe.is_error():
+            if forced := probe.compute_ff_bytes():
+                yield forced[:1]
+            else:
+                mask = probe.compute_bitmask()
+                yield bytes(
+                    byte for byte, token in byte_tokens.items() if mask[token >> 3] >> (token & 7) & 1
+                )
+            if not lead:
+                return
+            lead.pop()
+            probe.rollback(1)
+
+    def _is_followed(self) -> bool:
         """A matcher does not raise: it stops, which would pass for a finished reply."""
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0]
-            if _PAST_A_LIMIT.search(reason):
-                message = f"The grammar passed a limit while the reply was written ({reason}). Simplify it."
-                raise RequestError(message, code="grammar_too_complex")
+        if not self._matcher.is_error():
+            return True
+        reason = self._matcher.get_error().partition("\n")[0]
+        if not _PAST_A_LIMIT.search(reason):
             raise EngineError(f"The reply's grammar could not be followed: {reason}")
+        if self._is_binding:
+            message = f"The grammar passed a limit while the reply was written ({reason}). Simplify it."
+            raise RequestError(message, code="grammar_too_complex")
+        return False
 
 
 class Compiler:
@@ -68,16 +101,16 @@ class Compiler:
         self._tokenizer = unsliced.with_slices(_SLICES)
         # llguidance has its own copy now.
         vocabulary.tokens.clear()
+        self.spellings = Spellings(tokenizer, vocabulary.byte_tokens)
 
-    def compile(self, grammar: str, lexer_states: int, param: str) -> GrammarConstraint:
+    def compile(self, grammar: str, lexer_states: int, param: str, *, is_binding: bool) -> GrammarConstraint:
         """A constraint at its start, to be copied for each reply. Only for a grammar that has been tried."""
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=parser_limits(lexer_states))
-        constraint = GrammarConstraint(matcher, self._tokenizer)
         try:
-            constraint.allowed()
+            GrammarConstraint(matcher, self._tokenizer, is_binding=True).allowed()
         except (EngineError, RequestError) as error:
             raise RequestError(str(error), param) from None
-        return constraint
+        return GrammarConstraint(matcher, self._tokenizer, is_binding=is_binding)
 
 
 class _Vocabulary:
@@ -98,7 +131,7 @@ class _Vocabulary:
         self._marker = re.compile(
             f"({'|'.join(map(re.escape, sorted(shown, key=len, reverse=True))) or '(?!)'})"
         )
-        self._bytes = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
+        self.byte_tokens = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly this forced text, as the model would write it in mid-reply."""
@@ -111,4 +144,4 @@ class _Vocabulary:
         if b"".join(map(self._tokenizer.piece, tokens)) == text:
             return tokens
         # Some tokenizers normalise what they are given.
-        return [self._bytes[byte] for byte in text if byte in self._bytes]
+        return [self.byte_tokens[byte] for byte in text if byte in self.byte_tokens]

@@ -1,29 +1,54 @@
-"""The process in which a client's grammar is first built, so that a crash costs that request alone.
+"""The process that first builds a client's grammar and judges its replies. A crash costs that request alone.
 
 What drives llguidance's recursion and memory is not the size of a schema but what it expands to: a chain
 of references, a product of `allOf`s, a counted repetition. So we try it here instead of predicting it.
 """
 
 import contextlib
+import json
+import pickle
+import re
 import sys
 import threading
+from collections.abc import Callable
 from typing import IO
 
 import psutil
 from llguidance import LLMatcher, LLTokenizer
 
-from fitserve.chat.conversation import JsonObject
+from fitserve.chat.conversation import Grammar, JsonObject, Regex
 from fitserve.chat.formats.reply import Reply
-from fitserve.chat.grammars.helper_terms import STACK_BYTES, Tried
+from fitserve.chat.grammars.helper_terms import (
+    LEAST_STATES,
+    MOST_STATES,
+    STACK_BYTES,
+    Building,
+    Judging,
+    Tried,
+    Verdict,
+)
 from fitserve.chat.grammars.reply_grammar import parser_limits, reply_grammar
+from fitserve.chat.grammars.reply_schemas import with_rewritten_schemas
+from fitserve.chat.schemas.validation import Judge
 from fitserve.core.children import become_child, received, send
 from fitserve.core.errors import RequestError
 
 # Steps along the grammar, since a lexer builds its states only when it needs them.
 _WALKED_BYTES = 32
+# jsonschema takes about five frames for each level of a value.
+_MOST_FRAMES = 3_000
+# Dicts in memory, against their pickle.
+_UNPICKLED = 12
+# Copies share a matcher's lexer, which gains states as replies go on. A pattern or a bound on length
+# gains them without end, about nine a character. Such a matcher serves one request, under a limit.
+# A property may have a keyword's name, but then its value is a schema.
+_COUNTS = re.compile(r"'(?:pattern|format|minLength|maxLength)': [^{]|'patternProperties'")
+_BOUNDS = re.compile(r"""(?:Length['"]: ?|\{(?:\d*, ?)?(?=\d+,?\}))(\d{1,9})""")
+_STATES_PER_COUNT = 16
 
 
 def main() -> None:
+    sys.setrecursionlimit(_MOST_FRAMES)
     threading.stack_size(STACK_BYTES)
     threading.Thread(target=_serve, args=(become_child(), int(sys.argv[1]))).start()
 
@@ -37,15 +62,38 @@ def _serve(answers: IO[bytes], allowance: int) -> None:
             process.rlimit(psutil.RLIMIT_CORE, (0, 0))
             # `data` counts the main thread's stack too, which is small.
             process.rlimit(psutil.RLIMIT_DATA, (start.data + allowance,) * 2)
+
+    def growth() -> int:
+        return int(max(process.memory_info().rss - start.rss, 0))
+
     send(answers, "ready")
-    for reply, param in received(sys.stdin.buffer):
+    for question in received(sys.stdin.buffer):
         try:
-            text, _matcher = _build(tokenizer, reply, param)
-            send(answers, Tried(text, max(process.memory_info().rss - start.rss, 0)))
+            if isinstance(question, Judging):
+                breach = Judge(json.loads(question.document)).breach(question.text)
+                send(answers, Verdict(breach, growth()))
+            else:
+                send(answers, _tried(tokenizer, question, growth))
         except RequestError as error:
             send(answers, error)
         except RecursionError:
             send(answers, "deep")
+
+
+def _tried(tokenizer: LLTokenizer, question: Building, growth: Callable[[], int]) -> Tried:
+    reply, schemas = with_rewritten_schemas(question.reply, question.param)
+    # The matcher is alive while the growth is measured.
+    text, _matcher = _build(tokenizer, reply, question.param)
+    return Tried(text, growth(), _lexer_states(reply), schemas, len(pickle.dumps(schemas)) * _UNPICKLED)
+
+
+def _lexer_states(reply: Reply) -> int:
+    """How many to allow; none for a lexer that cannot grow far."""
+    enforced = ascii([reply.output, *(tool.parameters for tool in reply.tools if reply.enforces(tool))])
+    if not isinstance(reply.output, Regex | Grammar) and not _COUNTS.search(enforced):
+        return 0
+    counted = sum(map(int, _BOUNDS.findall(enforced)))
+    return min(LEAST_STATES + _STATES_PER_COUNT * counted + len(ascii(reply)), MOST_STATES)
 
 
 def _build(tokenizer: LLTokenizer, reply: Reply, param: str) -> tuple[str, LLMatcher]:

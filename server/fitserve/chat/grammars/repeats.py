@@ -1,0 +1,106 @@
+"""Keeps a model from repeating an item of a set, which no grammar can do.
+
+It is too late to forbid an item's last byte, since the grammar may leave no other by then. So each finished
+item is traced back to the last place at which another could still be written, and is forbidden from there.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.chat.grammars.json_scanner import Container, JsonScanner
+from fitserve.chat.grammars.spellings import Spellings
+
+if TYPE_CHECKING:
+    from fitserve.chat.grammars.constraint import GrammarConstraint
+
+# What it remembers of the open sets, which bounds its time too. The check of the reply sees the rest.
+_MOST_BYTES, _ENTRY_BYTES = 64 * 2**10, 96
+# With a reader of its own, and the text.
+GUARD_BYTES = 2 * _MOST_BYTES
+
+_NUMBER = re.compile(rb"(-?\d+)(?:\.(\d*?)0*)?")
+
+# Takes each token and its text. Where a value with sets begins, it returns a scanner that has read it so far.
+Finder = Callable[[int, bytes], JsonScanner | None]
+
+
+class RepeatGuard:
+    """A `Constraint` round a grammar's."""
+
+    def __init__(self, grammar: "GrammarConstraint", spellings: Spellings, find: Finder) -> None:
+        self._grammar = grammar
+        self._spellings = spellings
+        self._find = find
+        self._scanner: JsonScanner | None = None
+        self.forced, self.likely, self.finished = grammar.forced, grammar.likely, grammar.finished
+
+    def accept(self, token: int) -> None:
+        self._grammar.accept(token)
+        piece = self._spellings.piece(token)
+        if self._scanner and not self._scanner.feed(piece):
+            self._scanner = None
+        self._scanner = self._find(token, piece) or self._scanner
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        allowed = self._grammar.allowed()
+        if allowed is None or self._scanner is None or not (endings := set(self._repeats(self._scanner))):
+            return allowed
+        narrower = allowed.copy()
+        for ending in endings:
+            narrower[self._spellings.starting_with(ending)] = False
+        # If only repeats are left, the reply goes on, and its check names the fault.
+        return narrower if narrower.any() else allowed
+
+    def _repeats(self, scanner: JsonScanner) -> Iterator[bytes]:
+        """The texts that must not come next."""
+        for container in scanner.open:
+            if container.finished:
+                self._remember(container, _MOST_BYTES - sum(each.size for each in scanner.open))
+            if container.start is None or not container.dead:
+                continue
+            written = bytes(scanner.text[container.start : container.start + _MOST_BYTES]).lstrip()
+            # The space after a comma is no part of the item.
+            space = b" " * (not written and self._grammar.forced_text().startswith(b" "))
+            for text in [text for text in container.untraced if text.startswith(written)]:
+                container.untraced.remove(text)
+                self._trace(container, text, written, space)
+            yield from (space + text[len(written) :] for text in container.dead if text.startswith(written))
+
+    def _remember(self, container: Container, room: int) -> None:
+        for text in (text for item in container.finished for text in _spellings(item)):
+            if (size := len(text) + _ENTRY_BYTES) <= room:
+                room -= size
+                container.size += size
+                container.dead.add(text)
+                container.untraced.append(text)
+        container.finished.clear()
+
+    def _trace(self, container: Container, text: bytes, written: bytes, space: bytes) -> None:
+        dead = container.dead
+        steps = self._grammar.choices_back(space + text[len(written) :], self._spellings.byte_tokens)
+        for length, choices in zip(range(len(text) - 1, len(written) - 1, -1), steps, strict=False):
+            longer = {text[:length] + bytes([byte]) for byte in choices}
+            if not longer <= dead:
+                return
+            dead -= longer
+            dead.add(text[:length])
+
+
+def _spellings(item: bytes) -> list[bytes]:
+    """A number shows that it is a repeat only at its end, and zeros after its point change nothing."""
+    if not item[:1].isdigit() and not item.startswith(b"-"):
+        return [item]
+    if (number := _NUMBER.fullmatch(item)) is None:
+        return [item + b",", item + b"]"]
+    whole, fraction = number.groups(b"")
+    texts = []
+    for signed in (b"0", b"-0") if not int(whole[:20]) and not fraction else (whole,):
+        padded = [signed + b"." + fraction + b"0" * zeros for zeros in range(3)]
+        texts += [text + end for text in (padded[0].rstrip(b"."), *padded[1:]) for end in (b",", b"]")]
+        # A model that is not stopped would add zeros for ever.
+        texts.append(padded[-1] + b"0")
+    return texts

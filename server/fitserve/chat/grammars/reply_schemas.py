@@ -1,0 +1,53 @@
+"""Rewrites each schema of a reply, before its grammar is made."""
+
+import json
+from dataclasses import replace
+
+from fitserve.chat.conversation import JsonSchema, Tool
+from fitserve.chat.formats.records import JsonArguments
+from fitserve.chat.formats.reply import Reply
+from fitserve.chat.formats.schemas import Schema
+from fitserve.chat.grammars.helper_terms import ANY_ARGUMENTS, Held, Schemas
+from fitserve.chat.schemas.document import Unusable
+from fitserve.chat.schemas.flat import flattened
+from fitserve.chat.schemas.places import places
+from fitserve.chat.schemas.rewriting import rewritten
+from fitserve.core.errors import RequestError
+
+
+def with_rewritten_schemas(reply: Reply, output_param: str) -> tuple[Reply, Schemas]:
+    """Raises `RequestError` for an answer's or a strict tool's schema that is broken or cannot be met."""
+    schemas: dict[str | None, Held] = {}
+    if isinstance(reply.output, JsonSchema):
+        try:
+            result = rewritten(reply.output.schema)
+        except Unusable as reason:
+            raise RequestError(f"{output_param} cannot be enforced: {reason}.", output_param) from None
+        schemas[None] = Held(json.dumps(result.document), result.is_checked, places(result.schema))
+        reply = replace(reply, output=JsonSchema(result.schema))
+    is_json = all(isinstance(form.arguments, JsonArguments) for form in reply.calls)
+    tools = list(reply.tools)
+    for at, tool in enumerate(tools):
+        if reply.enforces(tool) and tool.parameters is not None:
+            parameters, held = _arguments(tool, tool.parameters, is_json=is_json)
+            tools[at] = replace(tool, parameters=parameters)
+            schemas[tool.name] = held if is_json else replace(held, parameters=parameters)
+    return replace(reply, tools=tools), schemas
+
+
+def _arguments(tool: Tool, parameters: Schema, *, is_json: bool) -> tuple[Schema, Held]:
+    try:
+        if "object" not in str(parameters.get("type", "object")):
+            if tool.strict:
+                raise Unusable('its "type" must be "object"')
+            parameters = {**parameters, "type": "object"}
+        result = rewritten(parameters, lenient=not tool.strict, only={"type": ["object"]})
+    except Unusable as reason:
+        if tool.strict:
+            message = f"The schema of the strict tool {tool.name!r} cannot be enforced: {reason}."
+            raise RequestError(message, "tools") from None
+        return ANY_ARGUMENTS, Held()
+    schema = result.schema if is_json else flattened(result.schema)
+    document = json.dumps(result.document) if tool.strict else None
+    # Other spellings reach the client by way of the parser, and their grammar may be wider.
+    return schema, Held(document, result.is_checked or not is_json, places(schema))

@@ -1,0 +1,62 @@
+"""Holds a finished answer, and each finished call of a strict tool, to its schema."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from fitserve.chat.grammars.helper_terms import Held, Schemas
+from fitserve.chat.grammars.trial import find_breach
+from fitserve.chat.parsing.events import Event, Text, ToolArguments, ToolCallBroken, ToolCallStart
+from fitserve.core.errors import EngineError, RequestError
+
+# What ended a reply: the model itself, a stop string or token of the client's, or `max_tokens`.
+Ending = Literal["model", "stop", "length"]
+
+
+class ReplyCheck:
+    """One for each choice. Most schemas are fully enforced by their grammar, and cost nothing here."""
+
+    def __init__(self, schemas: Schemas, output_param: str) -> None:
+        self._schemas = schemas
+        self._output_param = output_param
+        self._begin(None)
+
+    async def read(self, events: Sequence[Event], ending: Ending | None) -> None:
+        """If this raises, the events must not reach the client."""
+        for event in events:
+            if isinstance(event, ToolCallBroken):
+                self._is_broken = True
+            elif isinstance(event, Text if self._tool is None else ToolArguments):
+                self._text += event.text.encode(errors="replace") if self._held.document else b""
+            elif self._is_whole_call:
+                # A stream tells its client now that the call is done.
+                await self._judge(is_stopped=False)
+            if isinstance(event, ToolCallStart):
+                self._begin(event.name)
+        # What `max_tokens` has cut is not reported as a success anyway.
+        if ending is not None and (ending != "length" or self._is_whole_call):
+            await self._judge(is_stopped=ending == "stop")
+
+    def _begin(self, tool: str | None) -> None:
+        """None is the answer."""
+        self._tool = tool
+        self._held = self._schemas.get(tool, Held())
+        self._text = bytearray()
+        self._is_broken = False
+
+    @property
+    def _is_whole_call(self) -> bool:
+        return self._tool is not None and not self._is_broken
+
+    async def _judge(self, *, is_stopped: bool) -> None:
+        held, self._held = self._held, Held()
+        if held.document is None or not (held.is_checked or is_stopped or self._is_broken):
+            return
+        text = self._text.decode()
+        breach = "the call is malformed" if self._is_broken else await find_breach(held.document, text)
+        if breach is None:
+            return
+        whose = self._output_param if self._tool is None else f"the strict tool {self._tool!r}"
+        fault = f"does not keep to the schema of {whose}: {breach}"
+        if is_stopped:
+            raise RequestError(f"A stop string or token ended the reply, which {fault}.", "stop")
+        raise EngineError(f"The model's reply {fault}. Try again, or simplify the schema.")

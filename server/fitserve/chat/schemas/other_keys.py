@@ -1,0 +1,63 @@
+"""The properties that an object may have beside those it names, in terms that llguidance takes."""
+
+from fitserve.chat.schemas.document import is_nothing
+from fitserve.chat.schemas.patterns import all_of, any_of_texts, found_nowhere
+from fitserve.chat.schemas.shape import Nodes, Shape
+from fitserve.chat.schemas.string_formats import NARROW_FORMATS
+
+
+def other_keys(shape: Shape, names: list[Shape]) -> dict[str | None, Nodes]:
+    """What a value must satisfy, by the pattern of its name. None stands for all names that match none.
+
+    `names` are the alternatives of `propertyNames`. No name matches two of the patterns.
+    """
+    if shape.is_closed or not names:
+        return {}
+    patterns = shape.judge.patterns
+    given = list(dict.fromkeys(pattern for each in shape.all("patternProperties") for pattern in each))
+    found: dict[str | None, Nodes] = {pattern: _value(shape, pattern) for pattern in given}
+    # With patterns, as with listed names, the client has said which keys it expects.
+    if not given or shape.all("additionalProperties"):
+        found[None] = _value(shape, None)
+    found = {pattern: nodes for pattern, nodes in found.items() if pattern or not any(map(is_nothing, nodes))}
+    rules = _name_rules(names)
+    if not rules and not patterns.fault({"patternProperties": {pattern: {} for pattern in given}}):
+        return found
+    apart: dict[str | None, Nodes] = {}
+    for pattern, nodes in found.items():
+        own = [*([pattern] if pattern else []), *rules]
+        others = [found_nowhere(other) for other in given if other != pattern]
+        if single := patterns.single(own + others):
+            apart[single] = nodes
+        elif not apart:
+            # Too intricate to keep apart, so it is the only one, and the check of the reply does the rest.
+            return {next(filter(patterns.is_native, own), None): nodes}
+    return {
+        key: nodes
+        for key, nodes in apart.items()
+        if not patterns.is_empty({"type": "string", "pattern": key})
+    }
+
+
+def _value(shape: Shape, pattern: str | None) -> Nodes:
+    found = [
+        node.get("patternProperties", {}).get(pattern, node.get("additionalProperties"))
+        for node in shape.nodes
+    ]
+    return tuple(each for each in found if each is not None) or tuple(shape.all("unevaluatedProperties"))
+
+
+def _name_rules(names: list[Shape]) -> list[str]:
+    """Patterns that a name must all match."""
+    options = list(map(_rules, names))
+    if len(options) == 1 or not all(options):
+        return min(options, key=len)
+    return ["|".join(f"(?:{rules[0] if len(rules) == 1 else all_of(rules)})" for rules in options)]
+
+
+def _rules(name: Shape) -> list[str]:
+    if name.values is not None:
+        return [any_of_texts(name.values)]
+    least, most = name.counts("Length")
+    length = [rf"^[\s\S]{{{least},{'' if most is None else most}}}$"] if least or most is not None else []
+    return [*name.all("pattern"), *filter(None, map(NARROW_FORMATS.get, name.all("format"))), *length]

@@ -1,0 +1,72 @@
+"""Where in a value the items or keys must differ, which no grammar can say."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+# Marks such an array or object in a rewritten schema. llguidance passes over keywords that it does not know.
+DISTINCT = "x-distinct"
+
+_MOST_PLACES = 4_096
+
+
+class Place(NamedTuple):
+    """An array or an object. The root is the first of a list of them."""
+
+    # The opening brackets of the kinds that must not repeat themselves here.
+    distinct: bytes
+    # The numbers of the places within, by key or index. "[" and "{", as bytes, stand for all others.
+    inner: Mapping[str | int | bytes, int | None]
+
+    def within(self, key: str | int, opener: bytes) -> int | None:
+        return self.inner.get(key, self.inner.get(opener))
+
+
+def places(schema: Mapping[str, Any]) -> Sequence[Place]:
+    """Empty if nothing is marked. Where a union has a set and a list at one place, it counts as a list."""
+    definitions = schema.get("$defs", {})
+    numbers: dict[frozenset[int], int] = {}
+    queue: list[list[Any]] = []
+
+    def number(schemas: list[Any]) -> int | None:
+        nodes = list(_containers(schemas, definitions))
+        if (key := frozenset(map(id, nodes))) and key not in numbers and len(queue) < _MOST_PLACES:
+            numbers[key] = len(queue)
+            queue.append(nodes)
+        return numbers.get(key)
+
+    number([schema])
+    found = []
+    for nodes in queue:
+        arrays, objects = ([node for node in nodes if node["type"] == kind] for kind in ("array", "object"))
+        others = [
+            [node.get("additionalProperties"), *node.get("patternProperties", {}).values()]
+            for node in objects
+        ]
+        inner: dict[str | int | bytes, int | None] = {
+            b"[": number([node["items"] for node in arrays]),
+            b"{": number([each for schemas in others for each in schemas]),
+        }
+        for index in range(max((len(node.get("prefixItems", ())) for node in arrays), default=0)):
+            inner[index] = number(
+                [[*node.get("prefixItems", ())[index:], node["items"]][0] for node in arrays]
+            )
+        for key in dict.fromkeys(key for node in objects for key in node["properties"]):
+            inner[key] = number([n["properties"].get(key, n.get("additionalProperties")) for n in objects])
+        kinds = (b"[", arrays), (b"{", objects)
+        distinct = b"".join(
+            opener for opener, own in kinds if own and all(node.get(DISTINCT) for node in own)
+        )
+        needed = {key: at for key, at in inner.items() if {at, inner[b"["], inner[b"{"]} != {None}}
+        found.append(Place(distinct, needed))
+    return found if any(place.distinct for place in found) else []
+
+
+def _containers(schemas: list[Any], definitions: Mapping[str, Any]) -> Iterator[Any]:
+    seen, left = set(), list(schemas)
+    while left:
+        if isinstance(node := left.pop(), dict) and id(node) not in seen:
+            seen.add(id(node))
+            left += node.get("anyOf", ())
+            left += [definitions[node["$ref"].rpartition("/")[2]]] if "$ref" in node else []
+            if node.get("type") in ("array", "object"):
+                yield node
