@@ -1,11 +1,11 @@
 """One request's outputs as deltas, with its counts of tokens and its times."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from time import perf_counter
 
 from fitserve.api.errors import STOPPED
 from fitserve.api.generation.deltas import Delta, FinishReason, Usage
-from fitserve.chat.facade import ReplyReader
+from fitserve.chat.facade import Ending, PreparedChat
 from fitserve.chat.parsing.events import Reasoning, Text
 from fitserve.core.errors import Unavailable
 from fitserve.core.request import Output
@@ -16,10 +16,11 @@ Cutoff = Callable[[str], int | None]
 
 class Choice:
     def __init__(
-        self, reader: ReplyReader, prompt_tokens: int, stop_ids: Collection[int], cutoff: Cutoff | None
+        self, prompt: PreparedChat, stops: Sequence[str], stop_ids: Collection[int], cutoff: Cutoff | None
     ) -> None:
-        self._reader = reader
-        self._prompt_tokens = prompt_tokens
+        self._reader = prompt.new_reader(stops)
+        self._check = prompt.new_check()
+        self._prompt_tokens = len(prompt.tokens)
         self._stop_ids = stop_ids
         self._cutoff = cutoff
         self._tokens = self._tokens_at_last_event = self._reasoning_tokens = self._cached_tokens = 0
@@ -27,7 +28,8 @@ class Choice:
         self._first_output = self._last_output = 0.0
         self.finished = False
 
-    def read(self, output: Output) -> Delta:
+    async def read(self, output: Output) -> Delta:
+        """Raises in place of a delta that would report as finished what breaks its schema."""
         if output.finish in ("error", "cancelled"):
             raise output.error or Unavailable(STOPPED)
         self._last_output = perf_counter()
@@ -56,6 +58,8 @@ class Choice:
         elif self.finished:
             delta.finish, delta.stop = self._reason(output), reader.stop_string
         delta.usage = self.usage() if self.finished else None
+        if self._check:
+            await self._check.read(delta.events, _ending(delta, by_stop_id=unspelled))
         return delta
 
     def usage(self) -> Usage:
@@ -72,3 +76,9 @@ class Choice:
         if output.finish == "length" and self._reader.stop_string is None:
             return "length"
         return "tool_calls" if self._reader.calls else "stop"
+
+
+def _ending(delta: Delta, *, by_stop_id: bool) -> Ending | None:
+    if delta.finish is None or delta.finish == "length":
+        return delta.finish
+    return "stop" if delta.stop is not None or by_stop_id else "model"

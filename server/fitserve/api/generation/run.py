@@ -51,7 +51,7 @@ class Generation:
             if choice.finished:
                 continue
             self._meter.output(output)
-            delta = choice.read(output)
+            delta = await choice.read(output)
             if delta.finish and not output.finish:
                 self._job.cancel(output.index)
             yield delta
@@ -77,7 +77,7 @@ class Generation:
 
 def _choice(prompt: PreparedChat, params: GenerationParams) -> Choice:
     cutoff = params.new_cutoff() if params.new_cutoff else None
-    return Choice(prompt.new_reader(params.stops), len(prompt.tokens), params.sampling.stop_token_ids, cutoff)
+    return Choice(prompt, params.stops, params.sampling.stop_token_ids, cutoff)
 
 
 def _request(prompt: PreparedChat, number: int, params: GenerationParams) -> Request:
