@@ -13,12 +13,13 @@ import numpy as np
 from fitserve.api.guards.json_size import MAX_DEPTH, parsed_bytes
 from fitserve.api.limits import MAX_SCHEMA_BYTES
 from fitserve.chat.conversation import Grammar, JsonSchema, Regex, Tool
-from fitserve.chat.formats.families import FAMILIES, THINKING, known_markers
+from fitserve.chat.formats.markers import texts_in
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.formats.schemas import Parameters
 from fitserve.chat.grammars.reply_grammar import reply_grammar
 from fitserve.chat.grammars.reply_schemas import with_rewritten_schemas
 from fitserve.chat.parsing.parser import ReplyParser
+from fitserve.chat.templates.dialect import dialect_of
 from fitserve.config.settings import load_settings
 from fitserve.core.errors import FitserveError, RequestError
 from fitserve.core.options import ALL_FLAGS, ModelOptions
@@ -63,15 +64,20 @@ def _folder():
     return Path(folder.name), folder
 
 
+def _dialect(data):
+    return dialect_of(data.PickValueInList(list(TEMPLATES.values())))
+
+
 def replies(data):
     """However the stream is cut, the same reply comes out, and each call's arguments are an object."""
-    family = data.PickValueInList(list(FAMILIES))
+    dialect = _dialect(data)
+    family = dialect.tools.family
     start = data.PickValueInList(["thinking", "may_think", "answer", "continuation"])
-    thinking, calls = data.PickValueInList(list(THINKING)), family.calls + family.slips
+    thinking, calls = _dialect(data).thinking, family.calls + family.slips
     reply = Reply(start, thinking, tools=TOOLS, calls=calls, parallel=data.ConsumeBool())
-    call = data.PickValueInList(list(calls)).spell("weather", {"city": "Oslo", "days": 2})
+    call = data.PickValueInList(list(calls)).spell([("weather", {"city": "Oslo", "days": [2]})])
     cut = data.ConsumeIntInRange(0, len(call))
-    pieces = _text(data, [call, call[:cut], call[cut:], *_JSON_PIECES, *sorted(known_markers())], 24)
+    pieces = _text(data, [call, call[:cut], call[cut:], *_JSON_PIECES, *texts_in((thinking, calls))], 24)
 
     def read(chunks):
         parser = ReplyParser(reply)
@@ -90,7 +96,7 @@ def schemas(data):
         schema = {"type": "object", "properties": {"a": schema}, "$defs": {"a": schema}}
     before, parameters = json.dumps(schema), Parameters(schema, enforced=True)
     assert parameters.types("a") and parameters.is_json("a") in (True, False)
-    tool, family = Tool("t", "", schema, data.ConsumeBool()), data.PickValueInList(list(FAMILIES))
+    tool, family = Tool("t", "", schema, data.ConsumeBool()), _dialect(data).tools.family
     for reply in (Reply(output=JsonSchema(schema)), Reply(tools=[tool], calls=family.calls, enforced="all")):
         with suppress(RequestError):
             reply_grammar(with_rewritten_schemas(reply, "schema")[0], "schema")

@@ -20,12 +20,15 @@ CLOCK = Tool("clock", "Tells the time.")
 TOOLS = [WEATHER, CLOCK]
 
 
-def with_calls(call, before="", between="", after="", invitation=""):
-    """`call` sees `name`, `given` (the arguments) and `c` (the whole call)."""
+def with_calls(call, before="", between="", after="", invitation="", thought=""):
+    """`call` sees `name`, `given` (the arguments) and `c` (the whole call). TEXT is the `thought`."""
     return (
         "{% if tools %}<|tools|>{{ tools | tojson }}{% endif %}"
-        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
-        "{% if m.tool_calls %}{{ " + repr(before) + " }}{% for c in m.tool_calls %}"
+        "{% for m in messages %}<|{{ m.role }}|>{% if m.reasoning_content %}"
+        + thought.replace("TEXT", "{{ m.reasoning_content }}")
+        + "{% endif %}{{ m.content }}{% if m.tool_calls %}{{ "
+        + repr(before)
+        + " }}{% for c in m.tool_calls %}"
         "{% set name, given = c.function.name, c.function.arguments %}"
         "{{ '' if loop.first else " + repr(between) + " }}" + call + "{% endfor %}"
         "{{ " + repr(after) + " }}{% endif %}<|over|>{% endfor %}"
@@ -55,6 +58,14 @@ _GEMMA_VALUE = (
     "{{ '' if loop.last else ',' }}{% endfor %}}"
     "{% elif v is sequence %}["
     "{% for x in v %}{{ q(x) }}{{ '' if loop.last else ',' }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+
+_NESTED = (
+    "{% macro tags(v) %}{% if v is mapping %}{% for k, x in v | items %}"
+    "<{{ k }}>{{ tags(x) }}</{{ k }}>{% endfor %}"
+    "{% elif v is string %}{{ v }}"
+    "{% elif v is sequence %}{% for x in v %}<item>{{ tags(x) }}</item>{% endfor %}"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
 
@@ -126,8 +137,38 @@ TEMPLATES = {
         after="<|tool_calls_section_end|>",
     ),
     "gemma-4": _GEMMA_VALUE
-    + "{# Thinks between <|channel>thought and <channel|>. #}"
-    + with_calls("<|tool_call>call:{{ name }}{{ q(given) }}<tool_call|>"),
+    + with_calls(
+        "<|tool_call>call:{{ name }}{{ q(given) }}<tool_call|>", thought="<|channel>thought\nTEXT\n<channel|>"
+    ),
+    "name as key": with_calls(
+        '{"{{ name }}": {{ given | tojson }}}', "<|tools_prefix|>[", ", ", "]<|tools_suffix|>"
+    ),
+    "one a line": with_calls(_OBJECT, "<calls>\n", "\n", "\n</calls>"),
+    "indented after a word": with_calls(
+        '{\n  "tool": "{{ name }}",\n  "input": {{ given | tojson(indent=2) }}\n}', "Action: [", ",\n", "]"
+    ),
+    "compact and named twice": with_calls(
+        '{{ name }}<|json|>{"name":"{{ name }}","args":'
+        "{{ given | tojson(ensure_ascii=True, separators=(',', ':')) }}}",
+        between="<|next|>",
+    ),
+    "python": with_calls(
+        "{{ name }}({% for k, v in given | items %}{{ k }}={{ '%r' % (v,) }}"
+        "{{ '' if loop.last else ', ' }}{% endfor %})",
+        "<|calls|>[",
+        ", ",
+        "]<|calls_end|>",
+    ),
+    "nested tags": _NESTED
+    + with_calls('<invoke name="{{ name }}">{{ tags(given) }}</invoke>', "<calls>", "", "</calls>"),
+    "typed tags": with_calls(
+        '<call tool="{{ name }}" n="{{ loop.index }}">'
+        + _each(
+            '<arg key="{{ k }}" type="{{ "string" if v is string else "null" if v is none else "boolean" '
+            'if v is boolean else "number" if v is number else "json" }}">VALUE</arg>'
+        )
+        + "</call>"
+    ),
     "gpt-oss": "{# Thinks in <|channel|>analysis<|message|>, up to <|end|><|start|>assistant. #}"
     + "Effort: {{ reasoning_effort }}"
     + with_calls(
@@ -136,6 +177,7 @@ TEMPLATES = {
     ),
 }
 
+ASKS_IN_WORDS = "{% if tools %}Answer with <|tool_call|> and a list. {{ tools | tojson }}{% endif %}" + CHATML
 MAY_THINK = "{# May open with <think>, up to </think>. #}" + TEMPLATES["hermes"]
 OPEN_THINKING = with_calls(
     HERMES_CALL, between="\n", invitation="<think>\n{{ '</think>\n' if enable_thinking is false else '' }}"

@@ -22,10 +22,12 @@ MARKER = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|<
 class SmallTokenizer:
     """Bytes, then `<s>` and `</s>`, then the given markers as control tokens, then a few words."""
 
-    def __init__(self, markers=(), *, adds_bos=False):
+    def __init__(self, markers=(), *, adds_bos=False, words=()):
         texts = list(dict.fromkeys(["<s>", "</s>", *markers]))
         self.markers = {text: 256 + place for place, text in enumerate(texts)}
-        self._pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in texts + _WORDS]
+        self._pieces = [bytes([byte]) for byte in range(256)] + [
+            text.encode() for text in [*texts, *_WORDS, *words]
+        ]
         self._ids = {piece: token for token, piece in enumerate(self._pieces)}
         longer = sorted(self._pieces[256:], key=len, reverse=True)
         self._next = re.compile(b"|".join([*map(re.escape, longer), b"."]), re.DOTALL)
@@ -123,7 +125,7 @@ class ScriptedChat:
     def random_reply(self, prepared, random, limit=4000):
         """Sample under the grammar as the engine does, leaning to tokens that close things. None if cut."""
         pieces = map(self.tokenizer.piece, range(self.tokenizer.vocabulary_size))
-        weights = np.array([25.0 if re.search(rb'["\]},<>\n]', piece) else 1.0 for piece in pieces])
+        weights = np.array([25.0 if re.search(rb'["\'\]},<>\n]', piece) else 1.0 for piece in pieces])
         constraint, tokens = prepared.new_constraint(), []
         while not constraint.finished():
             if len(tokens) > limit:

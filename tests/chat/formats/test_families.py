@@ -1,4 +1,4 @@
-"""Every format: recognised from its template, parsed, and enforced."""
+"""Every format: derived from its template, parsed, and enforced."""
 
 import json
 
@@ -7,12 +7,10 @@ import numpy as np
 import pytest
 
 from fitserve.chat.conversation import JsonSchema, Message, NamedTool, Tool, ToolCall
-from fitserve.chat.formats.families import FAMILIES
-from fitserve.chat.templates.dialect import Dialect
-from fitserve.chat.templates.jinja import Template
+from fitserve.chat.templates.dialect import dialect_of
 from fitserve.core.errors import RequestError
 from tests.chat.small_templates import CLOCK, TEMPLATES, TOOLS, WEATHER
-from tests.support.scripted_chat import ScriptedChat
+from tests.support.scripted_chat import MARKER, ScriptedChat, SmallTokenizer
 
 ONE_CALL_ONLY = ("llama-3", "gpt-oss")
 # One family for each way to spell arguments.
@@ -55,23 +53,11 @@ def parsed(reply):
     return [(name, json.loads(arguments)) for name, arguments in reply.calls]
 
 
-def test_every_family_has_a_template_here():
-    assert {family.name for family in FAMILIES} == TEMPLATES.keys()
-
-
 @pytest.mark.parametrize("family", TEMPLATES)
-def test_a_template_tells_its_family(family):
-    support = Dialect(Template(TEMPLATES[family], {})).tools
-    assert support.family.name == family
+def test_a_template_tells_its_format(family):
+    support = dialect_of(TEMPLATES[family]).tools
+    assert support.writes_calls
     assert support.writes_parallel_calls == (family not in ONE_CALL_ONLY)
-
-
-@pytest.mark.parametrize(
-    ("family", "old", "new"), [("hermes", '"name": ', '"name":'), ("gpt-oss", "<|constrain|>json", "code")]
-)
-def test_a_variant_of_a_template_tells_its_family(family, old, new):
-    support = Dialect(Template(TEMPLATES[family].replace(old, new), {})).tools
-    assert (support.family.name, support.writes_calls) == (family, True)
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
@@ -93,14 +79,19 @@ def test_the_grammar_takes_the_templates_own_spelling_and_no_invalid_call(family
         assert chat.permits(prepared, written(chat, *calls))
         assert not chat.permits(prepared, written(chat, ("weather", {"days": 2})))
         assert not chat.permits(prepared, written(chat, ("weather", {"city": "Oslo", "days": 0})))
-        assert not chat.permits(prepared, written(chat, ("unknown", {})))
+    unknown = written(chat, ("unknown", {}))
+    assert not chat.permits(required, unknown)
+    # Where only a tool's name tells a call, this is text.
+    assert not (chat.permits(automatic, unknown) and chat.reply(automatic, unknown).calls)
     assert chat.permits(automatic, "No need, 1 < 2 {really}.")
     assert not chat.permits(required, "No need.")
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_random_replies_under_a_strict_tool_are_valid_calls(family):
-    chat = ScriptedChat(TEMPLATES[family])
+    # A random reply closes a value only if the closing tag is one token.
+    closers = [f"</{key}>" for key in ORDER["properties"]]
+    chat = ScriptedChat(TEMPLATES[family], SmallTokenizer(MARKER.findall(TEMPLATES[family]), words=closers))
     prepared = chat.prepare(
         tools=[Tool("order", parameters=ORDER, strict=True)], tool_choice=NamedTool("order")
     )
@@ -161,6 +152,16 @@ def test_a_loose_tool_with_a_faulty_schema_can_still_be_required(family):
     prepared = chat.prepare(tools=[Tool("open", parameters=schema)], tool_choice="required")
     reply = chat.random_reply(prepared, np.random.default_rng(0))
     assert {name for name, _ in parsed(reply)} == {"open"}
+
+
+@pytest.mark.parametrize(
+    "family", [*SPELLINGS, "python", "llama-3", "gpt-oss", "indented after a word", "compact and named twice"]
+)
+def test_with_tool_choice_none_no_call_can_begin(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    prepared = chat.prepare(tools=TOOLS, tool_choice="none")
+    assert not chat.permits(prepared, written(chat, ("weather", {"city": "Oslo"})))
+    assert chat.permits(prepared, 'The weather: 1 < 2, {"name": "Ada"}. Action: none')
 
 
 def test_without_parallel_calls_there_is_one():

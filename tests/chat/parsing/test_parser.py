@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fitserve.chat.conversation import Tool
-from fitserve.chat.formats.families import FAMILIES, THINKING
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.parsing.events import Text, ToolArguments, ToolCallBroken, ToolCallStart
 from fitserve.chat.parsing.parser import ReplyParser
-from tests.chat.small_templates import CHATML, MAY_THINK, OPEN_THINKING, TEMPLATES, TOOLS
+from fitserve.chat.templates.dialect import dialect_of
+from tests.chat.small_templates import ASKS_IN_WORDS, CHATML, MAY_THINK, OPEN_THINKING, TEMPLATES, TOOLS
 from tests.support.scripted_chat import Collected, ScriptedChat, collect
 
 OSLO = [("weather", '{"city": "Oslo"}')]
@@ -39,7 +39,7 @@ def reply_to(template, text, **fields):
             "mistral-list",
             '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}, "id": "a1b2c3d4e"}]',
         ),
-        ("granite-3", '<tool_call>[{"arguments": {"city": "Oslo"}, "name": "weather"}]'),
+        (ASKS_IN_WORDS, '<tool_call>[{"arguments": {"city": "Oslo"}, "name": "weather"}]'),
         ("gpt-oss", ' to=functions.weather<|channel|>commentary json<|message|>{"city": "Oslo"}'),
         ("gpt-oss", '<|channel|>analysis to=functions.weather code<|message|>{"city": "Oslo"}'),
     ],
@@ -182,10 +182,11 @@ def test_after_a_closed_thinking_block_comes_the_answer():
 
 @st.composite
 def mangled_replies(draw):
-    family, thinking = draw(st.sampled_from(FAMILIES)), draw(st.sampled_from(THINKING))
+    dialects = st.sampled_from(list(TEMPLATES.values())).map(dialect_of)
+    family, thinking = draw(dialects).tools.family, draw(dialects).thinking
     forms = family.calls + family.slips
-    call = draw(st.sampled_from(forms)).spell("weather", {"city": "a\nb", "days": [1, {"c": None}]})
-    parts = [call, thinking.opener, thinking.closer, *thinking.framing, "\n", " ", "x", '"', "{", "}", "\\"]
+    call = draw(st.sampled_from(forms)).spell([("weather", {"city": "a\nb", "days": [1, {"c": None}]})])
+    parts = [call, thinking.opener, thinking.closer, *thinking.skipped, "\n", " ", "x", '"', "{", "}", "\\"]
     text = "".join(draw(st.lists(st.sampled_from([call, call, *parts]), max_size=6)))
     at = draw(st.integers(0, len(text)))
     text = text[:at] + draw(st.sampled_from(["", *parts])) + text[at + draw(st.integers(0, 5)) :]

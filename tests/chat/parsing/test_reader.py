@@ -2,7 +2,8 @@ import pytest
 
 from fitserve.chat.formats.markers import hidden_tokens
 from fitserve.chat.parsing.events import Text
-from tests.chat.small_templates import CHATML, MAY_THINK, TOOLS
+from fitserve.chat.templates.summary import spelled_by
+from tests.chat.small_templates import CHATML, MAY_THINK, TEMPLATES, TOOLS
 from tests.support.scripted_chat import EOS, Collected, ScriptedChat, SmallTokenizer, read
 
 
@@ -69,9 +70,14 @@ def test_a_completion_is_not_parsed(chat):
     assert read(chat.plain().new_reader(()), [text.encode()]) == Collected(text)
 
 
-@pytest.mark.parametrize(
-    "text", ["<|channel", "<", "tool_call", "opener", "Family", "'", "<think", "<unused>"]
-)
+@pytest.mark.parametrize("text", ["<|channel", "<tool_", "opener", "Family", "'", "<think", "<unused>"])
 def test_a_control_token_that_is_only_part_of_a_known_marker_stays_hidden(text):
-    tokenizer = SmallTokenizer([text, "<think>", "<|constrain|>", "｜DSML｜", "[ARGS]", "</tool_call>"])
-    assert {tokenizer.piece(token).decode() for token in hidden_tokens(tokenizer)} == {"<s>", "</s>", text}
+    tokenizer = SmallTokenizer(
+        [text, "<think>", "<|channel|>", "<tool_call>", "<|constrain|>", "｜DSML｜", "[ARGS]", "</tool_call>"]
+    )
+    spelled = spelled_by(*(TEMPLATES[name] for name in ("gpt-oss", "deepseek-v4", "mistral")))
+    assert {tokenizer.piece(token).decode() for token in hidden_tokens(tokenizer, spelled)} == {
+        "<s>",
+        "</s>",
+        text,
+    }

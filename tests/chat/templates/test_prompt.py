@@ -171,11 +171,30 @@ def test_a_template_without_tools_gets_them_as_text_and_a_grammar():
     prompt = chat.prompt(*exchange('{"city": "Oslo"}'), tools=TOOLS)
     assert "Tells the weather." in prompt
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    assert prompt.endswith(f"Hi][{call}][<tool_response>\nresult 0\n</tool_response>]")
+    assert f"Hi][{call}][<tool_response>\nresult 0\n</tool_response>\n\nIf you now have" in prompt
     prepared = chat.prepare(tools=TOOLS)
     assert chat.permits(prepared, "Looking. " + call)
     assert not chat.permits(prepared, call.replace("city", "town"))
     assert "result 0" in chat.prompt(*exchange("{}"))
+
+
+def test_results_as_text_are_followed_once_by_leave_to_answer_which_later_prompts_keep():
+    chat, messages = ScriptedChat(STRICT), exchange("{}", "{}")
+    prompt = chat.prompt(*messages, tools=TOOLS)
+    assert prompt.count("answer it in plain words") == 1
+    assert prompt.index("result 1") < prompt.index("answer it in plain words")
+    assert chat.prompt(*messages, Message("assistant", "Rain"), HI, tools=TOOLS).startswith(prompt)
+    assert "plain words" not in ScriptedChat(TEMPLATES["hermes"]).prompt(*messages, tools=TOOLS)
+
+
+def test_under_the_generic_grammar_a_call_without_its_tags_is_held_to_the_schema():
+    chat = ScriptedChat(CHATML)
+    prepared, call = chat.prepare(tools=TOOLS), '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    assert chat.permits(prepared, call)
+    assert chat.reply(prepared, call) == Collected(calls=[("weather", '{"city": "Oslo"}')])
+    assert not chat.permits(prepared, call.replace("city", "town"))
+    assert chat.permits(prepared, '{"name": "Ada"}')
+    assert chat.reply(prepared, '{"name": "Ada"}').text == '{"name": "Ada"}'
 
 
 def test_tools_that_a_template_cannot_list_are_listed_for_it():

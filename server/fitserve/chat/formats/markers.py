@@ -1,10 +1,11 @@
 """A vocabulary's markers: which of them a reply hides, and how a user's copy of one stays text."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
-from fitserve.chat.formats.families import known_markers
+from fitserve.chat.formats.families import GENERIC, THINK
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
 from fitserve.limits.offload import stop_if_abandoned
 
@@ -12,13 +13,35 @@ from fitserve.limits.offload import stop_if_abandoned
 _ORDINARY = re.compile(r"[\w\s]+|</?[a-z1-6]+>")
 
 
-def hidden_tokens(tokenizer: Tokenizer) -> frozenset[int]:
-    """The tokens that add nothing to a reply. Parsers and grammars see all others as their text."""
-    read = {token for text, token in tokenizer.markers.items() if text in known_markers()}
-    return tokenizer.special.control - read | tokenizer.special.end_of_generation
+def texts_in(record: object) -> Iterator[str]:
+    """All the text of a format's record, or of a tuple of them."""
+    if isinstance(record, str):
+        yield record
+    elif isinstance(record, Mapping):
+        yield from texts_in((*record, *record.values()))
+    elif isinstance(record, tuple):
+        yield from (text for part in record for text in texts_in(part))
+    elif is_dataclass(record):
+        yield from texts_in(tuple(vars(record).values()))
 
 
-def structural_markers(tokenizer: Tokenizer, template_source: str) -> list[str]:
+def _read_tokens(tokenizer: Tokenizer, spelled: Iterable[str]) -> set[int]:
+    """Any model may think, and any may be asked for the generic format."""
+    texts = {*spelled, *texts_in((THINK, GENERIC.calls))}
+    return {token for text in texts for token in tokenizer.encode(text)}
+
+
+def hidden_tokens(tokenizer: Tokenizer, spelled: Iterable[str] = ()) -> frozenset[int]:
+    """The tokens that add nothing to a reply. Parsers and grammars see all others as their text.
+
+    `spelled` is the text of the model's own formats.
+    """
+    special = tokenizer.special
+    return special.control - _read_tokens(tokenizer, spelled) | special.end_of_generation
+
+
+def structural_markers(tokenizer: Tokenizer, template_source: str, spelled: Iterable[str]) -> list[str]:
+    read = _read_tokens(tokenizer, spelled)
     return [
         text
         for text, token in tokenizer.markers.items()
@@ -27,7 +50,7 @@ def structural_markers(tokenizer: Tokenizer, template_source: str) -> list[str]:
             token in tokenizer.special.control
             or not _ORDINARY.fullmatch(text)
             or text in template_source
-            or text in known_markers()
+            or token in read
         )
     ]
 

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fitserve.chat.conversation import Conversation, NamedTool, OutputFormat, Tool
 from fitserve.chat.formats.families import THINK
-from fitserve.chat.formats.records import CallFormat, Thinking, ToolSupport
+from fitserve.chat.formats.records import CallFormat, Family, Thinking, ToolSupport
 from fitserve.core.errors import RequestError
 
 # Where the prompt leaves the model: inside its thinking, free to think, past that, or inside its answer.
@@ -29,10 +29,18 @@ class Reply:
     parallel: bool = True
     # Whose arguments the grammar holds to their schema, where a grammar applies.
     enforced: Literal["strict", "all"] | None = None
+    # How calls begin where none is wanted: anywhere in the answer, and at its start.
+    forbidden: Sequence[str] = ()
+    forbidden_first: Sequence[str] = ()
 
     @property
     def constrained(self) -> bool:
-        return self.output is not None or self.enforced is not None
+        return bool(self.output is not None or self.enforced or self.forbidden or self.forbidden_first)
+
+    @property
+    def triggers(self) -> dict[str, CallFormat]:
+        names = [tool.name for tool in self.tools]
+        return {trigger: form for form in self.calls for trigger in form.triggers(names)}
 
     def enforces(self, tool: Tool) -> bool:
         return self.enforced == "all" or tool.strict
@@ -59,6 +67,8 @@ def expected_reply(
     conversation: Conversation, support: ToolSupport | None, thinking: Thinking, start: Start
 ) -> Reply:
     tools, choice, output = conversation.tools, conversation.tool_choice, conversation.output
+    if choice == "none" and support is not None and output is None:
+        return _without_calls(conversation, support.family, Reply(start, thinking))
     if not tools or choice == "none" or support is None:
         return Reply(start, thinking, output)
     must_call = choice != "auto"
@@ -68,13 +78,28 @@ def expected_reply(
         enforced = "all"
     elif output is not None or any(tool.strict for tool in tools):
         enforced = "strict"
+    slips = support.family.slips
+    if enforced:
+        # A grammar must know a call from its start. A bare one starts like any JSON, but for the tool's name.
+        is_free = not must_call and output is None
+        slips = tuple(replace(form, keys=None) for form in slips if form.only_first and is_free)
     return Reply(
         start,
         thinking,
         output=None if must_call else output,
         tools=[tool for tool in tools if not isinstance(choice, NamedTool) or tool.name == choice.name],
-        calls=support.family.calls + (() if enforced else support.family.slips),
+        calls=support.family.calls + slips,
         must_call=must_call,
         parallel=conversation.parallel_tool_calls and not isinstance(choice, NamedTool),
         enforced=enforced,
     )
+
+
+def _without_calls(conversation: Conversation, family: Family, reply: Reply) -> Reply:
+    """A model that sees calls in its history makes more, whether or not the prompt lists tools."""
+    called = (call.name for message in conversation.messages for call in message.tool_calls)
+    names = sorted({*called, *(tool.name for tool in conversation.tools)})
+    beginnings: dict[bool, list[str]] = {False: [], True: []}
+    for form in family.calls + family.slips:
+        beginnings[form.only_first] += [form.opener] if form.is_marked else map(form.beginning, names)
+    return replace(reply, forbidden=beginnings[False], forbidden_first=beginnings[True])

@@ -1,15 +1,22 @@
 """The grammar of one tool's arguments, in each spelling."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from fitserve.chat.formats.records import CallFormat, QuotedArguments, TaggedArguments
+from fitserve.chat.formats.records import CallFormat
 from fitserve.chat.formats.schemas import Parameters, Schema, assertions, choices, members, required
+from fitserve.chat.formats.spellings import KEY, KINDS, JsonArguments, QuotedArguments, TaggedArguments
 from fitserve.chat.grammars.lark import ANY_TEXT, Lark, either, literal, with_layout
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_DEEPEST_QUOTED = 6
+_DEEPEST_NATIVE = 6
+_ANY_KEY = "/[A-Za-z0-9_]+/"
+# With only the escapes that both Python and JSON have, and Python's for its other quote.
+_PYTHON_STRING = either(rf"/{q}([^{q}\\\x00-\x08\x0b-\x1f]|\\[\\{q}nrt])*{q}/" for q in "'\"")
+_PYTHON_WORDS = {"boolean": '("True" | "False")', "null": '"None"'}
 
 
 class Unenforceable(Exception):
@@ -23,6 +30,8 @@ class ArgumentGrammar:
         self._lark = lark
         self._parameters = parameters
         self._lenient = lenient
+        # The characters that can follow a string in quotes.
+        self._after_string = ""
 
     def build(self, form: CallFormat) -> str:
         top = self._parameters.resolved(self._parameters.root)
@@ -30,12 +39,14 @@ class ArgumentGrammar:
             raise Unenforceable('its "type" must be "object"')
         match form.arguments:
             case TaggedArguments() as syntax:
+                self._after_string = syntax.between.strip()[:1] + (form.foot + form.tail).strip()[:1]
                 return self._tagged(top, syntax)
             case QuotedArguments() as syntax:
-                return self._quoted({**top, "type": "object"}, syntax, _DEEPEST_QUOTED)
-            case _:
+                return self._quoted({**top, "type": "object"}, syntax, _DEEPEST_NATIVE)
+            case JsonArguments() as layout:
                 root = self._parameters.root
-                return self._lark.json(self._layout(root if "$ref" in root else {**root, "type": "object"}))
+                schema = root if "$ref" in root else {**root, "type": "object"}
+                return self._lark.json(with_layout(schema, layout, lenient=self._lenient))
 
     def _tagged(self, top: Schema, syntax: TaggedArguments) -> str:
         if not self._lenient and (beyond := assertions(top) - _OBJECT_KEYWORDS):
@@ -43,29 +54,80 @@ class ArgumentGrammar:
                 f"this model writes arguments one by one, which rules out {json.dumps(min(beyond))}"
             )
         needed = required(top)
-        parts = []
-        for key in dict.fromkeys([*members(top), *needed]):
-            if members(top).get(key) is not False:
-                head, value = self._tagged_value(key, syntax)
-                parts.append(
-                    f"({literal(syntax.before_key + key + head)} {value}){'' if key in needed else '?'}"
-                )
-        if not parts and top.get("additionalProperties") is not False:
-            head, value = self._tagged_value("", syntax)
-            parts.append(f"({literal(syntax.before_key)} /[A-Za-z0-9_]+/ {literal(head)} {value})*")
-        return " ".join(parts)
+        keys = [key for key in dict.fromkeys([*members(top), *needed]) if members(top).get(key) is not False]
+        if keys:
+            parts = [self._tag(key, self._parameters.schema(key), syntax, _DEEPEST_NATIVE) for key in keys]
+            return _listed(parts, [key in needed for key in keys], syntax.between, syntax.empty)
+        # A grammar cannot repeat a key that it does not know in the closing tag.
+        if top.get("additionalProperties") is False or KEY in syntax.after_value:
+            return literal(syntax.empty)
+        keyless = self._tag("", self._parameters.schema(""), replace(syntax, before_key=""), 0)
+        part = f"{literal(syntax.before_key)} {_ANY_KEY} {keyless}"
+        return f"({part} ({literal(syntax.between)} {part})* | {literal(syntax.empty)})"
 
-    def _tagged_value(self, key: str, syntax: TaggedArguments) -> tuple[str, str]:
-        node = self._parameters.schema(key)
-        forms = self._parameters.bare_forms(node)
-        if forms is None:
-            return (
-                syntax.after_json_key or syntax.after_key,
-                f"{self._json(node)} {literal(syntax.after_value)}",
-            )
-        end = syntax.after_value.rstrip()
-        bare = self._lark.shortest(either(_bare(form, end) for form in forms))
-        return syntax.after_key, f"{bare} {literal(syntax.after_value.removeprefix(end))}"
+    def _tag(self, key: str, node: Any, syntax: TaggedArguments, depth: int) -> str:
+        """One argument, from before its key to after its value."""
+        lark, node, end = self._lark, self._parameters.resolved(node), syntax.end(key)
+
+        def head(kind: str) -> str:
+            return literal(syntax.before_key + key + syntax.after(kind))
+
+        if syntax.is_raw and not end and assertions(node) == {"type"} and node["type"] == "string":
+            return lark.rule(f"{head('string')} {lark.terminal(_raw(syntax.quote, self._after_string))}")
+        if syntax.quote:
+            return lark.rule(f"{head('string')} {self._python(node, syntax, depth)} {literal(end)}")
+        if forms := self._parameters.bare_forms(node):
+            closer, values = end.rstrip(), defaultdict(list)
+            for form in forms:
+                is_null = form.get("type") == "null"
+                null = either(
+                    literal(word + closer) for word in ["null", *["None"] * ("null" in syntax.python)]
+                )
+                values[head("null" if is_null else "string")].append(null if is_null else _bare(form, closer))
+            tags = either(f"{start} {lark.shortest(either(bare))}" for start, bare in values.items())
+            return lark.rule(f"{tags} {literal(end.removeprefix(closer))}")
+        if syntax.item_key and depth and (nested := self._nested(node, syntax, depth - 1)):
+            return lark.rule(f"{head('string')} {nested} {literal(end)}")
+        kinds = _kinds(node)
+        # Where a tag tells only whether its value is a string, one that is written as JSON is none.
+        if len(set(syntax.after_typed_key.values())) == 1:
+            kinds = ["object" if kind == "string" else kind for kind in kinds]
+        value = self._python(node, syntax, depth) if set(_kinds(node)) <= syntax.python else self._json(node)
+        return lark.rule(f"{either(dict.fromkeys(map(head, kinds)))} {value} {literal(end)}")
+
+    def _nested(self, node: Any, syntax: TaggedArguments, depth: int) -> str | None:
+        """Tags within a tag, where the schema is plain."""
+        if _is_plain_list(node):
+            item = self._tag(syntax.item_key, node["items"], syntax, depth)
+            return f"({item} ({literal(syntax.between)} {item})*)?"
+        if _is_plain_object(node):
+            parts = [self._tag(key, value, syntax, depth) for key, value in members(node).items()]
+            return _listed(parts, [key in required(node) for key in members(node)], syntax.between)
+        return None
+
+    def _python(self, node: Any, syntax: TaggedArguments, depth: int, *, is_printed: bool = False) -> str:
+        """Python's spelling where the template has it and the schema is plain. Elsewhere JSON."""
+        lark, node = self._lark, self._parameters.resolved(node)
+        kind = str(node["type"]) if "type" in assertions(node) else ""
+        # All within a list or an object that Python prints is Python's too.
+        is_printed = is_printed or kind in syntax.python
+        if assertions(node) == {"type"}:
+            if kind == "string":
+                return lark.terminal(_PYTHON_STRING)
+            if is_printed and kind in _PYTHON_WORDS:
+                return _PYTHON_WORDS[kind]
+        if is_printed and depth and _is_plain_list(node):
+            item = lark.rule(self._python(node["items"], syntax, depth - 1, is_printed=True))
+            return f'"[" ({item} (", " {item})*)? "]"'
+        if is_printed and depth and _is_plain_object(node):
+            parts = [
+                lark.rule(
+                    f"{literal(f'{key!r}: ')} {self._python(value, syntax, depth - 1, is_printed=True)}"
+                )
+                for key, value in members(node).items()
+            ]
+            return f'"{{" {_listed(parts, [key in required(node) for key in members(node)], ", ")} "}}"'
+        return self._json(node)
 
     def _quoted(self, node: Any, syntax: QuotedArguments, depth: int) -> str:
         """The native spelling where the schema is plain. Elsewhere JSON, which the parser reads too."""
@@ -75,21 +137,16 @@ class ArgumentGrammar:
             strings = either(_bare(form, syntax.quote) for form in forms if form.get("type") != "null")
             null = ['"null"' for form in forms if form.get("type") == "null"]
             return either([lark.shortest(f"{quote} {strings}"), *null])
-        if (
-            depth
-            and found == {"type", "items"}
-            and node["type"] == "array"
-            and isinstance(node["items"], Mapping)
-        ):
+        if depth and _is_plain_list(node):
             item = lark.rule(self._quoted(node["items"], syntax, depth - 1))
             return f'"[" ({item} ("," {item})*)? "]"'
-        if depth and found <= _OBJECT_KEYWORDS and _has_plain_keys(node):
+        if depth and _is_plain_object(node):
             keys = sorted(members(node))
             values = (self._quoted(members(node)[key], syntax, depth - 1) for key in keys)
             parts = [
                 lark.rule(f"{literal(key + ':')} {value}") for key, value in zip(keys, values, strict=True)
             ]
-            return f'"{{" {_comma_list(parts, [key in required(node) for key in keys])} "}}"'
+            return f'"{{" {_listed(parts, [key in required(node) for key in keys], ",")} "}}"'
         return self._json(node)
 
     def _json(self, node: Any) -> str:
@@ -98,16 +155,11 @@ class ArgumentGrammar:
         if "$ref" in json.dumps(node):
             root = {key: value for key, value in self._parameters.root.items() if key not in ("$id", "id")}
             node = _rebased({**node, "$defs": {"root": root}})
-        return self._lark.json(self._layout(node))
-
-    def _layout(self, schema: Schema) -> Schema:
-        return with_layout(schema, lenient=self._lenient)
+        return self._lark.json(with_layout(node, lenient=self._lenient))
 
 
 def _bare(form: Schema, end: str) -> str:
     """A terminal for an unescaped value and its end, of which only the shortest match may be taken."""
-    if form.get("type") == "null":
-        return literal("null" + end)
     if listed := choices(form):
         return either(literal(choice + end) for choice in listed)
     # The parser ends a value at the closing marker, with or without the whitespace before it.
@@ -118,10 +170,32 @@ def _bare(form: Schema, end: str) -> str:
     return value
 
 
-def _has_plain_keys(node: Any) -> bool:
+def _raw(quote: str, followers: str) -> str:
+    """A string in which a quote needs no escape, unless one of the followers comes next."""
+    stops = "".join(f"\\x{ord(character):02x}" for character in followers if character.isascii())
+    inner = rf"[^{quote}\\]|\\.|({quote}\s*)+([^{quote}{stops}\\\s]|\\.)"
+    return f"/(?s:{quote}({inner})*{quote}+)/"
+
+
+def _kinds(node: Any) -> list[str]:
+    """The types that a value may have, as far as its own schema says."""
+    kinds = node["type"] if "type" in assertions(node) else [*KINDS.values(), "null"]
+    return list(map(str, kinds)) if isinstance(kinds, list) and kinds else [str(kinds)]
+
+
+def _is_plain_list(node: Any) -> bool:
+    return (
+        assertions(node) == {"type", "items"}
+        and node["type"] == "array"
+        and isinstance(node["items"], Mapping)
+    )
+
+
+def _is_plain_object(node: Any) -> bool:
     properties = members(node)
     return (
         bool(properties)
+        and assertions(node) <= _OBJECT_KEYWORDS
         and node.get("type") == "object"
         and all(key in properties for key in required(node))
         and all(
@@ -130,12 +204,18 @@ def _has_plain_keys(node: Any) -> bool:
     )
 
 
-def _comma_list(parts: Sequence[str], needed: Sequence[bool]) -> str:
+def _listed(parts: Sequence[str], needed: Sequence[bool], between: str, empty: str = "") -> str:
     """Each optional part may be missing, so any part up to the first needed one can lead."""
-    later = [f'("," {part}){"" if is_needed else "?"}' for part, is_needed in zip(parts, needed, strict=True)]
-    leaders = range(needed.index(True) + 1 if any(needed) else len(parts))
-    lists = either(" ".join([parts[first], *later[first + 1 :]]) for first in leaders)
-    return lists if any(needed) else lists + "?"
+    gap = literal(between) if between else ""
+    later = [
+        f"({gap} {part}){'' if is_needed else '?'}" for part, is_needed in zip(parts, needed, strict=True)
+    ]
+    if between:
+        leaders = range(needed.index(True) + 1 if any(needed) else len(parts))
+        lists = [" ".join([parts[first], *later[first + 1 :]]) for first in leaders]
+    else:
+        lists = [" ".join(later)]
+    return either(lists if any(needed) else [*lists, literal(empty)])
 
 
 def _rebased(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fitserve.chat.formats.schemas import Schema
+from fitserve.chat.formats.spellings import JsonArguments
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -17,12 +18,20 @@ def either(alternatives: Iterable[str]) -> str:
     return "(" + " | ".join(alternatives) + ")"
 
 
-def with_layout(schema: Schema, *, lenient: bool = False) -> dict[str, Any]:
+def with_layout(
+    schema: Schema, layout: JsonArguments | None = None, *, lenient: bool = False
+) -> dict[str, Any]:
     """No free whitespace: all between two values is then forced, and a model cannot pad for ever.
 
-    The spaces stay: models know JSON best with them, and without them spend a step on each opening quote.
+    The spaces stay unless a template leaves them out: models know JSON best with them, and without them
+    spend a step on each opening quote.
     """
-    options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    layout = layout or JsonArguments()
+    options = {"whitespace_flexible": False, "item_separator": layout.comma, "key_separator": layout.colon}
+    if layout.indented:
+        options |= {"item_separator": ", ?", "whitespace_pattern": r"\n {0,40}"}
+    if layout.is_ascii:
+        options["json_allow_general_unicode_escapes"] = True
     return {**schema, "x-guidance": {**options, "lenient": lenient}}
 
 

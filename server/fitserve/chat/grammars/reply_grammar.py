@@ -2,13 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from fitserve.chat.conversation import Choices, Grammar, JsonObject, JsonSchema, OutputFormat, Regex, Tool
-from fitserve.chat.formats.records import ID, CallFormat
+from fitserve.chat.formats.records import ID, NAME, CallFormat
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.formats.schemas import Parameters
 from fitserve.chat.grammars.argument_grammar import ArgumentGrammar, Unenforceable
@@ -40,51 +41,78 @@ def reply_grammar(reply: Reply, output_param: str) -> str:
     if reply.output is not None:
         answers.append(f"{literal('' if reply.start == 'continuation' else thinking.answer)} @output")
     if reply.must_call or (reply.tools and reply.output is not None):
-        form = reply.calls[0]
-        answers.append(f"{literal(form.opener)} {_calls(lark, reply, form)}")
+        form, *others = reply.calls
+        if reply.start == "continuation":
+            # Some calls follow an empty answer, which the prompt has opened.
+            form = replace(form, opener=form.opener.removeprefix(thinking.answer))
+        answers += [_calls(lark, reply, each) for each in (form, *(f for f in others if f.only_first))]
     body = lark.rule(either(answers) if answers else _text_or_calls(lark, reply))
-    resume = literal(thinking.resume) if thinking.resume else ""
-    gap = _GAP if answers and not resume else ""
-    rest_of_thought = f"{ANY_TEXT} {literal(thinking.closer)} {resume}"
+    gap = literal(thinking.resume) if thinking.resume else _GAP if answers else ""
     if reply.start == "thinking":
-        body = f"{lark.shortest(rest_of_thought)} {gap} {body}"
+        body = f"{lark.shortest(f'{ANY_TEXT} {literal(thinking.closer)}')} {gap} {body}"
     elif reply.start == "may_think":
-        body = f"({lark.shortest(f'{literal(thinking.opener)} {rest_of_thought}')} {gap})? {body}"
+        thoughts = [
+            f"{_optional(thinking.indent)} {literal(opener)} {ANY_TEXT} {literal(closer)}"
+            for opener, closer in thinking.blocks.items()
+        ]
+        thoughts += [literal(thinking.closer)] * thinking.closes_unopened
+        body = f"({lark.shortest(either(thoughts))} {gap})? {body}"
     grammars: list[dict[str, Any]] = [{"lark_grammar": lark.text(body)}]
     if reply.output is not None:
         grammars.append({"name": "output", **_checked_output(reply.output, output_param)})
     return json.dumps({"grammars": grammars})
 
 
+def _optional(text: str) -> str:
+    return f"{literal(text)}?" if text else ""
+
+
 def _text_or_calls(lark: Lark, reply: Reply) -> str:
     """Free text, which the grammar takes over from as soon as a call opens."""
-    openings = [form.trigger for form in reply.calls if form.only_first]
+    openings = [trigger for trigger, form in reply.triggers.items() if form.only_first]
+    openings += reply.forbidden_first
     if reply.start == "may_think":
-        openings.append(reply.thinking.opener)
-    filters = (f"~({_ANY_SPACE} {literal(opening)} {ANY_TEXT})" for opening in openings)
+        openings += reply.thinking.blocks
+    filters = [f"~({_ANY_SPACE} {literal(opening)} {ANY_TEXT})" for opening in openings]
+    if reply.forbidden:
+        filters.append(f"~({ANY_TEXT} {either(map(literal, reply.forbidden))} {ANY_TEXT})")
     text = lark.terminal(" & ".join([ANY_TEXT, *filters]))
-    alternatives = [text]
-    for form in reply.calls:
-        before = _ANY_SPACE if form.only_first else text
-        opened = lark.shortest(f"{before} {literal(form.opener)}") if form.opener else ""
-        alternatives.append(f"{opened} {_calls(lark, reply, form)}")
-    return either(alternatives)
+    calls = (_calls(lark, reply, form, _ANY_SPACE if form.only_first else text) for form in reply.calls)
+    return either([text, *calls])
 
 
-def _calls(lark: Lark, reply: Reply, form: CallFormat) -> str:
-    """All that follows the opener."""
+def _calls(lark: Lark, reply: Reply, form: CallFormat, before: str | None = None) -> str:
+    """`before` is a terminal for the free text that may lead to them."""
 
-    def head(tool: Tool) -> str:
-        text = form.envelope + tool.name + form.after_name
-        if form.opener:
-            return f" /{form.id_pattern}/ ".join(map(literal, text.split(ID)))
-        # The lexer never backs up, so a bare call must have the lexemes that an answer in JSON would have.
-        return " ".join(map(literal, _JSON_LEXEME.findall(text)))
+    def opened(trigger: str) -> str:
+        # One lexeme, since the lexer never backs up.
+        if before is None:
+            return lark.terminal(f"{_optional(form.indent)} {literal(trigger)}")
+        return lark.shortest(f"{before} {literal(trigger)}")
 
-    named = either(f"{head(tool)} {_arguments(lark, reply, tool, form)}" for tool in reply.tools)
-    call = lark.rule(f"{named} {literal(form.after_arguments)}")
-    more = f"({literal(form.separator)} {call})*" if reply.parallel and form.separator else ""
-    return f"{literal(form.lead)} {call} {more} {literal(form.closer)}"
+    def spelled(text: str, tool: Tool) -> str:
+        text = text.replace(NAME, tool.name)
+        if form.keys and not form.opener:
+            # For the same reason, a bare call must have the lexemes that an answer in JSON would have.
+            return " ".join(map(literal, _JSON_LEXEME.findall(text)))
+        return f" /{form.id_pattern}/ ".join(map(literal, text.split(ID)))
+
+    rests = [
+        (tool, lark.rule(f"{_arguments(lark, reply, tool, form)} {spelled(form.foot + form.tail, tool)}"))
+        for tool in reply.tools
+    ]
+    call = lark.rule(either(f"{spelled(form.head, tool)} {rest}" for tool, rest in rests))
+    if form.is_told_by_name:
+        starts = []
+        for tool, rest in rests:
+            whole, trigger = form.opener + form.lead + form.head, form.beginning(tool.name)
+            head = whole.replace(NAME, tool.name).removeprefix(trigger)
+            starts.append(f"{opened(trigger)} {spelled(head, tool)} {rest}")
+        first = either(starts)
+    else:
+        first = f"{opened(form.opener) if form.opener else ''} {literal(form.lead)} {call}"
+    more = f"({literal(form.separator)} {call})*" if reply.parallel and form.separator is not None else ""
+    return f"{first} {more} {(_optional if form.may_omit_closer else literal)(form.closer)}"
 
 
 def _arguments(lark: Lark, reply: Reply, tool: Tool, form: CallFormat) -> str:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable
 
-from fitserve.chat.formats.records import CallFormat, QuotedArguments, TaggedArguments
+from fitserve.chat.formats.records import ID, NAME, PLACEHOLDER, CallFormat
 from fitserve.chat.formats.reply import NAME_END, Reply
 from fitserve.chat.formats.schemas import Parameters
-from fitserve.chat.parsing.arguments import parse_json, read_json, read_quoted, read_tagged
+from fitserve.chat.formats.spellings import QuotedArguments, TaggedArguments
+from fitserve.chat.parsing.arguments import parse_json, read_json, read_quoted
 from fitserve.chat.parsing.cursor import Cursor, Malformed, Markers, Reading, Sink
+from fitserve.chat.parsing.tags import TagReader
 
 # Models mix these up, whichever their template shows.
 _NAME_KEYS = ("name", "tool_name", "function")
@@ -33,7 +35,7 @@ class CallReader:
         self._arguments: list[str] = []
 
     def read(self) -> Reading[None]:
-        yield from self._read_envelope() if self._form.envelope else self._read_headed()
+        yield from self._read_envelope() if self._form.keys else self._read_headed()
         if not isinstance(parse_json("".join(self._arguments)), dict):
             raise Malformed
 
@@ -43,21 +45,36 @@ class CallReader:
 
     def _read_headed(self) -> Reading[None]:
         cursor, form = self._cursor, self._form
-        yield from cursor.next_visible()
-        name = yield from cursor.word(re.compile(f"[{NAME_END}{re.escape(form.after_name[:1])}]"))
-        if not name:
-            raise Malformed
         if form.arguments_after:
+            name = yield from self._read_pattern(
+                form.head.partition(NAME)[0] + NAME, form.head.partition(NAME)[2]
+            )
             yield from cursor.until(Markers([form.arguments_after]), len)
-        yield from cursor.expect(form.arguments_after or form.after_name)
-        self._on_name(name)
+            yield from cursor.expect(form.arguments_after)
+        else:
+            name = yield from self._read_pattern(form.head)
+        self._on_name(self._checked_name(name))
         match form.arguments:
             case TaggedArguments() as syntax:
-                yield from read_tagged(cursor, syntax, form.tail, self._parameters(name), self._add)
+                yield from TagReader(cursor, syntax, self._add).read(self._parameters(name), _ends(form))
             case QuotedArguments() as syntax:
                 yield from read_quoted(cursor, syntax, self._add)
             case _:
                 yield from read_json(cursor, self._add)
+        yield from self._read_pattern(form.foot)
+
+    def _read_pattern(self, pattern: str, following: str = "") -> Reading[str]:
+        """Returns the name, if the pattern has one."""
+        name, parts = "", PLACEHOLDER.split(pattern)
+        for at, part in enumerate(parts):
+            if part not in (NAME, ID):
+                yield from self._cursor.expect(part)
+                continue
+            yield from self._cursor.next_visible()
+            end = (parts[at + 1] or following)[:1]
+            word = yield from self._cursor.word(re.compile(f"[{NAME_END}{re.escape(end)}]"))
+            name = name or (word if part == NAME else "")
+        return name
 
     def _parameters(self, name: str) -> Parameters:
         tool = next((tool for tool in self._reply.tools if tool.name == name), None)
@@ -68,22 +85,25 @@ class CallReader:
     def _read_envelope(self) -> Reading[None]:
         """Keys come in any order. Arguments stream if the name came first."""
         cursor = self._cursor
-        is_bare = not self._form.opener
+        is_bare = not self._form.is_marked
+        name_key, arguments_key = self._form.keys or ("", "")
         name: str | None = None
         held: str | None = None
         yield from cursor.expect("{")
         while True:
             key = parse_json((yield from self._value()))
             yield from cursor.expect(":")
-            if key in _ARGUMENT_KEYS and not self._arguments:
+            if key in (arguments_key, *_ARGUMENT_KEYS) and not self._arguments:
                 if name and (yield from cursor.next_visible()) == "{":
                     self._on_name(name)
                     yield from read_json(cursor, self._add)
                 else:
                     held = yield from self._value()
-            elif key in _NAME_KEYS and name is None:
+            elif key in (name_key, *_NAME_KEYS) and name is None:
                 name = self._checked_name(parse_json((yield from self._value())))
-            elif is_bare and key not in ("type", "id"):
+            elif (
+                is_bare and key not in ("type", "id") and f'"{key}"' not in self._form.head + self._form.foot
+            ):
                 # An answer in JSON should not wait for its end.
                 raise Malformed
             else:
@@ -100,7 +120,7 @@ class CallReader:
     def _checked_name(self, name: object) -> str:
         """Without a marker, only a tool's name tells a call from an answer in JSON."""
         known = any(tool.name == name for tool in self._reply.tools)
-        if not isinstance(name, str) or not name or not (known or self._form.opener):
+        if not isinstance(name, str) or not name or not (known or self._form.is_marked):
             raise Malformed
         return name
 
@@ -108,6 +128,13 @@ class CallReader:
         parts: list[str] = []
         yield from read_json(self._cursor, parts.append)
         return "".join(parts)
+
+
+def _ends(form: CallFormat) -> list[str]:
+    """What may follow the last argument. Its first tag is enough to know that none is missing."""
+    own = form.foot + form.tail
+    texts = [own] if own.strip() else [form.separator or "", form.closer]
+    return [word for text in texts for word in PLACEHOLDER.split(text)[0].split()[:1]]
 
 
 def _as_object(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fitserve.chat.formats.records import CallFormat
+from fitserve.chat.formats.records import MARKER, CallFormat
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.parsing.calls import CallReader
 from fitserve.chat.parsing.cursor import Cursor, Malformed, Markers, Reading
@@ -14,7 +14,8 @@ class ReplyParser:
 
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
-        self._forms = {form.trigger: form for form in reply.calls}
+        self._forms = reply.triggers
+        self._skipped = reply.thinking.skipped
         self._cursor = Cursor()
         self._events: list[Event] = []
         # Whitespace waits until it is known not to stand before a marker.
@@ -40,7 +41,7 @@ class ReplyParser:
     def _read(self) -> Reading[None]:
         cursor, reply = self._cursor, self._reply
         if reply.start == "thinking":
-            yield from self._think()
+            yield from self._think(reply.thinking.closer)
         if reply.start != "continuation" or reply.must_call or (reply.output and reply.calls):
             yield from self._read_opening()
         later = self._later_markers()
@@ -60,7 +61,8 @@ class ReplyParser:
         """The markers before the first word of the answer."""
         cursor, reply = self._cursor, self._reply
         may_think = reply.output is None or reply.start == "may_think"
-        markers = Markers([*self._forms, *reply.thinking.framing, *[reply.thinking.opener] * may_think])
+        thinking = [*reply.thinking.blocks, *[reply.thinking.closer] * reply.thinking.closes_unopened]
+        markers = Markers([*self._forms, *self._skipped, *thinking * may_think])
         while True:
             self._say(cursor.take((yield from cursor.visible())))
             marker = yield from cursor.marker(markers)
@@ -74,8 +76,12 @@ class ReplyParser:
         reply, thinking = self._reply, self._reply.thinking
         if reply.output is not None:
             return Markers(())
-        triggers = [form.trigger for form in reply.calls if not form.only_first]
-        return Markers([*triggers, *thinking.framing, *[thinking.opener] * thinking.reopens])
+        # A header of plain words counts only where an answer starts.
+        framing = [*thinking.framing, *filter(MARKER.search, self._skipped)]
+        return Markers([*self._later_triggers(), *framing, *[thinking.opener] * thinking.reopens])
+
+    def _later_triggers(self) -> list[str]:
+        return [trigger for trigger, form in self._forms.items() if not form.only_first]
 
     def _follow(self, marker: str) -> Reading[None]:
         cursor, thinking = self._cursor, self._reply.thinking
@@ -83,17 +89,16 @@ class ReplyParser:
             yield from self._read_calls(self._forms[marker])
             return
         cursor.take(len(marker))
-        if marker == thinking.opener:
-            yield from self._think()
-        elif (end := thinking.framing[marker]) and (yield from cursor.until(Markers([end]), len)):
+        if marker in thinking.blocks:
+            yield from self._think(thinking.blocks[marker])
+        elif (end := self._skipped.get(marker)) and (yield from cursor.until(Markers([end]), len)):
             cursor.take(len(end))
         self._after_marker = True
 
-    def _think(self) -> Reading[None]:
+    def _think(self, closer: str) -> Reading[None]:
         cursor, reply = self._cursor, self._reply
-        closer = reply.thinking.closer
         watched = not reply.constrained and not self._calls_started
-        triggers = [form.trigger for form in reply.calls if watched and not form.only_first]
+        triggers = [trigger for trigger in self._later_triggers() if watched and closer not in trigger]
         self._space, self._after_marker = "", True
         if (yield from cursor.until(Markers([closer, *triggers]), self._reason)) in triggers:
             # Either a draft within the thinking, or a real call from a model that forgot to close it.
@@ -124,7 +129,7 @@ class ReplyParser:
                 self._call_is_open, self._after_marker = False, True
                 yield from cursor.accept(form.tail, or_end=True)
                 cursor.keep()
-                if form.separator is None or not (yield from cursor.accept(form.separator)):
+                if not (yield from self._accept_separator(form)):
                     break
             yield from cursor.accept(form.closer, or_end=True)
             cursor.release()
@@ -133,6 +138,18 @@ class ReplyParser:
                 self._events.append(ToolCallBroken(self._calls_started - 1))
                 self._call_is_open = False
             self._say(cursor.release())
+
+    def _accept_separator(self, form: CallFormat) -> Reading[bool]:
+        cursor = self._cursor
+        if form.separator is None:
+            return False
+        if form.separator.strip():
+            return (yield from cursor.accept(form.separator))
+        # Whitespace alone says nothing, so what follows it must.
+        following = yield from cursor.character((yield from cursor.visible()))
+        if form.keys or not following:
+            return following == "{"
+        return not form.closer.strip() or (yield from cursor.find(form.closer, or_end=True)) is None
 
     def _start_call(self, name: str) -> None:
         if self._reply.parallel or not self._calls_completed:

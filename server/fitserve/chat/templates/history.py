@@ -5,16 +5,25 @@ import json
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, Generic, TypeVar
 
 from fitserve.chat.conversation import Message, Tool, ToolCall
 from fitserve.chat.formats.markers import MarkerGuard
 from fitserve.chat.formats.records import Thinking, ToolSupport
-from fitserve.chat.templates.dialect import Dialect, Turn
+from fitserve.chat.formats.schemas import members
+from fitserve.chat.templates.dialect import Dialect
+from fitserve.chat.templates.renderer import Turn
 from fitserve.limits.offload import stop_if_abandoned
 
 T = TypeVar("T")
+
+# A model that was not trained on results takes one for a request to call again. Older results keep these
+# words, so that each prompt starts with the one before it.
+_AFTER_RESULTS = (
+    "\n\nIf you now have all that my request needs, answer it in plain words. "
+    "If a part is still open, call the tool for that part."
+)
 
 
 def split_thinking(message: Message, thinking: Thinking) -> Message:
@@ -36,16 +45,22 @@ class History:
         self._guard = guard
 
     def tools(self, tools: Sequence[Tool]) -> list[Any]:
-        return [self._guard.value(_definition(tool)) for tool in tools]
+        is_described = bool(self._support and self._support.needs_descriptions)
+        return [self._guard.value(_definition(tool, is_described=is_described)) for tool in tools]
 
     def turns(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Turn]:
         turns = [self._turn(message) for message in self._with_ids(messages)]
         if support := self._support:
+            for turn, following in pairwise([*turns, {}]):
+                if "is_result" in turn and "is_result" not in following:
+                    turn["content"] += _AFTER_RESULTS
             if tools and not support.lists_tools:
                 leading = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
                 turns.insert(leading, {"role": "system", "content": self._instructions(support, tools)})
+            if not support.writes_calls_after_text:
+                turns = [part for turn in turns for part in _text_then_calls(turn, support)]
             if not support.writes_parallel_calls:
-                turns = list(_one_call_a_turn(turns))
+                turns = list(_one_call_a_turn(turns, support))
         return self._place_system(turns)
 
     def _with_ids(self, messages: Sequence[Message]) -> Iterator[Message]:
@@ -87,11 +102,12 @@ class History:
             turn["name"] = guard(message.name)
         if message.role == "tool":
             turn["tool_call_id"] = guard(message.tool_call_id or "")
-        if message.reasoning or (message.role == "assistant" and self._dialect.needs_reasoning):
+        if message.reasoning:
             turn["reasoning_content"] = guard(message.reasoning)
-            # gpt-oss's name for it. Its template refuses a call that comes with both thinking and text.
-            if not (text and message.tool_calls):
-                turn["thinking"] = turn["reasoning_content"]
+            # gpt-oss's template refuses a call that comes with both text and thinking under its name for it.
+            field = self._dialect.reasoning_field
+            if field and not (field == "thinking" and text and message.tool_calls):
+                turn[field] = turn["reasoning_content"]
         if support and message.tool_calls:
             turn.update(self._calls(support, text, message.tool_calls))
         return turn
@@ -100,8 +116,9 @@ class History:
         guard = self._guard.text
         guarded = [(guard(call.id), guard(call.name), self._arguments(call.arguments)) for call in calls]
         if not support.writes_calls:
-            spelled = [support.family.calls[0].spell(name, arguments) for _, name, arguments in guarded]
-            return {"content": "\n".join(filter(None, [text, *spelled]))}
+            form = support.family.calls[0]
+            spelled = form.spell([(name, arguments) for _, name, arguments in guarded])
+            return {"content": "\n".join(filter(None, [text, spelled]))}
         made = []
         for call_id, name, given in guarded:
             arguments = json.dumps(given, ensure_ascii=False) if support.arguments_as_text else given
@@ -119,7 +136,7 @@ class History:
 
     def _instructions(self, support: ToolSupport, tools: Sequence[Tool]) -> str:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools(tools))
-        example = support.family.calls[0].spell("tool_name", {"argument_name": "value"})
+        example = support.family.calls[0].spell([("tool_name", {"argument_name": "value"})])
         return (
             f"These tools are at your disposal, each with the JSON schema of its arguments:\n{listed}\n\n"
             f"To use one, write exactly this and wait for its result:\n{example}\n\n"
@@ -146,7 +163,9 @@ class History:
 
     def _keeps_system(self, last: Turn) -> bool:
         dialect = self._dialect
-        return dialect.takes_system and (last["role"] != "tool" or dialect.keeps_system_after_results)
+        return dialect.renderer.takes_system and (
+            last["role"] != "tool" or dialect.keeps_system_after_results
+        )
 
 
 def alternating(turns: Iterable[Turn]) -> list[Turn]:
@@ -174,7 +193,13 @@ def _joined(turns: Sequence[Turn]) -> Turn:
     return {**turns[-1], "content": "\n\n".join(filter(None, (turn["content"] for turn in turns)))}
 
 
-def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
+def _text_then_calls(turn: Turn, support: ToolSupport) -> list[Turn]:
+    if not (turn["content"] and "tool_calls" in turn):
+        return [turn]
+    return [{"role": "assistant", "content": turn["content"]}, {**turn, "content": support.empty_content}]
+
+
+def _one_call_a_turn(turns: Sequence[Turn], support: ToolSupport) -> Iterator[Turn]:
     """Each call of a turn is followed by its own result."""
     waiting: _Unanswered[Turn] = _Unanswered()
     for turn in turns:
@@ -182,7 +207,8 @@ def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
             yield from iter(waiting.oldest, None)
             calls = turn.get("tool_calls", ())
             first = [{**turn, "tool_calls": calls[:1]}] if calls else []
-            later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+            empty = {"role": "assistant", "content": support.empty_content}
+            later = [{**empty, "tool_calls": [call]} for call in calls[1:]]
             waiting = _Unanswered((each["tool_calls"][0]["id"], each) for each in first + later)
             if calls:
                 continue
@@ -209,8 +235,13 @@ class _Unanswered(Generic[T]):
         return self.take(next(iter(self._in_order.values()))[0]) if self._in_order else None
 
 
-def _definition(tool: Tool) -> dict[str, Any]:
+def _definition(tool: Tool, *, is_described: bool) -> dict[str, Any]:
     parameters = dict(tool.parameters or {"type": "object"})
     parameters.setdefault("properties", {})
+    if is_described:
+        parameters["properties"] = {
+            key: {"description": "", **node} if isinstance(node, dict) else node
+            for key, node in members(parameters).items()
+        }
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}

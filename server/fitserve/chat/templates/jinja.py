@@ -2,15 +2,17 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, NoReturn
 
-from jinja2 import TemplateSyntaxError, nodes
+from jinja2 import ChainableUndefined, TemplateSyntaxError, Undefined, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from fitserve.core.errors import RequestError
 from fitserve.core.tokenizer import TOKEN_BREAK
@@ -20,46 +22,84 @@ REMEDY = "Serve with --chat-template FILE to replace it."
 # Some templates take quadratic time in the number of messages.
 _LONGEST_RENDER_SECONDS = 10
 _MOST_INDENTED = 8
+_CHANGING = {"append", "extend", "insert", "pop", "remove", "reverse", "setdefault", "sort", "update"}
+_CLOCK = "_fitserve_clock"
 
 
 class TemplateRefusal(Exception):
     """The template raised an error on this conversation."""
 
 
+class TemplateTooSlow(RequestError):
+    def __init__(self) -> None:
+        message = f"The chat template took over {_LONGEST_RENDER_SECONDS} s on these messages. Send fewer."
+        super().__init__(message, "messages")
+
+
 class Template:
-    def __init__(self, source: str, constants: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.filters["from_json"] = json.loads
-        environment.globals.update(constants, raise_exception=_refuse, strftime_now=_format_now)
+    def __init__(self, source: str) -> None:
         try:
-            self._compiled = environment.from_string(source)
+            tree = _environment(ImmutableSandboxedEnvironment).parse(source)
+            # transformers refuses these methods, but llama.cpp has them, and templates in GGUFs use them.
+            self._changes_values = any(node.attr in _CHANGING for node in tree.find_all(nodes.Getattr))
+            # Whatever runs for long passes through one of these, even if it writes nothing.
+            loops: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+            for repeated in loops:
+                tick = nodes.Call(nodes.Name(_CLOCK, "load"), [], [], None, None)
+                repeated.body.insert(0, nodes.ExprStmt(tick).set_lineno(repeated.lineno))
+            self.names = frozenset(node.name for node in tree.find_all(nodes.Name))
+            kind = SandboxedEnvironment if self._changes_values else ImmutableSandboxedEnvironment
+            environment = _environment(kind)
+            tree.set_environment(environment)
+            self._compiled = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise RequestError(
                 f"The chat template is broken at line {error.lineno}: {error.message} {REMEDY}", "messages"
             ) from None
         self.source = source
 
-    def render(self, variables: Mapping[str, Any]) -> str:
-        deadline = time.thread_time() + _LONGEST_RENDER_SECONDS
-        parts = []
+    def render(self, variables: Mapping[str, Any], deadline: float | None = None) -> str:
+        """`deadline` is in this thread's own time."""
+        end = deadline or time.thread_time() + _LONGEST_RENDER_SECONDS
+        ticks = count(1)
+
+        def clock() -> None:
+            if next(ticks) % 64 == 0:
+                stop_if_abandoned()
+            if time.thread_time() > end:
+                raise TemplateTooSlow
+
         try:
-            for part in self._compiled.generate(variables):
-                parts.append(part)
-                if len(parts) % 64 == 0:
-                    stop_if_abandoned()
-                    if time.thread_time() > deadline:
-                        break
-            else:
-                return "".join(parts)
+            given = deepcopy(dict(variables)) if self._changes_values else variables
+            return self._compiled.render({**given, _CLOCK: clock})
+        except TemplateTooSlow:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise TemplateRefusal(" ".join(str(error).replace(TOKEN_BREAK, "").split())) from error
-        raise RequestError(
-            f"The chat template took over {_LONGEST_RENDER_SECONDS} s on these messages. Send fewer.",
-            "messages",
-        )
+
+
+def _environment(kind: type[SandboxedEnvironment]) -> SandboxedEnvironment:
+    environment = kind(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=_Missing,
+        extensions=[loopcontrols, _GenerationBlock],
+    )
+    environment.filters["tojson"] = to_json
+    environment.filters["from_json"] = json.loads
+    environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+    return environment
+
+
+class _Missing(ChainableUndefined):
+    """Templates look into parts of a schema that need not be there. What the sandbox refuses still fails."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> "ChainableUndefined":
+        if self._undefined_exception is SecurityError:
+            self._fail_with_undefined_error()
+        return super().__getattr__(name)
 
 
 class _GenerationBlock(Extension):
@@ -72,7 +112,7 @@ class _GenerationBlock(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _to_json(
+def to_json(
     value: Any,
     ensure_ascii: bool = False,
     indent: int | None = None,
@@ -81,17 +121,28 @@ def _to_json(
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
     encoder = json.JSONEncoder(
-        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=_plain
     )
+    if isinstance(value, Iterator):
+        value = list(value)
     if indent:
         _check_indentation(encoder, value)
     text = encoder.encode(value)
     return text.replace(json.dumps(TOKEN_BREAK)[1:-1], TOKEN_BREAK) if ensure_ascii else text
 
 
+def _plain(value: Any) -> Any:
+    """Filters such as `map` give generators, where llama.cpp's give lists."""
+    if isinstance(value, Undefined):
+        return None
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+
+
 def _check_indentation(encoder: json.JSONEncoder, value: Any) -> None:
     """Indenting a long list that lies a hundred levels deep would make hundreds of times its size."""
-    most = _MOST_INDENTED * len(json.dumps(value)) + 2**16
+    most = _MOST_INDENTED * len(json.dumps(value, default=repr)) + 2**16
     if any(length > most for length in accumulate(map(len, encoder.iterencode(value)))):
         raise TemplateRefusal(
             f"indenting a value would make it over {_MOST_INDENTED} times as long; nest it less"

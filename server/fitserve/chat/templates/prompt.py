@@ -2,16 +2,16 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fitserve.chat.conversation import Conversation, Message, Tool
 from fitserve.chat.formats.markers import MarkerGuard, structural_markers
-from fitserve.chat.formats.records import ToolSupport
+from fitserve.chat.formats.records import Thinking, ToolSupport
 from fitserve.chat.formats.reply import Reply, Start, expected_reply, offered_tools
-from fitserve.chat.templates.dialect import Dialect
+from fitserve.chat.templates.dialect import dialect_of
 from fitserve.chat.templates.history import History, alternating, split_thinking
-from fitserve.chat.templates.jinja import REMEDY, Template, TemplateRefusal
+from fitserve.chat.templates.jinja import REMEDY, TemplateRefusal
 from fitserve.core.errors import ContextOverflow, RequestError
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
 from fitserve.limits.encoding import ALWAYS_COUNTED, encode_stretches, encode_within
@@ -61,15 +61,21 @@ class PromptWriter:
         self._tokenizer = tokenizer
         special = tokenizer.special
         ends = {"bos_token": special.bos, "eos_token": special.eos}
-        constants = {
+        self._constants = {
             name: "" if token is None else tokenizer.piece(token).decode(errors="replace")
             for name, token in ends.items()
         }
         # A template ends its own turns, but T5 has none and needs its end token.
         self._trailing = () if source else special.trailing
         source = source or (_CHATML if "<|im_start|>" in tokenizer.markers else _TRANSCRIPT)
-        self.dialect = Dialect(Template(source, constants))
-        self._guard = MarkerGuard(structural_markers(tokenizer, source))
+        self.dialect = dialect_of(source)
+        self._guard = MarkerGuard(structural_markers(tokenizer, source, self.dialect.spelled))
+        # Only the vocabulary knows at which of a template's markers the model stops.
+        family = self.dialect.tools.family
+        for end, token in tokenizer.markers.items():
+            if token in special.end_of_generation:
+                family = replace(family, calls=tuple(form.stopping_at(end) for form in family.calls))
+        self._support = replace(self.dialect.tools, family=family)
 
     def write(self, conversation: Conversation, context_length: int | None) -> Prompt:
         """With `context_length`, a text that is far too long is refused before all of it is tokenized."""
@@ -77,18 +83,19 @@ class PromptWriter:
             raise RequestError("A chat needs at least one message.", "messages")
         if context_length:
             self._refuse_hopeless(conversation.messages, context_length)
-        thinking = self.dialect.thinking
-        *messages, last = (split_thinking(message, thinking) for message in conversation.messages)
+        *messages, last = (
+            split_thinking(message, self.dialect.thinking) for message in conversation.messages
+        )
         begun = last if last.role == "assistant" and not last.tool_calls else None
         if begun is None:
             messages.append(last)
         variables = self._variables(conversation)
-        support = self.dialect.tools if uses_tools(conversation) else None
+        support = self._support if uses_tools(conversation) else None
         history = messages or [Message("user")]
         text, support = self._render(history, offered_tools(conversation), support, variables)
-        start = self._start(text)
+        thinking, start = self._start(text)
         invitation = self.dialect.invitation(variables)
-        prefill, start = self._prefill(begun, start) if begun else ("", start)
+        prefill, start = self._prefill(begun, thinking, start) if begun else ("", start)
         tokens = self._encode(text + prefill, context_length)
         fleeting = (invitation if text.endswith(invitation) else "") + prefill
         reply = expected_reply(conversation, support, thinking, start)
@@ -122,35 +129,44 @@ class PromptWriter:
     ) -> tuple[str, ToolSupport | None]:
         """Try the history as it is, then in strict turns, then with all about tools written as text."""
         reasons = []
+        variables = {**self._constants, **variables}
         for attempt in [support, ToolSupport(support.family)] if support else [None]:
             history = History(self.dialect, attempt, self._guard)
             turns = history.turns(messages, tools)
             listed = history.tools(tools) if attempt and attempt.lists_tools else ()
             for arrange in (list, alternating):
                 try:
-                    return self.dialect.render(arrange(turns), listed, variables), attempt
+                    return self.dialect.renderer.render(arrange(turns), listed, variables), attempt
                 except TemplateRefusal as refusal:
                     reasons.append(str(refusal))
         remedy = "" if self.dialect.renders_plain_chat({}) else f" {REMEDY}"
         raise RequestError(f"The chat template failed: {reasons[0].rstrip('.')}.{remedy}", "messages")
 
-    def _start(self, text: str) -> Start:
+    def _start(self, text: str) -> tuple[Thinking, Start]:
         thinking, end = self.dialect.thinking, text.rstrip()
-        if end.endswith(thinking.opener):
-            return "thinking"
-        return "may_think" if self.dialect.thinks and not end.endswith(thinking.closer) else "answer"
+        for opened in (thinking, *self.dialect.other_thinking):
+            if end.endswith(opened.opener):
+                return opened, "thinking"
+        if thinking.answer and text.endswith(thinking.answer):
+            return thinking, "continuation"
+        is_closed = end.endswith(thinking.closer) and not self.dialect.closer_ends_turns
+        is_past = is_closed or not self.dialect.thinks
+        return thinking, "answer" if is_past else "may_think"
 
-    def _prefill(self, begun: Message, start: Start) -> tuple[str, Start]:
+    def _prefill(self, begun: Message, thinking: Thinking, start: Start) -> tuple[str, Start]:
         """The start of the reply that the client wrote, as the model would have spelled it."""
-        thinking, guard = self.dialect.thinking, self._guard.text
+        guard = self._guard.text
+        if start == "continuation":
+            return guard(begun.text), start
         prefill = ""
         if begun.reasoning:
-            prefill = ("" if start == "thinking" else thinking.opener + "\n") + guard(begun.reasoning)
+            opener = "" if start == "thinking" else f"{thinking.indent}{thinking.opener}\n"
+            prefill = opener + guard(begun.reasoning)
             start = "thinking"
         if not begun.text:
             return prefill, start
         if start == "thinking":
-            prefill += "\n" + thinking.closer + (thinking.resume or "\n\n")
+            prefill += "\n" + thinking.closer + (thinking.resume or ("" if thinking.answer else "\n\n"))
         return prefill + thinking.answer + guard(begun.text), "continuation"
 
     def _refuse_hopeless(self, messages: Sequence[Message], context_length: int) -> None:

@@ -1,0 +1,138 @@
+"""What a template writes round the name and the arguments of a call, and between two calls."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fitserve.chat.formats.records import ID, MARKER, NAME, CallFormat, Thinking
+from fitserve.chat.formats.spellings import JsonArguments
+from fitserve.chat.templates.derivation.arguments import BOTH, Found, derive_arguments
+from fitserve.chat.templates.derivation.differences import common_end, common_start, squeezed, units
+from fitserve.chat.templates.derivation.probes import TOOL, TOOL_NAME, Manner
+from fitserve.chat.templates.derivation.thinking import before_turn_end, reply_in
+from fitserve.chat.templates.renderer import ANSWER, ANSWERED, END, Renderer
+
+# A number, and enough of the text before it to find its like.
+_NUMBERED = re.compile(r"(\D{1,4})(\d+)")
+_ANY_ID = "[A-Za-z0-9_-]{1,40}"
+
+
+class CallProbe:
+    """Writes replies with calls in one manner, with placeholders for names and ids."""
+
+    def __init__(self, renderer: Renderer, thinking: Thinking, manner: Manner) -> None:
+        self._renderer = renderer
+        self._thinking = thinking
+        self._manner = manner
+        self._invitation = renderer.invitation([TOOL])
+        self._after_answer = renderer.last_turn(ANSWERED, [TOOL]).partition(ANSWER)[2]
+        self._counters: set[str] = set()
+        one, two = (set(_NUMBERED.findall(self._written([BOTH] * count))) for count in (1, 2))
+        self._counters = {before for before, _ in two - one}
+
+    def forms(self) -> list[CallFormat]:
+        """How a reply that is only calls spells them; and one with text first, if that differs."""
+        arguments = derive_arguments(lambda given: self._written([given]))
+        if arguments is None or (shape := self._shape(arguments)) is None:
+            return []
+        alone, later = shape.lead, self._start_after_text(shape, arguments)
+        forms = [self._opened(shape, alone)]
+        if later is not None and squeezed(later) != squeezed(alone):
+            forms = [replace(forms[0], only_first=not forms[0].is_marked), self._opened(shape, later)]
+        return forms if self._is_faithful(forms[0]) else []
+
+    def _written(self, calls: Sequence[Mapping[str, Any]], text: str = "") -> str:
+        turn = self._renderer.last_turn(self._manner.turn(calls, text), [TOOL])
+        reply = reply_in(turn, self._invitation, self._thinking) or ""
+        if TOOL_NAME not in self._manner.call_id(0):
+            for index in range(len(calls)):
+                reply = reply.replace(self._manner.call_id(index), ID)
+        reply = reply.replace(TOOL_NAME, NAME)
+        return _NUMBERED.sub(lambda found: found[1] + ID if found[1] in self._counters else found[0], reply)
+
+    def _shape(self, arguments: Found) -> CallFormat | None:
+        """With all that precedes the first call's head as its `lead`."""
+        before, _, ending = self._written([BOTH]).partition(arguments.text)
+        between, after_one = None, ending
+        if len(parts := self._written([BOTH, BOTH]).split(arguments.text)) == 3:
+            _, between, ending = parts
+        ending = self._within_turn(ending)
+        shape = _enveloped(before, arguments, ending) or _headed(before, arguments)
+        if shape is None:
+            return None
+        ending = ending.removeprefix(shape.foot)
+        shape = replace(shape, lead=before.removesuffix(shape.head), tail=ending)
+        if between is not None and between.endswith(shape.head) and END not in between:
+            between = between.removeprefix(shape.foot).removesuffix(shape.head)
+            tail = common_start(between, ending).rstrip()
+            shape = replace(shape, tail=tail, separator=between[len(tail) :], closer=ending[len(tail) :])
+            shape = replace(shape, may_omit_closer=shape.closer.strip() not in after_one)
+        if NAME in shape.tail or ID in shape.tail:
+            shape = replace(shape, foot=shape.foot + shape.tail, tail="")
+        writes_id = self._manner.call_id(0) in self._renderer.last_turn(self._manner.turn([BOTH]), [TOOL])
+        return replace(shape, id_pattern=_ANY_ID) if writes_id and not self._counters else shape
+
+    def _within_turn(self, ending: str) -> str:
+        """Less what ends every turn, from the marker that stops the model."""
+        shared = common_end(ending, self._after_answer)
+        own = "" if " " in shared.strip() else before_turn_end(shared)
+        return (ending.removesuffix(shared) + own).partition(END)[0].rstrip()
+
+    def _start_after_text(self, shape: CallFormat, arguments: Found) -> str | None:
+        before = self._written([BOTH], ANSWER).partition(arguments.text)[0]
+        start = before.partition(ANSWER)[2]
+        return start.removesuffix(shape.head) if start.endswith(shape.head) else None
+
+    def _opened(self, shape: CallFormat, written: str) -> CallFormat:
+        """The opener runs up to the first marker that a reply without calls would not have there."""
+        start, thinking = written.lstrip(), self._thinking
+        shape = replace(shape, indent=written.removesuffix(start))
+        ordinary = (
+            thinking.answer + self._after_answer,
+            self._after_answer,
+            thinking.closer + thinking.resume + thinking.answer,
+        )
+        for marker in MARKER.finditer(start):
+            if not any(text.lstrip().startswith(start[: marker.end()]) for text in ordinary):
+                return replace(shape, opener=start[: marker.end()], lead=start[marker.end() :])
+        opener = start.split()[0] if start else ""
+        return replace(
+            shape, opener=opener, lead=start[len(opener) :], only_first=not opener, is_marked=False
+        )
+
+    def _is_faithful(self, form: CallFormat) -> bool:
+        """Whether the record spells calls as the template does. A wrong one would be worse than none."""
+        calls = [BOTH] if form.separator is None else [BOTH, BOTH]
+        spelled = form.spell([(NAME, given) for given in calls], ID)
+        written = self._written(calls).replace("'", '"')
+        is_readable = not any(mark in form.lead + form.closer for mark in (NAME, ID))
+        return is_readable and squeezed(written).startswith(squeezed(spelled.replace("'", '"')))
+
+
+def _enveloped(before: str, arguments: Found, ending: str) -> CallFormat | None:
+    """Where a call is one JSON object that holds its name and its arguments."""
+    if not isinstance(arguments.spelling, JsonArguments) or (before + ending).count(NAME) != 1:
+        return None
+    text = before + arguments.text + ending
+    for brace in reversed(list(re.finditer(r'\{(?=\s*")', before))):
+        try:
+            call, end = json.JSONDecoder().raw_decode(text.replace(f": {ID}", ": 1000"), brace.start())
+        except ValueError:
+            continue
+        keys = [key for wanted in (NAME, BOTH) for key, value in call.items() if value == wanted]
+        if len(keys) == 2 and ID not in before[: brace.start()]:
+            head, foot = before[brace.start() :], text[len(before + arguments.text) : end]
+            return CallFormat("", head=head, foot=foot, arguments=arguments.spelling, keys=(keys[0], keys[1]))
+    return None
+
+
+def _headed(before: str, arguments: Found) -> CallFormat | None:
+    if NAME not in before:
+        return None
+    head = before[min(before.index(mark) for mark in (NAME, ID) if mark in before) :]
+    # Models leave out an id between the name and a marker, or make up another kind.
+    last = units(head)[-1]
+    skips = ID in head.partition(NAME)[2] and MARKER.fullmatch(last) and head.count(last) == 1
+    return CallFormat("", head=head, arguments=arguments.spelling, arguments_after=last if skips else "")

@@ -1,0 +1,47 @@
+"""Compares rendered texts, without ever cutting a marker or a word in two."""
+
+import re
+from collections.abc import Iterable
+
+from fitserve.chat.formats.records import MARKER
+
+# Placeholders such as `{name}` stay whole too, and so does the start of a tag that has attributes.
+_UNIT = re.compile(rf"{MARKER.pattern}|\{{[a-z]+\}}|(?:</?)?[\w｜▁]+|</|.", re.DOTALL)
+
+
+def units(text: str) -> list[str]:
+    return _UNIT.findall(text)
+
+
+def common_start(first: str, second: str) -> str:
+    return "".join(_shared(units(first), units(second)))
+
+
+def common_end(first: str, second: str) -> str:
+    return "".join(reversed(_shared(reversed(units(first)), reversed(units(second)))))
+
+
+def _shared(first: Iterable[str], second: Iterable[str]) -> list[str]:
+    shared = []
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            break
+        shared.append(one)
+    return shared
+
+
+def after(invitation: str, turn: str) -> str | None:
+    """What the model would write of a turn: all past the longest end of the invitation that it holds."""
+    # Some invitations are paragraphs, of which a turn repeats only the header.
+    parts = units(invitation.rstrip())[-64:]
+    for start in range(len(parts)):
+        header = "".join(parts[start:])
+        # A few words or a colon may stand anywhere.
+        if header in turn and (not start or MARKER.search(header)):
+            return turn.partition(header)[2].removeprefix(invitation[len(invitation.rstrip()) :])
+    shared = common_start(invitation, turn)
+    return turn.removeprefix(shared) if shared or not parts else None
+
+
+def squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,65 @@
+"""The marked tool and calls that a template is shown."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fitserve.chat.templates.renderer import ASKED, Turn
+
+TOOL_NAME, DESCRIPTION, RESULT = "probetool", "probedescription", "proberesult"
+# In alphabetical order, since some templates sort them.
+KEY_A, KEY_B = "probekeya", "probekeyb"
+VALUE_A, VALUE_B = "probevaluea", "probevalueb"
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": TOOL_NAME,
+        "description": DESCRIPTION,
+        "parameters": {
+            "type": "object",
+            "properties": {key: {"type": "string", "description": "A key."} for key in (KEY_A, KEY_B)},
+            "required": [KEY_A],
+        },
+    },
+}
+UNDESCRIBED_TOOL = {
+    "type": "function",
+    "function": {
+        "name": TOOL_NAME,
+        "description": DESCRIPTION,
+        "parameters": {"type": "object", "properties": {KEY_A: {"type": "string"}}},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Manner:
+    """A way to give a template calls. Templates differ in which they take."""
+
+    as_text: bool = False
+    content: str | None = ""
+    # As `Family.history_id`.
+    ids: str = "{digest}"
+
+    def call_id(self, index: int) -> str:
+        return self.ids.format(name=TOOL_NAME, index=index, digest=f"probeid{'abc'[index]}x")
+
+    def turn(self, calls: Sequence[Mapping[str, Any]], text: str = "") -> Turn:
+        """Each call is given by its arguments."""
+        made = [
+            {
+                "id": self.call_id(index),
+                "type": "function",
+                "function": {"name": TOOL_NAME, "arguments": json.dumps(given) if self.as_text else given},
+            }
+            for index, given in enumerate(calls)
+        ]
+        return {"role": "assistant", "content": text or self.content, "tool_calls": made}
+
+    def exchange(self, calls: int = 1) -> list[Turn]:
+        results = [
+            {"role": "tool", "tool_call_id": self.call_id(index), "name": TOOL_NAME, "content": RESULT}
+            for index in range(calls)
+        ]
+        return [ASKED, self.turn([{KEY_A: VALUE_A}] * calls), *results]

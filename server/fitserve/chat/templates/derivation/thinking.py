@@ -1,0 +1,130 @@
+"""How a template marks thinking, and what it puts round an answer."""
+
+import re
+from dataclasses import replace
+
+from fitserve.chat.formats.families import THINK, THINKING
+from fitserve.chat.formats.records import MARKER, Thinking
+from fitserve.chat.templates.derivation.differences import after
+from fitserve.chat.templates.derivation.probes import TOOL, Manner
+from fitserve.chat.templates.renderer import ANSWER, ANSWERED, END, Renderer
+
+_THOUGHT = "probethought"
+# Templates' names for a turn's reasoning.
+_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+_ON = {"enable_thinking": True, "thinking": True}
+_OFF = {"enable_thinking": False, "thinking": False}
+_TELLING = r"(?i:think|thought|reason)"
+_CLOSING_TAG = re.compile(rf"</[\w:|]*{_TELLING}(?:ing)?>|\[/{_TELLING}\w*\]")
+# A tag of three tokens, such as `<|open|>think<|sep|>`.
+_COMPOUND = re.compile(rf"(?:{MARKER.pattern})({_TELLING}\w*)(?:{MARKER.pattern})")
+
+
+def derive_thinking(renderer: Renderer) -> tuple[Thinking | None, str | None]:
+    """None if the template shows no sign of it. And the field of a turn that it reads reasoning from."""
+    shown, field = _shown_in_history(renderer)
+    source = renderer.template.source
+    for signs, written in THINKING.items():
+        if all(sign in source for sign in signs):
+            other = None if written.resume else shown or _named_in(source)
+            return replace(
+                written, others=other.blocks if other and other.opener != written.opener else {}
+            ), field
+    thinking = shown or _shown_in_invitation(renderer) or _named_in(source)
+    if thinking is None:
+        return None, None
+    # No model quotes a marker of this shape in an answer.
+    return replace(thinking, reopens=thinking.opener.startswith("<|") or bool(thinking.resume)), field
+
+
+def _shown_in_history(renderer: Renderer) -> tuple[Thinking | None, str | None]:
+    """Some templates keep thinking only in a turn that makes calls."""
+    for turn, tools in [(ANSWERED, ()), (Manner().turn([{}]), [TOOL])]:
+        text = renderer.last_turn({**turn, **{name: _THOUGHT + name for name in _FIELDS}}, tools, **_ON)
+        found = re.search(f"{_THOUGHT}({'|'.join(_FIELDS)})", text)
+        if found and (thinking := _around(renderer.invitation(tools, **_ON), *text.split(found[0])[:2])):
+            return thinking, found[1]
+    return None, None
+
+
+def _around(invitation: str, before: str, rest: str) -> Thinking | None:
+    """From the text on both sides of a thought."""
+    rest = rest.partition(ANSWER)[0].strip()
+    own = before.removeprefix(invitation) if before.startswith(invitation) else ""
+    opener = own.strip() or _last_tag(before.rstrip())
+    closer = (_COMPOUND.match(rest) if _COMPOUND.fullmatch(opener) else None) or MARKER.match(rest)
+    if not (opener and closer):
+        return None
+    # Where thinking is a message of its own, the header of the next one follows it.
+    header, following = invitation.strip(), rest[closer.end() :]
+    ends = (header[marker.start() :] for marker in MARKER.finditer(header))
+    resume = next((end for end in ends if following.startswith(end)), "")
+    return Thinking(opener, closer[0], indent=own.partition(opener)[0] if own.strip() else "", resume=resume)
+
+
+def _last_tag(text: str) -> str:
+    """With the word after it, if any: `<|channel>thought`."""
+    found = re.search(rf"(?:{_COMPOUND.pattern}|(?:{MARKER.pattern})\w*)$", text)
+    return found[0] if found else ""
+
+
+def _shown_in_invitation(renderer: Renderer) -> Thinking | None:
+    """A template that drops past thinking may still switch it off with an empty block."""
+    on, off = renderer.invitation(**_ON), renderer.invitation(**_OFF).rstrip()
+    closer = _last_tag(off)
+    opener = _last_tag(off.removesuffix(closer).rstrip())
+    return Thinking(opener, closer) if on.rstrip() != off and re.search(_TELLING, opener) else None
+
+
+def _named_in(source: str) -> Thinking | None:
+    found = _CLOSING_TAG.search(source)
+    if THINK.opener in source or THINK.closer in source:
+        return THINK
+    return Thinking(found[0].replace("/", "", 1), found[0]) if found else None
+
+
+def by_effort(renderer: Renderer, thinking: Thinking) -> list[Thinking]:
+    """Where the effort chooses the tag: `<think>`, `<think_fast>`."""
+    tags = {_last_tag(renderer.invitation(reasoning_effort=effort).rstrip()) for effort in ("low", "medium")}
+    others = (tag for tag in sorted(tags - {thinking.opener}) if tag.startswith(thinking.opener[:-1]))
+    return [replace(thinking, opener=tag, closer=f"{tag[0]}/{tag[1:]}") for tag in others]
+
+
+def reply_in(turn: str, invitation: str, thinking: Thinking) -> str | None:
+    """What the model writes of a turn without reasoning, less the empty block that may stand for it."""
+    opener, closer = map(re.escape, (thinking.opener, thinking.closer + thinking.resume))
+    # Between two messages the closer is the end of any message, and no sign of thinking.
+    alone = "" if thinking.resume else f"|{closer}"
+    header = invitation.rstrip().removesuffix(thinking.answer.strip())
+    header, blocks = re.subn(rf"(?:{opener}(?:\s*{closer})?{alone})$", "", header)
+    text = after(header if blocks else invitation, turn)
+    return text and re.sub(rf"^\s*(?:{opener}(?:\s*{closer})?{alone})", "", text)
+
+
+def with_answer_framing(renderer: Renderer, thinking: Thinking) -> Thinking:
+    """Adds what the template writes round an answer, beyond its invitation and the end of the turn."""
+    if thinking.framing:
+        return thinking
+    invitation, turn = renderer.invitation(**_ON), renderer.last_turn(ANSWERED, **_ON)
+    before, _, ending = (reply_in(turn, invitation, thinking) or "").partition(ANSWER)
+    unopened = (after(invitation, turn) or "").lstrip().startswith(thinking.closer)
+    thinking = replace(thinking, closes_unopened=unopened)
+    if not before.strip() or ANSWER not in turn:
+        return thinking
+    remarked = renderer.last_turn(Manner().turn([{}], ANSWER), [TOOL], **_ON)
+    remark, found, _ = (reply_in(remarked, invitation, thinking) or "").partition(ANSWER)
+    trail = before_turn_end(ending).strip()
+    return replace(
+        thinking,
+        answer=before,
+        remark=remark if found and remark != before else "",
+        framing={trail: ""} if trail else {},
+    )
+
+
+def before_turn_end(ending: str) -> str:
+    """A turn's last marker is the one that stops the model."""
+    if END in ending:
+        return ending.partition(END)[0]
+    markers = list(MARKER.finditer(ending))
+    return ending[: markers[-1].start()] if markers else ""

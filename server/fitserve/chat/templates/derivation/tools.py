@@ -1,0 +1,107 @@
+"""What a template does with tools, calls and results, and which format its model writes."""
+
+import re
+from dataclasses import replace
+
+from fitserve.chat.formats.families import BARE_OBJECT, GENERIC, KIMI_ID, PYTHON_TAG, UNSHOWN, harmony
+from fitserve.chat.formats.records import MARKER, NAME, CallFormat, Family, Thinking, ToolSupport
+from fitserve.chat.formats.spellings import JsonArguments, QuotedArguments, TaggedArguments
+from fitserve.chat.templates.derivation.calls import CallProbe
+from fitserve.chat.templates.derivation.probes import (
+    DESCRIPTION,
+    KEY_A,
+    RESULT,
+    TOOL,
+    TOOL_NAME,
+    UNDESCRIBED_TOOL,
+    VALUE_A,
+    Manner,
+)
+from fitserve.chat.templates.renderer import ANSWER, ANSWERED, ASKED, Renderer
+
+_CLIENTS_ID = "call_{digest}_{index}"
+
+
+def derive_tools(renderer: Renderer, thinking: Thinking) -> ToolSupport:
+    listing = renderer.probe([ASKED], [TOOL])
+    lists_tools = DESCRIPTION in listing
+    for as_text in (False, True):
+        if (manner := _manner(renderer, as_text)) and (family := _family(renderer, thinking, manner)):
+            after_text = renderer.last_turn(manner.turn([{KEY_A: VALUE_A}], ANSWER), [TOOL])
+            return ToolSupport(
+                family,
+                lists_tools=lists_tools,
+                needs_descriptions=lists_tools and not renderer.probe([ASKED], [UNDESCRIBED_TOOL]),
+                writes_calls=True,
+                writes_results=RESULT in renderer.probe(manner.exchange(), [TOOL]),
+                writes_parallel_calls=renderer.probe(manner.exchange(2), [TOOL]).count(VALUE_A) == 2,
+                writes_calls_after_text=VALUE_A in after_text,
+                arguments_as_text=as_text,
+                empty_content=manner.content,
+            )
+    writes_results = RESULT in renderer.probe(Manner().exchange(), [TOOL])
+    for sign, family in UNSHOWN.items():
+        if lists_tools and sign in listing:
+            return ToolSupport(family, lists_tools=True, writes_results=writes_results)
+    return ToolSupport(GENERIC)
+
+
+def _manner(renderer: Renderer, as_text: bool) -> Manner | None:
+    """The one that gives the shortest prompt with the call in it, also once the chat has gone on."""
+    lengths = {}
+    for content in ("", None):
+        manner = Manner(as_text, content)
+        prompt = renderer.probe(manner.exchange(), [TOOL]) or renderer.probe(manner.exchange()[:2], [TOOL])
+        # A template that prints an object, as Python does, was made for text.
+        if VALUE_A in prompt and repr({KEY_A: VALUE_A}) not in prompt:
+            fails_later = not renderer.probe([*manner.exchange(), ANSWERED, ASKED], [TOOL])
+            lengths[manner] = (fails_later, len(prompt))
+    if not lengths:
+        return None
+    manner = min(lengths, key=lengths.__getitem__)
+    kimi, turn = replace(manner, ids=KIMI_ID), renderer.last_turn(manner.turn([{}]), [TOOL])
+    return kimi if TOOL_NAME not in turn or kimi.call_id(0) in turn else manner
+
+
+def _family(renderer: Renderer, thinking: Thinking, manner: Manner) -> Family | None:
+    turn = renderer.last_turn(manner.turn([{}]), [TOOL])
+    if f"to=functions.{TOOL_NAME}" in turn and "<|channel|>commentary" in turn:
+        shown = re.search(rf"{TOOL_NAME}(<\|channel\|>.*?<\|message\|>)", turn)
+        return harmony(NAME + (shown[1] if shown else "<|channel|>commentary json<|message|>"))
+    forms = CallProbe(renderer, thinking, manner).forms()
+    if not forms:
+        return None
+    history_id: str | None = manner.ids
+    if history_id != KIMI_ID:
+        if not renderer.probe(replace(manner, ids=_CLIENTS_ID).exchange(), [TOOL]):
+            forms = [replace(form, id_pattern="[a-zA-Z0-9]{9}") for form in forms]
+        elif manner.call_id(0) not in turn:
+            history_id = None
+    if forms[0].keys and not forms[-1].opener:
+        forms.append(replace(forms[0], opener=PYTHON_TAG, is_marked=True))
+    return Family(
+        _name(forms[0] if forms[0].opener else forms[-1]), tuple(forms), _slips(forms[-1]), history_id
+    )
+
+
+def _name(form: CallFormat) -> str:
+    match form.arguments:
+        case JsonArguments():
+            spelling = "JSON"
+        case QuotedArguments():
+            spelling = "unescaped JSON"
+        case TaggedArguments(quote=quote):
+            spelling = "Python calls" if quote else "tags"
+    if form.opener in ("", PYTHON_TAG):
+        return f"bare {spelling}"
+    return f"{spelling} after {' '.join(form.opener.split())}"
+
+
+def _slips(form: CallFormat) -> tuple[CallFormat, ...]:
+    """Models forget the outermost marker."""
+    if form.keys:
+        return () if form.only_first else (BARE_OBJECT,)
+    inner = form.lead.lstrip()
+    if isinstance(form.arguments, TaggedArguments) and inner.startswith("<"):
+        return (replace(form, opener=inner, lead="", is_marked=MARKER.fullmatch(inner) is not None),)
+    return ()

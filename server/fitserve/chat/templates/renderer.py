@@ -1,0 +1,99 @@
+"""Gives a template its input in the shape that it takes, which is found by trying."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import date
+from typing import Any
+
+from fitserve.chat.templates.jinja import Template, TemplateRefusal, TemplateTooSlow, to_json
+
+Turn = dict[str, Any]
+
+QUESTION, ANSWER, RULES = "probequestion", "probeanswer", "proberules"
+# Stands for the vocabulary's end token in probes, which need no vocabulary.
+END = "<|probe_end|>"
+ASKED: Turn = {"role": "user", "content": QUESTION}
+ANSWERED: Turn = {"role": "assistant", "content": ANSWER}
+RULED: Turn = {"role": "system", "content": RULES}
+
+# TranslateGemma wants these in each part of a message. They come from the template's variables.
+_LANGUAGES = ("source_lang_code", "target_lang_code")
+
+
+class Renderer:
+    def __init__(self, template: Template, deadline: float) -> None:
+        """Probes give nothing once this thread's time has passed `deadline`."""
+        self.template = template
+        self.deadline: float | None = deadline
+        self._no_tools: Mapping[str, Any] = {}
+        self._in_parts: frozenset[str] = frozenset()
+        self._needs_reasoning = False
+        # transformers passes None for no tools, but a template made only for tools loops over them.
+        shapes: list[Mapping[str, Any]] = [{"tools": None}, {}]
+        for self._no_tools in shapes:
+            if self._finds(QUESTION, "user", [ASKED]):
+                break
+        chat = [ASKED, ANSWERED, ASKED]
+        if not self._finds(ANSWER, "assistant", chat):
+            self._needs_reasoning = True
+            self._needs_reasoning = ANSWER in self.probe(chat)
+        # Some templates invite another reply whether asked to or not.
+        self._always_invites = self.invitation() == self.invitation(add_generation_prompt=False)
+        self.takes_system = self._finds(RULES, "system", [RULED, ASKED])
+
+    def render(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Any],
+        variables: Mapping[str, Any],
+        deadline: float | None = None,
+    ) -> str:
+        given = {"tools": tools} if tools else dict(self._no_tools)
+        # FireFunction's names.
+        if "functions" in self.template.names and "tools" not in self.template.names:
+            given["functions"] = to_json([tool["function"] for tool in tools], indent=4)
+        if "datetime" in self.template.names:
+            given["datetime"] = date.today().strftime("%b %d %Y")
+        messages = [self._shaped(turn, variables) for turn in turns]
+        return self.template.render(
+            {"messages": messages, "add_generation_prompt": True, **given, **variables}, deadline
+        )
+
+    def probe(self, turns: Sequence[Turn], tools: Sequence[Any] = (), /, **variables: Any) -> str:
+        """Empty if the template fails."""
+        if self.deadline and time.thread_time() > self.deadline:
+            return ""
+        try:
+            return self.render(turns, tools, {"bos_token": "", "eos_token": END, **variables}, self.deadline)
+        except (TemplateRefusal, TemplateTooSlow):
+            return ""
+
+    def invitation(self, tools: Sequence[Any] = (), /, **variables: Any) -> str:
+        """All from the end of the user's words to where the model goes on."""
+        return self.probe([ASKED], tools, **variables).rpartition(QUESTION)[2]
+
+    def last_turn(self, turn: Turn, tools: Sequence[Any] = (), /, **variables: Any) -> str:
+        """All from the end of the user's words to the end of this reply."""
+        text = self.probe([ASKED, turn], tools, **variables, add_generation_prompt=False)
+        text = text.rpartition(QUESTION)[2]
+        invitation = self.invitation(tools, **variables) if self._always_invites else ""
+        if invitation.strip() and text.endswith(invitation):
+            return text.removesuffix(invitation) + END
+        return text
+
+    def _finds(self, text: str, role: str, turns: Sequence[Turn]) -> bool:
+        """Templates for pictures may read a role's content only as a list of parts."""
+        as_before = self._in_parts
+        for self._in_parts in (as_before, as_before | {role}):
+            if text in self.probe(turns):
+                return True
+        self._in_parts = as_before
+        return False
+
+    def _shaped(self, turn: Turn, variables: Mapping[str, Any]) -> Turn:
+        if self._needs_reasoning and turn["role"] == "assistant":
+            turn = {"reasoning_content": "", "thinking": "", **turn}
+        if turn["role"] in self._in_parts:
+            languages = {key: variables.get(key, "en") for key in _LANGUAGES if key in self.template.source}
+            turn = {**turn, "content": [{"type": "text", "text": turn["content"] or "", **languages}]}
+        return turn

@@ -1,0 +1,38 @@
+"""What others ask about a template without writing a prompt. None of it needs a vocabulary."""
+
+from dataclasses import dataclass
+
+from fitserve.chat.formats.families import GENERIC
+from fitserve.chat.templates.dialect import Dialect, dialect_of
+from fitserve.core.errors import RequestError
+
+
+@dataclass(frozen=True)
+class FormatSummary:
+    # Of the format of tool calls, in a few words.
+    name: str = GENERIC.name
+    # The template knows tools, but its format could not be derived. Its model will call them badly.
+    fell_back: bool = False
+    thinks: bool = False
+
+
+def summarize_format(source: str | None) -> FormatSummary:
+    """Never fails. The first call for a template probes it, which is work for a thread."""
+    dialect = _dialect(source)
+    if dialect is None:
+        return FormatSummary("none: the template is broken") if source else FormatSummary()
+    family, template = dialect.tools.family, dialect.renderer.template
+    knows_tools = "tools" in template.names or "tool_calls" in template.source
+    return FormatSummary(family.name, knows_tools and family is GENERIC, dialect.thinks)
+
+
+def spelled_by(*sources: str | None) -> frozenset[str]:
+    """The text that replies under these templates have for structure."""
+    return frozenset().union(*(dialect.spelled for dialect in map(_dialect, sources) if dialect))
+
+
+def _dialect(source: str | None) -> Dialect | None:
+    try:
+        return dialect_of(source) if source else None
+    except RequestError:
+        return None
