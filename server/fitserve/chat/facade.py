@@ -1,6 +1,7 @@
 """What the API uses of this folder: a conversation in; tokens, constraints, readers and checks out."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from fitserve.chat.grammars.repeats import GUARD_BYTES, RepeatGuard
 from fitserve.chat.parsing.reader import ReplyReader
 from fitserve.chat.reply_check import Ending, ReplyCheck
 from fitserve.chat.templates.prompt import Prompt, PromptWriter, uses_tools, writing_bytes
+from fitserve.chat.templates.summary import spelled_by
 from fitserve.chat.value_finder import ValueFinder
 from fitserve.core.errors import RequestError
 from fitserve.core.request import Constraint
@@ -60,6 +62,7 @@ class Chat:
 
     async def prepare(self, conversation: Conversation) -> PreparedChat:
         prompt = await self._written(conversation, self._model.card.context_length)
+        await self._find_hidden()
         reply = prompt.reply
         drop_first_space = self._spaces_words and reply.start != "continuation" and reply.output is None
         prepared = await self._prepared(reply, conversation.output_param, drop_first_space=drop_first_space)
@@ -69,12 +72,17 @@ class Chat:
         self, prompts: Sequence[Sequence[int]], output: OutputFormat | None, param: str
     ) -> list[PreparedChat]:
         """For completions, which have no template, and whose events are all `Text`."""
+        await self._find_hidden()
         prepared = await self._prepared(Reply(output=output), param, drop_first_space=False)
         return [replace(prepared, tokens=tokens) for tokens in prompts]
 
     async def count_tokens(self, conversation: Conversation) -> int:
         """The length of the prompt, without compiling any grammar."""
         return len((await self._written(conversation, None)).tokens)
+
+    async def _find_hidden(self) -> None:
+        if "_hidden" not in vars(self):
+            await offload(INLINE_SIZE + 1, lambda: self._hidden)
 
     async def _written(self, conversation: Conversation, context_length: int | None) -> Prompt:
         reservation = current_reservation()
@@ -135,7 +143,13 @@ class Chat:
 
     @cached_property
     def _hidden(self) -> frozenset[int]:
-        return hidden_tokens(self._model.tokenizer)
+        """Probes the templates, so it is first asked for on a thread."""
+        card = self._model.card
+        sources = [card.chat_template, card.tool_chat_template]
+        # A file that cannot be read blocks only chat.
+        with suppress(RequestError):
+            sources = [self._own_template] if self._own_template else sources
+        return hidden_tokens(self._model.tokenizer, spelled_by(*sources))
 
     @cached_property
     def _spaces_words(self) -> bool:
