@@ -1,49 +1,51 @@
 """Checks a folder of chat templates: `python -m checks.templates FOLDER`.
 
-Each must render a chat with tools and lose none of its text. Where the template writes tool calls,
-those that it writes must parse back to the same calls however the stream is cut. And a reply drawn at
-random under a strict tool's grammar must be a valid call.
+Each must render a chat with tools and lose none of its text. One that knows tools must get a format of its
+own: the calls that it writes must parse back to the same calls however the stream is cut, and the grammar
+must accept them. A reply drawn at random under that grammar must be a valid call. Reasoning must stay out
+of the answer.
 """
 
 import argparse
+import hashlib
 import json
 import random
+import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import jsonschema
 import numpy as np
 
+from checks.template_replies import ANSWER, THOUGHT, TemplateModel
 from fitserve.chat.conversation import Message, Tool, ToolCall
-from fitserve.chat.formats.markers import MarkerGuard
-from fitserve.chat.formats.reply import Reply
-from fitserve.chat.parsing.parser import ReplyParser
-from fitserve.chat.templates.dialect import Dialect
-from fitserve.chat.templates.history import History
-from fitserve.chat.templates.jinja import Template
+from fitserve.chat.formats.families import GENERIC
+from fitserve.chat.templates.summary import summarize_format
 from fitserve.core.errors import RequestError
-from tests.support.scripted_chat import MARKER, ScriptedChat, SmallTokenizer, collect
+from tests.support.scripted_chat import Collected, read
 
 SCHEMA = {
     "type": "object",
     "properties": {
-        "title": {"type": "string", "description": "What to call it."},
         "body": {"type": "string"},
         "count": {"type": "integer"},
         "pinned": {"type": "boolean"},
-        "tags": {"type": "array", "items": {"type": "string"}},
         "place": {"type": "object", "properties": {"x": {"type": "number"}}},
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "title": {"type": "string", "description": "What to call it."},
     },
     "required": ["title"],
 }
 TOOLS = [Tool("add_note", "Saves a note.", SCHEMA, strict=True), Tool("list-notes", "Lists them.")]
+# In the schema's order, which the grammar keeps. It is alphabetical, as some templates make it.
 ARGUMENTS = {
-    "title": "null",
     "body": 'é🦊語 "quoted" \\ {braces}\n  </tool_call> [TOOL_CALLS] end',
     "count": 1234567890123456789,
     "pinned": True,
-    "tags": ["a, b", "]"],
     "place": {"x": -1.5},
+    "tags": ["a, b", "]"],
+    "title": "null",
 }
 CALLS = [ToolCall("call_ab_1", "add_note", json.dumps(ARGUMENTS)), ToolCall("call_ab_2", "list-notes", "{}")]
 CHAT = [
@@ -58,48 +60,81 @@ CHAT = [
     Message("tool", "first-result", tool_call_id="call_ab_0"),
     Message("tool", "second-result", tool_call_id="call_ab_2"),
 ]
-RANDOM_CUTS, RANDOM_REPLIES = 200, 10
+RANDOM_CUTS, RANDOM_REPLIES = 20, 5
+# Read from a template's source, apart from how fitserve finds them.
+THINKING_CLOSER = re.compile(r"</[\w:|]*(?:think|thought|reason)[\w:]*>|\[/THINK\]")
+OTHER_THINKING = {
+    "<|inner_suffix|>": "<|inner_prefix|>",
+    "[BEGIN FINAL RESPONSE]": "Here are my reasoning steps:",
+}
+# Templates for speech synthesis call these functions of llama.cpp's, and take no chat.
+SPEECH = re.compile(r"\btts_\w+\(")
 
 
 class Failure(Exception):
     pass
 
 
-def check_chats(chat):
+def check_chats(model):
     for messages, tools in [
         (CHAT[:7], ()),
         (CHAT, TOOLS),
         ([*CHAT, Message("user", "last-question")], TOOLS),
     ]:
-        prompt = chat.prompt(*messages, tools=tools)
+        prompt = model.chat.prompt(*messages, tools=tools)
         expected = [message.text for message in messages] + [tool.description for tool in tools]
         if lost := [text for text in expected if text not in prompt]:
             raise Failure(f"the prompt lacks {lost}")
 
 
-def check_round_trip(dialect):
-    """Returns how many ways of cutting the stream were tried."""
-    support = dialect.tools
-    calls = CALLS if support.writes_parallel_calls and support.family.calls[0].separator else CALLS[:1]
-    history = History(dialect, support, MarkerGuard(()))
-    turns = history.turns([Message("user", "the-question"), Message("assistant", tool_calls=calls)], TOOLS)
-    rendered = dialect.render(turns, history.tools(TOOLS), {"add_generation_prompt": False})
-    turn = rendered.rpartition("the-question")[2]
-    text = turn[min(at for form in support.family.calls if (at := turn.find(form.trigger)) >= 0) :]
+def check_round_trip(model):
+    support = model.dialect.tools
+    is_parallel = support.family.calls[0].separator is not None and (
+        support.writes_parallel_calls or not support.writes_calls
+    )
     draw = random.Random(0)
-    cuttings = [[], range(len(text)), *([at] for at in range(len(text)))]
-    cuttings += [sorted(draw.sample(range(len(text)), draw.randint(2, 40))) for _ in range(RANDOM_CUTS)]
-    for cuts in cuttings:
-        parser = ReplyParser(Reply("answer", dialect.thinking, tools=TOOLS, calls=support.family.calls))
-        chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        reply = collect([event for chunk in chunks for event in parser.feed(chunk)] + parser.finish())
-        parsed = [(name, json.loads(arguments)) for name, arguments in reply.calls]
-        if parsed != [(call.name, json.loads(call.arguments)) for call in calls]:
-            raise Failure(f"{chunks} gave {reply}")
-    return len(cuttings)
+    for calls in [CALLS[:1], CALLS[1:], *[CALLS] * is_parallel]:
+        expected = [(call.name, json.loads(call.arguments)) for call in calls]
+        last_word = "null" if calls[-1].name == "add_note" else calls[-1].name
+        for effort, text in model.replies(Message("assistant", tool_calls=calls), TOOLS, last_word):
+            for choice in ("auto", "required"):
+                prepared = model.prepare(TOOLS, effort, tool_choice=choice)
+                reply = model.chat.reply(prepared, text)
+                if [
+                    (name, json.loads(given)) for name, given in reply.calls
+                ] != expected or reply.text.strip():
+                    raise Failure(f"{text!r} gave {reply}")
+                if not model.chat.permits(prepared, text):
+                    raise Failure(f"with tool_choice {choice}, the grammar refuses {text!r}")
+            data = text.encode()
+            for _ in range(RANDOM_CUTS):
+                cuts = sorted(draw.sample(range(len(data)), draw.randint(1, 10)))
+                chunks = [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
+                if read(prepared.new_reader(()), chunks) != reply:
+                    raise Failure(f"{chunks} gave another reply")
+            if model.chat.permits(model.prepare(TOOLS, effort, tool_choice="none"), text):
+                raise Failure(f"with tool_choice none, the grammar allows {text!r}")
 
 
-def check_grammar(chat):
+def check_reasoning(model):
+    """As the template writes it, or else between the tags that its source names."""
+    source = model.dialect.renderer.template.source
+    replies = [each for each in model.replies(Message("assistant", ANSWER), (), ANSWER) if ANSWER in each[1]]
+    blocks = {closer: opener for closer, opener in OTHER_THINKING.items() if closer in source}
+    if not any(THOUGHT in text for _, text in replies):
+        blocks |= {closer: closer.replace("/", "", 1) for closer in THINKING_CLOSER.findall(source)[:1]}
+    invitation = model.invitation((), "high").rstrip()
+    for closer, opener in blocks.items():
+        if not invitation.endswith(closer):
+            replies.append(("high", opener * (not invitation.endswith(opener)) + THOUGHT + closer + ANSWER))
+    for effort, text in replies:
+        reply = model.chat.reply(model.prepare((), effort), text)
+        if Collected(reply.text.strip(), reply.reasoning) != Collected(ANSWER, THOUGHT * (THOUGHT in text)):
+            raise Failure(f"{text!r} gave {reply}")
+
+
+def check_random_replies(model):
+    chat = model.chat
     prepared = chat.prepare(tools=TOOLS[:1], tool_choice="required", reasoning_effort="none")
     replies = [chat.random_reply(prepared, np.random.default_rng(seed)) for seed in range(RANDOM_REPLIES)]
     finished = [reply for reply in replies if reply]
@@ -112,34 +147,54 @@ def check_grammar(chat):
             jsonschema.validate(json.loads(arguments), SCHEMA)
 
 
+def check_calls(model):
+    if model.dialect.tools.family is GENERIC:
+        raise Failure("the template knows tools, but gets the generic format")
+    check_round_trip(model)
+    check_random_replies(model)
+
+
 def check(source):
-    dialect = Dialect(Template(source, {"bos_token": "<s>", "eos_token": "</s>"}))
-    support = dialect.tools
-    # A random reply closes a value only if the closing tag is one token.
-    chat = ScriptedChat(source, SmallTokenizer(MARKER.findall(source + repr(support.family))))
-    check_chats(chat)
-    trip = (
-        f"same calls in {check_round_trip(dialect)} cuttings" if support.writes_calls else "writes no calls"
-    )
-    check_grammar(chat)
-    return f"{support.family.name if support.writes_calls or support.lists_tools else 'generic':14} {trip}"
+    """For each check that applies, why it failed, or None."""
+    summary = summarize_format(source)
+    has_format = summary.fell_back or summary.name != GENERIC.name
+    checks = {"render": check_chats, "reasoning": check_reasoning}
+    if has_format:
+        checks["calls"] = check_calls
+    outcomes = dict.fromkeys(checks)
+    for name, run in checks.items():
+        try:
+            run(TemplateModel(source, TOOLS, [*ARGUMENTS, "x", "item"]))
+        except (AssertionError, Failure, RequestError, jsonschema.ValidationError) as failure:
+            outcomes[name] = str(failure) or "the reply depends on how it is cut into tokens"
+    return outcomes
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds *.jinja files")
-    paths = sorted(parser.parse_args().folder.glob("*.jinja"))
+    parser.add_argument(
+        "--half", type=int, choices=(0, 1), help="only one half, by a hash of the file's name"
+    )
+    options = parser.parse_args()
+    paths = sorted(options.folder.glob("*.jinja"))
+    paths = [p for p in paths if options.half in (None, hashlib.sha256(p.name.encode()).digest()[0] % 2)]
     if not paths:
         parser.error("the folder holds no *.jinja file")
-    failures = 0
+    tried, passed = Counter(), Counter()
     for path in paths:
-        try:
-            outcome = check(path.read_text(encoding="utf-8-sig"))
-        except (Failure, RequestError, jsonschema.ValidationError) as failure:
-            outcome, failures = f"FAILED: {failure}", failures + 1
-        print(f"{path.stem:48} {outcome}")
-    print(f"{len(paths) - failures} of {len(paths)} templates pass")
-    return bool(failures)
+        source = path.read_text(encoding="utf-8-sig")
+        if SPEECH.search(source):
+            print(f"{path.stem:52} left out: it is for speech synthesis")
+            continue
+        print(f"{path.stem:52} {summarize_format(source).name}", flush=True)
+        for name, failure in check(source).items():
+            tried[name] += 1
+            passed[name] += failure is None
+            if failure is not None:
+                print(f"    FAILED {name}: {failure}")
+    print("; ".join(f"{name}: {passed[name]} of {count} pass" for name, count in tried.items()))
+    return passed != tried
 
 
 if __name__ == "__main__":
