@@ -171,7 +171,7 @@ def test_a_template_without_tools_gets_them_as_text_and_a_grammar():
     prompt = chat.prompt(*exchange('{"city": "Oslo"}'), tools=TOOLS)
     assert "Tells the weather." in prompt
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    assert f"Hi][{call}][<tool_response>\nresult 0\n</tool_response>\n\nIf you now have" in prompt
+    assert f"Hi][{call}][<tool_response>\nresult 0\n</tool_response>\n\nThe tool has answered." in prompt
     prepared = chat.prepare(tools=TOOLS)
     assert chat.permits(prepared, "Looking. " + call)
     assert not chat.permits(prepared, call.replace("city", "town"))
@@ -181,8 +181,8 @@ def test_a_template_without_tools_gets_them_as_text_and_a_grammar():
 def test_results_as_text_are_followed_once_by_leave_to_answer_which_later_prompts_keep():
     chat, messages = ScriptedChat(STRICT), exchange("{}", "{}")
     prompt = chat.prompt(*messages, tools=TOOLS)
-    assert prompt.count("answer it in plain words") == 1
-    assert prompt.index("result 1") < prompt.index("answer it in plain words")
+    assert prompt.count("in plain words") == 1
+    assert prompt.index("result 1") < prompt.index("in plain words")
     assert chat.prompt(*messages, Message("assistant", "Rain"), HI, tools=TOOLS).startswith(prompt)
     assert "plain words" not in ScriptedChat(TEMPLATES["hermes"]).prompt(*messages, tools=TOOLS)
 

@@ -20,10 +20,7 @@ T = TypeVar("T")
 
 # A model that was not trained on results takes one for a request to call again. Older results keep these
 # words, so that each prompt starts with the one before it.
-_AFTER_RESULTS = (
-    "\n\nIf you now have all that my request needs, answer it in plain words. "
-    "If a part is still open, call the tool for that part."
-)
+_AFTER_RESULTS = "\n\nThe tool has answered. You may now answer me in plain words."
 
 
 def split_thinking(message: Message, thinking: Thinking) -> Message:
