@@ -52,7 +52,7 @@ class TemplateModel:
         stops = [end for end in self._ends if end not in forms[0].opener + dialect.thinking.closer]
         ends = frozenset(tokenizer.markers[end] for end in stops)
         tokenizer.special = replace(tokenizer.special, end_of_generation=ends)
-        self.chat = ScriptedChat(source, tokenizer, context=2**16)
+        self.chat = ScriptedChat(source, tokenizer, context_length=2**16)
 
     def prepare(self, tools, effort, **fields):
         return self.chat.prepare(Message("user", QUESTION), tools=tools, reasoning_effort=effort, **fields)
