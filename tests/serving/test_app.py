@@ -1,11 +1,14 @@
 """The Python surface, and loading again after a failed allocation."""
 
+import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import fitserve
 import fitserve.serving.app
 from fitserve.core.errors import AllocationError
+from fitserve.serving.tool_format import FELL_BACK
+from tests.chat.small_templates import HERMES_CALL, with_calls
 
 REQUEST = {"prompt": "a", "max_tokens": 3, "logit_bias": {ord("x"): 100}}
 
@@ -33,6 +36,23 @@ def test_a_mounted_application_loads_on_demand(tiny_chat):
     outer.mount("/llm", fitserve.create_app(tiny_chat, calibrate=False))
     with local(outer) as http:
         assert http.post("/llm/v1/completions", json=REQUEST).json()["choices"][0]["text"] == "xxx"
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [(HERMES_CALL, "JSON after <tool_call>"), ("{{ name }} {{ given.values() | join }}", "generic")],
+)
+def test_the_log_and_the_plan_name_the_tool_format_and_warn_of_a_fallback(
+    tiny_chat, tmp_path, caplog, call, name
+):
+    path = tmp_path / "own.jinja"
+    path.write_text(with_calls(call))
+    caplog.set_level("INFO", "fitserve")
+    with local(fitserve.create_app(tiny_chat, calibrate=False, chat_template=path)) as http:
+        plan = http.get("/plan").json()
+    assert plan["tool_format"] == name
+    assert f": {name}." in caplog.text
+    assert (FELL_BACK in plan["notes"]) == (FELL_BACK in caplog.text) == (name == "generic")
 
 
 def test_a_failed_allocation_is_planned_again_smaller_and_said(tiny_chat, monkeypatch, caplog):

@@ -133,6 +133,8 @@ class Plan(LlamaSettings):
     calibration: str | None = None
     # Of the file as it was planned for.
     file_stamp: FileStamp = ()
+    # How the model writes tool calls, in a few words. It is known once the model has been loaded.
+    tool_format: str | None = None
     # Always 1. It stays for programs that read this key.
     rowwise_batch: int = 1
 

@@ -27,6 +27,7 @@ from fitserve.probe import plan_models, replan_models
 from fitserve.serving.descriptions import Descriptions
 from fitserve.serving.registry import ModelRegistry
 from fitserve.serving.slot import Resident
+from fitserve.serving.tool_format import with_tool_format
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -111,6 +112,7 @@ class Service:
         # A worker's socket takes one thread at a time, so its models load on their engine's.
         loaded = await load_watched(partial(load, plan, overturned), engine if is_remote else None, patience)
         hosted = await host(engine, name, loaded, plan, options)
+        plan = await asyncio.to_thread(with_tool_format, name, plan, loaded.card, options)
         return Resident(hosted.model_with, plan, hosted.stats, hosted.unload)
 
 

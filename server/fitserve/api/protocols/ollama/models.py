@@ -1,5 +1,6 @@
 """What Ollama's clients ask about models. Nothing here loads one, or changes which there are."""
 
+import asyncio
 import hashlib
 from contextlib import suppress
 from dataclasses import fields
@@ -15,6 +16,7 @@ from fitserve.api.exchange import Shared
 from fitserve.api.protocols.ollama.reply import timestamp
 from fitserve.api.protocols.status import planned
 from fitserve.api.wire import Json, ModelRequest, dump, json_response
+from fitserve.chat.templates.summary import summarize_format
 from fitserve.core.errors import RequestError, Unavailable
 from fitserve.core.request import Sampling
 from fitserve.core.serving import ModelDescription, ModelSource
@@ -56,7 +58,7 @@ async def show(request: OllamaShow, shared: Shared) -> Response:
         **({"system": model.options.system} if model.options.system else {}),
         "details": _details(model),
         "model_info": info,
-        "capabilities": _capabilities(model),
+        "capabilities": await _capabilities(model),
         "modified_at": timestamp(datetime.fromtimestamp(model.modified, UTC)),
     }
     return json_response(dump(shown))
@@ -146,9 +148,9 @@ def _parameters(model: ModelDescription) -> str:
     )
 
 
-def _capabilities(model: ModelDescription) -> list[str]:
+async def _capabilities(model: ModelDescription) -> list[str]:
     if model.status.plan.task != "generate":
         return ["embedding"] if model.status.plan.task == "embed" else []
-    thinks = "<think>" in (model.chat_template or "")
+    thinks = (await asyncio.to_thread(summarize_format, model.chat_template)).thinks
     # A model whose template knows no tools calls them in our generic format.
     return ["completion", "tools", *["insert"] * model.infills, *["thinking"] * thinks]
