@@ -164,6 +164,20 @@ def test_with_tool_choice_none_no_call_can_begin(family):
     assert chat.permits(prepared, 'The weather: 1 < 2, {"name": "Ada"}. Action: none')
 
 
+@pytest.mark.parametrize("family", ["python", "typed tags"])
+def test_the_grammar_spells_true_and_null_as_the_template_does(family):
+    chat = ScriptedChat(TEMPLATES[family])
+    flag = {"type": "boolean"}
+    properties = {"a": flag, "b": {"type": ["boolean", "null"]}, "c": {"type": "array", "items": flag}}
+    prepared = chat.prepare(
+        tools=[Tool("set", parameters={"properties": properties})], tool_choice="required"
+    )
+    call = ("set", {"a": True, "b": None, "c": [False]})
+    assert chat.permits(prepared, written(chat, call))
+    assert parsed(chat.reply(prepared, written(chat, call))) == [call]
+    assert not chat.permits(prepared, written(chat, ("set", {"a": None})))
+
+
 def test_without_parallel_calls_there_is_one():
     chat = ScriptedChat(TEMPLATES["hermes"])
     two = written(chat, ("clock", {}), ("weather", {"city": "Oslo"}))

@@ -8,7 +8,14 @@ from typing import Any
 
 from fitserve.chat.formats.records import CallFormat
 from fitserve.chat.formats.schemas import Parameters, Schema, assertions, choices, members, required
-from fitserve.chat.formats.spellings import KEY, KINDS, JsonArguments, QuotedArguments, TaggedArguments
+from fitserve.chat.formats.spellings import (
+    KEY,
+    KINDS,
+    JsonArguments,
+    QuotedArguments,
+    TaggedArguments,
+    kind_of,
+)
 from fitserve.chat.grammars.lark import ANY_TEXT, Lark, either, literal, with_layout
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -16,7 +23,7 @@ _DEEPEST_NATIVE = 6
 _ANY_KEY = "/[A-Za-z0-9_]+/"
 # With only the escapes that both Python and JSON have, and Python's for its other quote.
 _PYTHON_STRING = either(rf"/{q}([^{q}\\\x00-\x08\x0b-\x1f]|\\[\\{q}nrt])*{q}/" for q in "'\"")
-_PYTHON_WORDS = {"boolean": '("True" | "False")', "null": '"None"'}
+_WORDS: Mapping[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 
 
 class Unenforceable(Exception):
@@ -111,11 +118,10 @@ class ArgumentGrammar:
         kind = str(node["type"]) if "type" in assertions(node) else ""
         # All within a list or an object that Python prints is Python's too.
         is_printed = is_printed or kind in syntax.python
-        if assertions(node) == {"type"}:
-            if kind == "string":
-                return lark.terminal(_PYTHON_STRING)
-            if is_printed and kind in _PYTHON_WORDS:
-                return _PYTHON_WORDS[kind]
+        if assertions(node) == {"type"} and kind == "string":
+            return lark.terminal(_PYTHON_STRING)
+        if (words := _words(node)) and (is_printed or set(map(kind_of, words)) <= syntax.python):
+            return either(literal(str(word)) for word in words)
         if is_printed and depth and _is_plain_list(node):
             item = lark.rule(self._python(node["items"], syntax, depth - 1, is_printed=True))
             return f'"[" ({item} (", " {item})*)? "]"'
@@ -177,8 +183,22 @@ def _raw(quote: str, followers: str) -> str:
     return f"/(?s:{quote}({inner})*{quote}+)/"
 
 
+def _words(node: Any) -> list[bool | None]:
+    """All that a schema allows, if that is only true, false or null."""
+    found = assertions(node)
+    if found == {"anyOf"} and isinstance(node["anyOf"], list):
+        branches = list(map(_words, node["anyOf"]))
+        return [word for branch in branches for word in branch] if all(branches) else []
+    if found == {"type"}:
+        return _WORDS.get(str(node["type"]), [])
+    listed = (found in ({"enum"}, {"const"}) and choices(node)) or []
+    return listed if all(value is None or isinstance(value, bool) for value in listed) else []
+
+
 def _kinds(node: Any) -> list[str]:
     """The types that a value may have, as far as its own schema says."""
+    if listed := _words(node) or (assertions(node) and choices(node)):
+        return list(map(kind_of, listed))
     kinds = node["type"] if "type" in assertions(node) else [*KINDS.values(), "null"]
     return list(map(str, kinds)) if isinstance(kinds, list) and kinds else [str(kinds)]
 
