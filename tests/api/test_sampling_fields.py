@@ -1,7 +1,6 @@
 """What reaches the engine, from a request and from a model's own defaults."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
@@ -68,9 +67,9 @@ def test_n_probs_asks_for_logprobs(http):
 def test_a_models_defaults_hold_until_a_request_names_its_own(http, script, path):
     script.options = {"temperature": 0.3, "top_k": 7, "max_tokens": 9}
     named = {"options": {"top_k": 2}} if path.startswith("/api") else {"top_k": 2}
-    assert replace(sampling_of(http, script, path, **named), samplers=None) == Sampling(
-        temperature=0.3, top_k=2
-    )
+    sampling = sampling_of(http, script, path, **named)
+    top_p = {"/completion": 0.95, "/api/chat": 0.9, "/api/generate": 0.9}.get(path, 1)
+    assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.3, 2, top_p)
     assert script.requests[-1].max_tokens == ALL_GENERATING[path].get("max_tokens", 9)
 
 

@@ -81,8 +81,8 @@ class Exchange:
     async def prepare(self, conversation: Conversation) -> PreparedChat:
         return await self.chat.prepare(self._with_defaults(conversation))
 
-    async def count_tokens(self, conversation: Conversation) -> int:
-        return await self.chat.count_tokens(self._with_defaults(conversation))
+    async def prompt_tokens(self, conversation: Conversation) -> Sequence[int]:
+        return await self.chat.prompt_tokens(self._with_defaults(conversation))
 
     def at_end(self, callback: Callable[[], object]) -> None:
         """However the reply ends."""

@@ -88,3 +88,5 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     # "none" turns thinking off and any other effort turns it on, where the template has a switch.
     reasoning_effort: str | None = None
+    # False ends the prompt with the last turn, closed, whoever spoke it.
+    add_generation_prompt: bool = True

@@ -76,9 +76,9 @@ class Chat:
         prepared = await self._prepared(Reply(output=output), param, drop_first_space=False)
         return [replace(prepared, tokens=tokens) for tokens in prompts]
 
-    async def count_tokens(self, conversation: Conversation) -> int:
-        """The length of the prompt, without compiling any grammar."""
-        return len((await self._written(conversation, None)).tokens)
+    async def prompt_tokens(self, conversation: Conversation) -> Sequence[int]:
+        """However many they are, and without compiling any grammar."""
+        return (await self._written(conversation, None)).tokens
 
     async def _find_hidden(self) -> None:
         if "_hidden" not in vars(self):

@@ -25,6 +25,11 @@ def test_an_allowed_host_passes_however_it_was_typed(guarded, allowed):
     )
 
 
+@pytest.mark.parametrize(("origin", "status"), [("https://llm.example", 200), ("*", 403)])
+def test_so_does_the_host_of_an_origin_that_is_allowed_by_name(guarded, origin, status):
+    assert guarded(allowed_origins=(origin,)).get("/x", headers={"Host": "llm.example"}).status_code == status
+
+
 def test_with_a_key_any_host_passes(guarded):
     reply = guarded(api_keys=("k",)).get("/x", headers={"Host": "llm.example", "x-api-key": "k"})
     assert reply.status_code == 200

@@ -1,3 +1,5 @@
+from datetime import date
+
 import pytest
 
 from tests.api.scripted import BOS, MIDDLE, PREFIX, SUFFIX
@@ -84,6 +86,34 @@ def test_an_applied_template_completes_as_the_chat_would(http, script):
     http.post("/completion", json={"prompt": prompt})
     http.post("/v1/chat/completions", json={"messages": HELLO})
     assert list(script.requests[0].prompt) == list(script.requests[1].prompt)
+
+
+@pytest.mark.parametrize(
+    ("fields", "end"),
+    [
+        ({}, "assistant\nWell"),
+        ({"add_generation_prompt": False}, "assistant\nWell<|im_end|>\n"),
+        ({"add_generation_prompt": False, "continue_final_message": True}, "assistant\nWell"),
+    ],
+)
+def test_a_template_is_applied_at_any_length_with_its_last_turn_open_or_closed(http, fields, end):
+    messages = [{"role": "user", "content": "x" * 5000}, {"role": "assistant", "content": "Well"}]
+    assert http.post("/apply-template", json={"messages": messages} | fields).json()["prompt"].endswith(end)
+
+
+def test_a_text_to_embed_may_stand_in_an_object(http, script):
+    inputs = ["ab", {"prompt_string": "ab"}, {"content": [{"type": "text", "text": text} for text in "ab"]}]
+    assert http.post("/v1/embeddings", json={"input": inputs}).is_success
+    assert [bytes(passage.tokens[1:-1]) for passage in script.passages] == [b"ab"] * 3
+
+
+def test_llama_3_is_told_todays_date(http, script, tmp_path):
+    (tmp_path / "dated.jinja").write_text(
+        "{{ date_string | default('26 Jul 2024') }} {{ messages[0].content }}"
+    )
+    script.options = {"chat_template": tmp_path / "dated.jinja"}
+    prompt = http.post("/apply-template", json={"messages": HELLO}).json()["prompt"]
+    assert prompt == f"{date.today():%d %b %Y} Hello"
 
 
 def test_props_and_slots_describe_the_model_and_show_no_prompt(http, script):

@@ -159,13 +159,16 @@ class GenerationRequest(SamplingFields, ModelRequest):
 
 
 def defaults_or(own: Sampling, options: ModelOptions, **theirs: Any) -> Sampling:
-    """For a model that names no sampling of its own, that of the server whose protocol is spoken."""
-    neutral = Sampling()
-    names = "temperature", "top_k", "top_p", "min_p"
-    is_set = any(
-        getattr(own, name) != getattr(neutral, name) or getattr(options, name) is not None for name in names
-    )
-    return own if is_set else replace(own, **theirs)
+    """Those of the server whose protocol is spoken fill what the user left open, unless the GGUF has its own.
+
+    A GGUF's are taken as a set, since a temperature of 1 there cannot be told from none.
+    """
+    left_open = [
+        name for name in ("temperature", "top_k", "top_p", "min_p") if getattr(options, name) is None
+    ]
+    if any(getattr(own, name) != getattr(Sampling(), name) for name in left_open):
+        return own
+    return replace(own, **{name: theirs[name] for name in left_open if name in theirs})
 
 
 def _by_token(given: Mapping[int | str, float], tokenizer: Tokenizer) -> dict[int, float]:

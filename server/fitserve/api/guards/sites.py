@@ -28,7 +28,8 @@ class SiteGuard:
             expose_headers=["*"],
         )
         self._origins = {_canonical_origin(origin) for origin in access.allowed_origins}
-        self._hosts = {_host_name(host) for host in access.allowed_hosts}
+        # A site whose pages may call has no need to rebind its name.
+        self._hosts = set(map(_host_name, (*access.allowed_hosts, *(self._origins - {"*"}))))
         # A page under a rebound name still lacks the key.
         self._any_host = bool(access.api_keys) or "*" in self._hosts
         self._refuse = refuse

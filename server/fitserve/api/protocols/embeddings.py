@@ -5,16 +5,16 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import Input, Inputs, as_list, encode_each, encode_text, too_long
-from fitserve.api.limits import MAX_EMBEDDING_NUMBERS
+from fitserve.api.limits import MAX_EMBEDDING_NUMBERS, MAX_INPUTS
 from fitserve.api.metrics import current_meter
 from fitserve.api.protocol import Post, WireProtocol
 from fitserve.api.wire import ModelRequest, Neutral, dump, json_response
@@ -32,6 +32,29 @@ _NUMBERS_PER_CHARACTER = 8
 _WRITTEN_BYTES = {"float": 28, "base64": 8}
 
 
+def _as_text(entry: Any) -> Any:
+    """llama-server also takes a text inside an object."""
+    match entry:
+        case {"prompt_string": str(text)} if not entry.get("multimodal_data"):
+            return text
+        case {"content": list(parts)} if all(
+            isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+        ):
+            return "".join(part["text"] for part in parts)
+    return entry
+
+
+def _as_texts(given: Any) -> Any:
+    return (
+        list(map(_as_text, given))
+        if isinstance(given, list) and len(given) <= MAX_INPUTS
+        else _as_text(given)
+    )
+
+
+Embeddable = Annotated[Inputs, BeforeValidator(_as_texts)]
+
+
 class EmbeddingRequest(ModelRequest):
     refused: ClassVar[Neutral] = {
         "embd_normalize": (2,),
@@ -40,7 +63,7 @@ class EmbeddingRequest(ModelRequest):
         "truncate_prompt_tokens": (),
     }
 
-    input: Inputs
+    input: Embeddable
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
     pooling: Literal["none", "mean", "cls", "last"] | None = Field(

@@ -86,13 +86,15 @@ class PromptWriter:
         *messages, last = (
             split_thinking(message, self.dialect.thinking) for message in conversation.messages
         )
-        begun = last if last.role == "assistant" and not last.tool_calls else None
+        is_open = last.role == "assistant" and not last.tool_calls and conversation.add_generation_prompt
+        begun = last if is_open else None
         if begun is None:
             messages.append(last)
         variables = self._variables(conversation)
         support = self._support if uses_tools(conversation) else None
         history = messages or [Message("user")]
-        text, support = self._render(history, offered_tools(conversation), support, variables)
+        inviting = {"add_generation_prompt": conversation.add_generation_prompt}
+        text, support = self._render(history, offered_tools(conversation), support, variables | inviting)
         thinking, start = self._start(text)
         invitation = self.dialect.invitation(variables)
         prefill, start = self._prefill(begun, thinking, start) if begun else ("", start)

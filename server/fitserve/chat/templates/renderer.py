@@ -54,6 +54,9 @@ class Renderer:
             given["functions"] = to_json([tool["function"] for tool in tools], indent=4)
         if "datetime" in self.template.names:
             given["datetime"] = date.today().strftime("%b %d %Y")
+        # Llama 3's name. Without it, the prompt says that it is July 2024.
+        if "date_string" in self.template.names:
+            given["date_string"] = date.today().strftime("%d %b %Y")
         messages = [self._shaped(turn, variables) for turn in turns]
         return self.template.render(
             {"messages": messages, "add_generation_prompt": True, **given, **variables}, deadline

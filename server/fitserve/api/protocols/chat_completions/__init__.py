@@ -18,7 +18,7 @@ async def create(request: ChatRequest, exchange: Exchange) -> Response:
 
 
 async def count_tokens(request: ChatRequest, exchange: Exchange) -> Response:
-    count = await exchange.count_tokens(request.conversation())
+    count = len(await exchange.prompt_tokens(request.conversation()))
     return json_response(dump({"object": "response.input_tokens", "input_tokens": count}))
 
 

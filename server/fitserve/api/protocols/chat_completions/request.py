@@ -82,7 +82,6 @@ class AllowedFunctionsChoice(Wire):
 class ChatRequest(ChoicesRequest):
     refused: ClassVar[Neutral] = {
         **ChoicesRequest.refused,
-        "add_generation_prompt": (True,),
         "audio": (),
         "best_of": (1,),
         "chat_template": (),
@@ -109,6 +108,10 @@ class ChatRequest(ChoicesRequest):
     reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions | None = None
     chat_template_kwargs: Schema = Field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = Field(
+        False, description="Continue a last assistant message, also without the above."
+    )
     reasoning_format: Literal["auto", "none", "deepseek", "deepseek-legacy"] | None = None
 
     def params(self, model: ServedModel) -> GenerationParams:
@@ -132,6 +135,7 @@ class ChatRequest(ChoicesRequest):
             output_param=output_param,
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort or (self.reasoning.effort if self.reasoning else None),
+            add_generation_prompt=self.add_generation_prompt or self.continue_final_message,
         )
 
     def _tools(self) -> tuple[list[Tool], ToolChoice]:

@@ -4,12 +4,11 @@ from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import Inputs
-from fitserve.api.protocols.embeddings import EmbeddingRequest, embed
+from fitserve.api.protocols.embeddings import Embeddable, EmbeddingRequest, embed
 
 
 class LlamaEmbedding(EmbeddingRequest):
-    input: Inputs = Field(validation_alias=AliasChoices("input", "content"))
+    input: Embeddable = Field(validation_alias=AliasChoices("input", "content"))
 
 
 async def embed_all(request: LlamaEmbedding, exchange: Exchange) -> Response:

@@ -1,7 +1,6 @@
 """`/completion`, `/infill` and `/apply-template`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from starlette.responses import Response
 
@@ -57,8 +56,7 @@ async def infill(request: LlamaInfill, exchange: Exchange) -> Response:
 async def apply_template(request: ChatRequest, exchange: Exchange) -> Response:
     """Without the start token, which `/completion` adds."""
     tokenizer = exchange.model.tokenizer
-    prompt = await exchange.prepare(replace(request.conversation(), output=None))
-    tokens = prompt.tokens[len(tokenizer.special.leading) :]
+    tokens = (await exchange.prompt_tokens(request.conversation()))[len(tokenizer.special.leading) :]
     await current_reservation().settle(_ECHO_BYTES * await decoded_bytes(tokenizer, [tokens]))
     return json_response(await offload(len(tokens), lambda: dump({"prompt": tokenizer.decode(tokens)})))
 

@@ -21,7 +21,8 @@ async def create(request: MessagesRequest, exchange: Exchange) -> Response:
 
 
 async def count_tokens(request: MessagesRequest, exchange: Exchange) -> Response:
-    return json_response(dump({"input_tokens": await exchange.count_tokens(request.conversation())}))
+    count = len(await exchange.prompt_tokens(request.conversation()))
+    return json_response(dump({"input_tokens": count}))
 
 
 def _too_long(error: ContextOverflow) -> Failure:

@@ -30,7 +30,7 @@ async def create(request: ResponsesRequest, exchange: Exchange) -> Response:
 
 async def count_tokens(request: ResponsesRequest, exchange: Exchange) -> Response:
     history = await history_of(request, exchange.shared.responses)
-    count = await exchange.count_tokens(request.conversation(history, request.toolbox(history)))
+    count = len(await exchange.prompt_tokens(request.conversation(history, request.toolbox(history))))
     return json_response(dump({"object": "response.input_tokens", "input_tokens": count}))
 
 
