@@ -109,6 +109,10 @@ def test_an_empty_request_loads_a_model_for_its_keep_alive(ollama_client, script
     assert (script.kept, script.requests) == ([("chat", seconds)], [])
 
 
+def test_so_it_does_an_embedding_model(ollama_client):
+    assert ollama_client.generate("embed").done_reason == "load"
+
+
 def test_a_keep_alive_of_0_unloads(ollama_client, script):
     assert ollama_client.chat("chat", keep_alive=0).done_reason == "unload"
     assert script.kept == [("chat", 0)]
@@ -156,7 +160,7 @@ def test_no_route_changes_the_models(ollama_client, call, instead):
     ("path", "body", "status", "cause"),
     [
         ("/api/chat", {"model": "gpt", "messages": HELLO}, 404, "chat"),
-        ("/api/show", {"name": "gpt"}, 404, "chat"),
+        ("/api/show", {"model": "", "name": "gpt"}, 404, "chat"),
         ("/api/chat", {"messages": HELLO, "keep_alive": "soon"}, 400, "keep_alive"),
         ("/api/chat", {"messages": HELLO, "options": {"top_p": "x"}}, 400, "options.top_p"),
         ("/api/generate", {"prompt": "x", "template": "{{ .System }}"}, 400, "template"),

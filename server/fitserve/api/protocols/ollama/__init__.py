@@ -13,7 +13,7 @@ _ROUTES = (
         "generate",
         OllamaChat,
         generation.chat,
-        without_model=generation.unload,
+        without_model=generation.load_or_unload,
     ),
     Post(
         "/api/generate",
@@ -21,7 +21,7 @@ _ROUTES = (
         "generate",
         OllamaGenerate,
         generation.generate,
-        without_model=generation.unload,
+        without_model=generation.load_or_unload,
     ),
     Post("/api/embed", "Embeddings, as Ollama's", "embed", embedding.OllamaEmbed, embedding.embed_all),
     Post(

@@ -22,18 +22,24 @@ from fitserve.limits.account import current_reservation
 _CONTEXT_BYTES = 64
 
 
-async def unload(request: OllamaGeneration, shared: Shared) -> Response | None:
-    if not request.is_empty or request.keep_alive != 0:
+async def load_or_unload(request: OllamaGeneration, shared: Shared) -> Response | None:
+    """A model of any kind."""
+    if not request.is_empty:
         return None
-    name = named(shared.source, request.model, "generate").name
-    shared.source.keep(name, None, 0)
-    return json_response(dump(empty_reply(request, name, "unload")))
+    source = shared.source
+    name = named(source, request.model, "generate").name
+    if request.keep_alive == 0:
+        source.keep(name, None, 0)
+        return json_response(dump(empty_reply(request, name, "unload")))
+    with current_reservation().elsewhere():
+        async with source.lease(name, None):
+            if request.keep_alive is not None:
+                source.keep(name, None, request.keep_alive)
+    return json_response(dump(empty_reply(request, name, "load")))
 
 
 async def chat(request: OllamaChat, exchange: Exchange) -> Response:
     request.keep(exchange)
-    if request.is_empty:
-        return json_response(dump(empty_reply(request, exchange.model.name, "load")))
     params = request.params(exchange.model)
     prompt = await exchange.prepare(request.conversation())
     return await exchange.generate([prompt], params, OllamaWriter(request, exchange), stream=request.stream)
@@ -41,8 +47,6 @@ async def chat(request: OllamaChat, exchange: Exchange) -> Response:
 
 async def generate(request: OllamaGenerate, exchange: Exchange) -> Response:
     request.keep(exchange)
-    if request.is_empty:
-        return json_response(dump(empty_reply(request, exchange.model.name, "load")))
     if request.images:
         raise text_only("image", "images")
     params = request.params(exchange.model)

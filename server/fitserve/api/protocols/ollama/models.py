@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 
 from fastapi import FastAPI
-from pydantic import AliasChoices, Field
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -36,11 +36,13 @@ _INSTEAD = {
 
 
 class OllamaShow(ModelRequest):
-    model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
+    name: str = Field(
+        "", description="The older spelling. Ollama's own client sends it beside an empty `model`."
+    )
 
 
 async def show(request: OllamaShow, shared: Shared) -> Response:
-    model = await shared.source.describe(request.model)
+    model = await shared.source.describe(request.model or request.name or None)
     family, plan = model.architecture, model.status.plan
     info = {
         "general.architecture": family,
