@@ -52,7 +52,9 @@ def server(tmp_path_factory):
 def tool_server():
     """Ollama's API cannot demand a call, so the model must be large enough to make one by itself."""
     model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    with running_server("-m", model, "-a", "tools", "-c", 2048, "--no-calibrate", timeout=1800) as running:
+    with running_server(
+        "-m", model, "--precision", "q8_0", "-a", "tools", "-c", 2048, "--no-calibrate", timeout=1800
+    ) as running:
         yield running
 
 

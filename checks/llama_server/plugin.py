@@ -1,9 +1,11 @@
 """Gives the tests our command and our models, and judges what they find by `differences`."""
 
+import inspect
 import re
 import sys
 import traceback
 from collections import Counter
+from copy import copy
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,11 @@ import utils
 from gguf import GGUFReader, GGUFValueType, GGUFWriter, Keys
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
-from checks.llama_server.differences import LACKING, MEANT
+from checks.llama_server.differences import COMPARING_RUNS, LACKING, MEANT
 from tests.support import real_models
 from tests.support.generated_models import tiny_model
 
+_START, _STOP = utils.ServerProcess.start, utils.ServerProcess.stop
 _failures: list[tuple[str, str]] = []
 _outcomes: Counter[str] = Counter()
 _reasons: Counter[str] = Counter()
@@ -33,24 +36,50 @@ def _coder(folder: Path) -> Path:
     return path
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _our_server(tmp_path_factory):
-    others = {"bert": real_models.minilm(), "rerank": real_models.ms_marco()}
-    others["infill"] = _coder(tmp_path_factory.mktemp("coder"))
-    chat, start = real_models.smollm2(), utils.ServerProcess.start
+@pytest.fixture(scope="session")
+def _models(tmp_path_factory):
+    """By a word in the name of the repository that each stands in for."""
+    coder = _coder(tmp_path_factory.mktemp("coder"))
+    return {
+        "bert": real_models.minilm(),
+        "rerank": real_models.ms_marco(),
+        "infill": coder,
+        "": real_models.smollm2(),
+    }
 
-    def start_ours(server, *arguments, **keywords):
-        assert server.server_host == "127.0.0.1", "Servers under test listen on loopback."
+
+@pytest.fixture(scope="session")
+def _running():
+    """The one server, by its settings. Starting takes seconds, so the next test may use it too."""
+    running = {}
+    yield running
+    for server in running.values():
+        _STOP(server)
+
+
+@pytest.fixture(autouse=True)
+def _our_server(request, monkeypatch, _models, _running):
+    needs_a_new_one = re.search("cache|prompt_n|sleep", inspect.getsource(request.function))
+
+    def start(server, *arguments, **keywords):
+        if server.server_host != "127.0.0.1":
+            pytest.fail("Servers under test listen on loopback.")
         if repository := server.model_hf_repo:
-            server.model_file = next((path for word, path in others.items() if word in repository), chat)
+            server.model_file = next(path for word, path in _models.items() if word in repository)
+        if re.search(COMPARING_RUNS, request.node.name):
+            server.model_file = real_models.smollm2("f32")
         server.model_hf_repo = server.model_hf_file = None
         server.server_path = Path(sys.executable).with_name("serve")
-        start(server, *arguments, **keywords)
+        settings = repr(sorted(vars(server).items()))
+        if needs_a_new_one or settings not in _running:
+            while _running:
+                _STOP(_running.popitem()[1])
+            _START(own := copy(server), *arguments, **keywords)
+            _running[settings] = own
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FITSERVE_CALIBRATE", "false")
-        patch.setattr(utils.ServerProcess, "start", start_ours)
-        yield
+    monkeypatch.setenv("FITSERVE_CALIBRATE", "false")
+    monkeypatch.setattr(utils.ServerProcess, "start", start)
+    monkeypatch.setattr(utils.ServerProcess, "stop", lambda server: None)
 
 
 def pytest_configure() -> None:
