@@ -50,6 +50,10 @@ def options_of(line):
             "--system --jinja --query-prefix -fa",
             {"system": "--jinja", "query_prefix": "-fa", "flash_attn": "auto"},
         ),
+        (
+            "--lora-scaled a.gguf 0.5 --lora b.gguf,org/c:f16 --lora-scaled d.gguf:-2,org/e:f16:0",
+            {"lora": (("a.gguf", 0.5), ("b.gguf", 1), ("org/c:f16", 1), ("d.gguf", -2), ("org/e:f16", 0))},
+        ),
         ("--api-key -abc --log-file --lora --system plan -t 2", {"system": "plan", "threads": 2}),
     ],
 )
@@ -80,13 +84,11 @@ def test_what_is_not_needed_gets_one_note_without_its_value(caplog):
 
 def test_all_that_is_unknown_or_lacking_is_named_at_once():
     with pytest.raises(SettingsError) as refusal:
-        options_of(
-            "-m x.gguf --tensor-parallel-size 2 --lora a.gguf -zz -1 --treads 2 --no-mlock --context-shift"
-        )
+        options_of("-m x.gguf --tensor-parallel-size 2 -r User: -zz -1 --treads 2 --no-mlock --context-shift")
     assert str(refusal.value) == (
         "No such option: --tensor-parallel-size, -zz, --treads (did you mean --threads?), --no-mlock. "
         "`serve --help` lists the flags. fitserve lacks what llama-server does with "
-        "--lora (merge the adapter into the model); --context-shift (a reply ends when the context is full), "
+        "-r (send stop in requests); --context-shift (a reply ends when the context is full), "
         "and would not serve the same."
     )
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -43,7 +43,9 @@ class ScriptedEncoder:
 async def scripted():
     runner, encoder = ScriptedRunner(Capacity(cells=512, slots=4, rows=64, outputs=32)), ScriptedEncoder()
     tokenizer = SimpleNamespace(special=SPECIAL, vocabulary_size=VOCABULARY)
-    loaded = LoadedModel(ModelCard(64), tokenizer, lambda: (runner, encoder), lambda: 0.0, lambda: None)
+    loaded = LoadedModel(
+        ModelCard(64), tokenizer, lambda: (runner, encoder), lambda: 0.0, lambda: None, Mock()
+    )
     engine = EngineThread()
     model = await host(engine, "model", loaded, plan_for("scripted"), ModelOptions(model="scripted"))
     try:

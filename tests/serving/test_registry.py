@@ -54,7 +54,7 @@ class Machine:
             self.loaded.remove(name)
             await settle(2)
 
-        return Resident(lambda options: name, plan, EngineStats, unload)
+        return Resident(lambda *_: name, plan, EngineStats, unload, None)
 
 
 async def settle(turns=20):

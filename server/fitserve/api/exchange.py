@@ -9,12 +9,14 @@ from time import perf_counter
 
 from starlette.responses import Response
 
+from fitserve.api.generation.lora import LoraChoice, chosen_mix
 from fitserve.api.generation.replying import Framing, Writer, collected
 from fitserve.api.generation.run import Generation, GenerationParams
 from fitserve.api.generation.sizing import sized
 from fitserve.chat.conversation import Conversation, Message
 from fitserve.chat.facade import Chat, PreparedChat
 from fitserve.chat.grammars.cache import GrammarCache
+from fitserve.core.adapters import Mix
 from fitserve.core.errors import RequestError
 from fitserve.core.plan import Task
 from fitserve.core.serving import ModelSource, ServedModel
@@ -77,6 +79,7 @@ class Exchange:
     load_seconds: float
     _stream: Callable[[Generation, Writer], Response]
     _held: AsyncExitStack
+    _adapters: Mix
 
     async def prepare(self, conversation: Conversation) -> PreparedChat:
         return await self.chat.prepare(self._with_defaults(conversation))
@@ -91,7 +94,7 @@ class Exchange:
     async def generate(
         self, prompts: Sequence[PreparedChat], params: GenerationParams, writer: Writer, *, stream: bool
     ) -> Response:
-        reservation = current_reservation()
+        reservation, params = current_reservation(), replace(params, adapters=self._adapters)
         if params.max_tokens is None:
             params = replace(params, max_tokens=self.model.options.max_tokens)
         params, size = sized(self.model, prompts, params, reservation.room)
@@ -118,13 +121,19 @@ class Exchange:
 
 
 async def open_exchange(
-    shared: Shared, name: str | None, task: Task | None, framing: Framing, held: AsyncExitStack
+    shared: Shared,
+    name: str | None,
+    task: Task | None,
+    framing: Framing,
+    held: AsyncExitStack,
+    lora: Sequence[LoraChoice] = (),
 ) -> Exchange:
     asked = perf_counter()
     with current_reservation().elsewhere():
         model = await held.enter_async_context(shared.source.lease(name, task))
     stream = partial(framing, shared.keep_alive_seconds)
-    exchange = Exchange(model, shared.chats.of(model), shared, perf_counter() - asked, stream, held)
+    mix = chosen_mix(model, lora)
+    exchange = Exchange(model, shared.chats.of(model), shared, perf_counter() - asked, stream, held, mix)
     # A whole T5 generates, and its encoder embeds.
     embeds_too = task == "embed" and model.task == "generate" and model.embedder is not None
     if task is not None and task != model.task and not embeds_too:

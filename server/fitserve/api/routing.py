@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from fitserve.api.errors import STOPPED
 from fitserve.api.exchange import Shared, open_exchange
+from fitserve.api.generation.fields import GenerationRequest
 from fitserve.api.generation.replying import Framing
 from fitserve.api.metrics import current_meter
 from fitserve.api.metrics.observer import HUNG_UP
@@ -44,7 +45,8 @@ def add_post(app: FastAPI, post: Post[Any], framing: Framing, shared: Shared) ->
             if chosen.without_model and (response := await chosen.without_model(body, shared)):
                 return response
             assert chosen.handler is not None
-            exchange = await open_exchange(shared, body.model, chosen.task, framing, held)
+            lora = body.lora if isinstance(body, GenerationRequest) else ()
+            exchange = await open_exchange(shared, body.model, chosen.task, framing, held, lora)
             try:
                 return await chosen.handler(body, exchange)
             except ContextOverflow as error:

@@ -63,6 +63,9 @@ def _flags_and_values(
             if not left:
                 raise SettingsError(f"Option {flag!r} requires an argument.")
             value = left.popleft()
+        if flag == "--lora-scaled" and left and re.fullmatch(r"-?[\d.]+", left[0]):
+            # The scale was a word of its own before it followed a colon.
+            value = f"{value}:{left.popleft()}"
         yield flag, value
 
 

@@ -112,7 +112,7 @@ FOREIGN_FLAGS = {
     # They only tune what is refused below.
     **_not_needed("""
         --mmproj-auto --mmproj-offload --no-mmproj-offload --image-min-tokens= --image-max-tokens=
-        --mtmd-batch-max-tokens= --media-path= --media-allow-private-urls --lora-init-without-apply
+        --mtmd-batch-max-tokens= --media-path= --media-allow-private-urls
         --adaptive-decay= --reasoning-budget-message= -gaw= --grp-attn-w= --allow-unauthenticated-tools
         --ui-mcp-proxy-allow-private-urls
     """),
@@ -122,7 +122,7 @@ FOREIGN_FLAGS = {
         --cors-headers= --cors-credentials --no-cors-credentials --reuse-port
     """),
     **_not_needed("--log-file= --log-prompts-dir=", "the log goes to stderr"),
-    **_not_needed("--slot-save-path=", "prompts are cached in RAM, and not saved"),
+    **_not_needed("--slot-save-path=", "--cache-disk keeps prompts over a restart"),
     **_not_needed("--offline", "HF_HUB_OFFLINE=1 keeps off the network"),
     **_not_needed("-hft= --hf-token=", "the token is read from HF_TOKEN"),
     **_not_needed(
@@ -148,7 +148,6 @@ FOREIGN_FLAGS = {
         --spec-ngram-map-k4v-size-m= --spec-ngram-map-k4v-min-hits=""",
         "drafts come from repeats in the text, and no draft model is loaded",
     ),
-    **_lacking("--lora= --lora-scaled=", "merge the adapter into the model"),
     **_lacking("-mm= --mmproj= -mmu= --mmproj-url=", "without it the model serves text"),
     **_lacking(
         "--grammar= --grammar-file= -j= --json-schema= -jf= --json-schema-file=", "send it in requests"

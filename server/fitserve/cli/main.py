@@ -25,6 +25,7 @@ from fitserve.core.options import (
     ServerOptions,
 )
 from fitserve.core.plan import fit_together
+from fitserve.core.sharing import bases_of
 from fitserve.core.sizes import size_text
 from fitserve.probe import compare_precisions, plan_models
 from fitserve.processes.log import start_log
@@ -95,7 +96,7 @@ def _plan(
         together = all(plan.fits for plan in plans.values()) and fit_together(plans.values())
         _print_json({name: asdict(plan) for name, plan in plans.items()}, fit_together=together)
     else:
-        show(plans_view(plans))
+        show(plans_view(plans, bases_of(settings.models)))
     if refusals := [str(plan.refusal) for plan in plans.values() if not plan.fits]:
         raise DoesNotFit(" ".join(refusals))
 

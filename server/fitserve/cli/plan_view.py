@@ -14,7 +14,7 @@ from fitserve.core.sizes import size_text
 
 BAR_WIDTH = 40
 
-_SHOWN = ["precision", *PINS, "pooling"]
+_SHOWN = ["precision", "lora", *PINS, "pooling"]
 _SHOWN.insert(_SHOWN.index("n_batch"), "kernels")
 _FLAGS = {setting: flag_spelling(PINS.get(setting, setting)) for setting in _SHOWN}
 # With fewer devices, these settings change nothing.
@@ -31,12 +31,15 @@ _PARTS = (
 _TASKS = {"generate": "generates text", "embed": "embeds", "rerank": "reranks"}
 
 
-def plans_view(plans: Mapping[str, Plan]) -> RenderableType:
+def plans_view(plans: Mapping[str, Plan], bases: Mapping[str, str] | None = None) -> RenderableType:
+    """`bases` has, for each served name, that of its plan."""
     parts: list[RenderableType] = [
         Text.assemble(("Machine: ", "bold"), next(iter(plans.values())).machine_summary)
     ]
     for name, plan in plans.items():
         parts += [Text(), _title(name, plan), Padding.indent(Group(*_details(plan)), 2)]
+        if others := [each for each, base in (bases or {}).items() if base == name != each]:
+            parts.append(Padding.indent(Text(f"These share its weights: {', '.join(others)}."), 2))
     if len(plans) > 1 and all(plan.fits for plan in plans.values()):
         parts += [Text(), Text(_sharing(list(plans.values())))]
     return Group(*parts)
@@ -92,6 +95,8 @@ def _settings(plan: Plan) -> Table:
 def _value(plan: Plan, name: str) -> str:
     if name in ("prompt_cache", "requests"):
         return size_text(getattr(plan.memory.host, name))
+    if name == "lora":
+        return str(len(plan.adapters))
     match value := getattr(plan, name, None):
         case bool():
             return "on" if value else "off"

@@ -32,6 +32,8 @@ def _row(status: Json) -> dict[str, str]:
     plan, load = status["plan"], status["stats"]
     if load is None:
         return {"Model": status["name"], "State": "not loaded"}
+    if base := status.get("base"):
+        return {"Model": status["name"], "State": f"shares {base}"}
     row = {
         "Model": status["name"],
         "State": "busy" if load["running"] or load["waiting"] else "idle",

@@ -4,7 +4,6 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import NoReturn
 
@@ -13,6 +12,7 @@ from fitserve.cli.terminal import progress_bars, show
 from fitserve.config.settings import Settings, with_keys_from_file
 from fitserve.core.errors import SettingsError
 from fitserve.core.options import ServerOptions
+from fitserve.core.sharing import bases_of
 from fitserve.probe import plan_models, replan_models
 from fitserve.processes.listener import is_loopback, listen, listen_on_ipv6_too, url_of
 from fitserve.processes.log import start_log
@@ -33,14 +33,15 @@ def serve(settings: Settings) -> None:
         listen_on_ipv6_too(settings.server.host, listener.getsockname()[1]) as ipv6_listener,
     ):
         signal.signal(signal.SIGTERM, _interrupt_once)
-        Supervisor(
+        supervisor: Supervisor = Supervisor(
             SERVER_PROCESS,
             listener,
             settings,
             _make_plans,
-            _announcer(listener),
+            lambda _: _announce(listener, supervisor.settings),
             ipv6_listener=ipv6_listener,
-        ).run()
+        )
+        supervisor.run()
 
 
 def _interrupt_once(*_: object) -> NoReturn:
@@ -67,18 +68,18 @@ def _make_plans(settings: Settings, previous: Plans | None) -> Plans:
         else:
             plans = replan_models(settings.models, settings.machine, previous, progress=progress)
     if previous is None or any(plans[name].notes != previous[name].notes for name in plans):
-        _summarize(plans, settings.server)
+        _summarize(plans, settings)
     return plans
 
 
-def _summarize(plans: Plans, server: ServerOptions) -> None:
-    if server.log_format == "text":
-        show(plans_view(plans), "", stderr=True)
+def _summarize(plans: Plans, settings: Settings) -> None:
+    if settings.server.log_format == "text":
+        show(plans_view(plans, bases_of(settings.models)), "", stderr=True)
         return
     for name, plan in plans.items():
         log.info("Planned %s.", name, extra={"fields": {"model": name, "plan": asdict(plan)}})
 
 
-def _announcer(listener: socket.socket) -> Callable[[Plans], None]:
+def _announce(listener: socket.socket, settings: Settings) -> None:
     url = url_of(listener)
-    return lambda plans: log.info("Ready at %s with %s. OpenAI clients use %s/v1", url, ", ".join(plans), url)
+    log.info("Ready at %s with %s. OpenAI clients use %s/v1", url, ", ".join(settings.models), url)

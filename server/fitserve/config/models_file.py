@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import yaml
 
 from fitserve.core.errors import SettingsError
-from fitserve.core.options import ALL_FLAGS, ModelOptions
+from fitserve.core.options import ALL_FLAGS, ModelOptions, split_adapters
 
 FORMAT_VERSION = 1
 PACKAGED_FILE = Path(__file__).with_name("models.yaml")
@@ -18,8 +18,10 @@ PACKAGED_FILE = Path(__file__).with_name("models.yaml")
 _ELSEWHERE = {
     "n_ctx": "ctx_size", "context": "ctx_size", "context_length": "ctx_size", "context_size": "ctx_size",
     "max_model_len": "ctx_size", "num_ctx": "ctx_size", "num_predict": "max_tokens", "num_gpu": "gpu_layers",
-    "num_thread": "threads", "keep_alive": "idle_unload", "ttl": "idle_unload",
+    "num_thread": "threads", "keep_alive": "idle_unload", "ttl": "idle_unload", "adapter": "lora",
 }  # fmt: skip
+
+_Entries = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class ModelsFile:
     content: bytes
     # The top-level settings, and each model's own, by field name.
     shared: dict[str, Any] = field(default_factory=dict)
-    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    models: _Entries = field(default_factory=dict)
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -85,7 +87,24 @@ def read_models_file(path: Path) -> ModelsFile:
     if not isinstance(entries, dict):
         raise SettingsError(f"{path}: `models` should map each name to its model, as in `chat: org/repo`.")
     models = {str(name): _read_entry(entry, path, f"models.{name}") for name, entry in entries.items()}
-    return ModelsFile(path, content, shared, models)
+    written = {str(name): entry for name, entry in entries.items()}
+    return ModelsFile(path, content, shared, _on_their_bases(models, written, path))
+
+
+def _on_their_bases(models: _Entries, written: Mapping[Any, Any], path: Path) -> _Entries:
+    """An entry with adapters may name another as its `model`. It takes that one's settings and adapters."""
+
+    def whole(name: str, seen: tuple[str, ...]) -> dict[str, Any]:
+        own = models[name]
+        base = written[name].get("model") if "lora" in own else None
+        if not isinstance(base, str) or base == name or base not in models:
+            return own
+        if base in seen:
+            raise SettingsError(f"{path}: models.{name} and models.{base} are each other's base.")
+        below = whole(base, (*seen, name))
+        return below | own | {"model": below["model"], "lora": [*below.get("lora", ()), *own["lora"]]}
+
+    return {name: whole(name, ()) for name in models}
 
 
 def _parse(content: bytes, path: Path) -> Any:
@@ -167,6 +186,8 @@ def _advice(name: str, known: Collection[str]) -> str:
 
 def _anchor(name: str, value: Any, folder: Path) -> Any:
     """Paths are relative to the file. A reference that is no path there names a repository."""
+    if name == "lora":
+        return _anchored_adapters(value, folder)
     if not isinstance(value, str) or name not in ("model", "tokenizer", "chat_template", "api_key_file"):
         return value
     text = value.replace("\\", "/")
@@ -178,3 +199,11 @@ def _anchor(name: str, value: Any, folder: Path) -> Any:
         or os.path.exists(path)  # noqa: PTH110 (Path's raises for a name that is too long)
     )
     return str(path) if is_path else value
+
+
+def _anchored_adapters(value: Any, folder: Path) -> list[Any]:
+    try:
+        return [_anchor("model", reference, folder) + scale for reference, scale in split_adapters(value)]
+    except ValueError:
+        # `settings` refuses it, and names its place.
+        return [value]

@@ -1,11 +1,14 @@
 """Where files lie: the cache folder, and a model's shards, as in `model-00001-of-00003.gguf`."""
 
+import hashlib
 import os
 import re
 import sys
 from pathlib import Path
 
 _SHARD = re.compile(r"(?P<before>.*)-\d{5}-of-(?P<count>\d{5})(?P<after>\.[^/]*)")
+
+_SAMPLES, _SAMPLE_BYTES = 32, 4096
 
 # Each shard's size and time of change.
 FileStamp = tuple[tuple[int, int], ...]
@@ -47,3 +50,18 @@ def file_stamp(first: Path) -> FileStamp:
         return tuple((state.st_size, state.st_mtime_ns) for state in map(Path.stat, shard_paths(first)))
     except OSError:
         return ()
+
+
+def file_fingerprint(first: Path) -> str:
+    """The stamp, and samples of the content: in an image or a Nix store, all files have the same time.
+
+    Hashing all the weights would take longer than loading them. Raises `OSError`.
+    """
+    digest = hashlib.sha256(ascii(file_stamp(first)).encode())
+    for path in shard_paths(first):
+        with path.open("rb") as file:
+            last = max(file.seek(0, os.SEEK_END) - _SAMPLE_BYTES, 0)
+            for sample in range(_SAMPLES + 1):
+                file.seek(last * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:32]

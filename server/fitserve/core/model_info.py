@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from fitserve.core.adapters import Adapter
 from fitserve.core.plan import LlamaSettings, Task
 
 HOST = "host"
@@ -134,6 +135,18 @@ class ModelInfo:
             for pool, part in layer.overridden.items():
                 weights[pool_in_use(pool, settings)] += part.size
         return {name: Buffers(weights[name], kv_cache[name]) for name in (HOST, *settings.devices)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterInfo:
+    adapter: Adapter
+    # What it adds to each of the base's `layers`, and to its `lookup_size`.
+    layers: tuple[Layer, ...]
+    lookup_size: int
+    # The most floats that one of its products gives for a token, the logits apart.
+    widest: int
+    changes_output: bool
+    has_unused_norms: bool
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
+from fitserve.core.adapters import MOST_SCALE
 from fitserve.core.plan import LEAST_REQUEST_BYTES, KvType, Pooling, RopeScaling, SplitMode
 from fitserve.core.sampler_order import SAMPLERS, sampler_named
 from fitserve.core.sizes import size_text
@@ -139,6 +140,32 @@ def _overrides(value: Any) -> Any:
             re.compile(pattern)
         except re.error as error:
             raise ValueError(f"is no regular expression: {error}") from None
+    return pairs
+
+
+def split_adapters(value: Any) -> list[tuple[str, str]]:
+    """Each `REF` or `REF:SCALE` as its reference, and its colon with the scale."""
+    texts = _split_commas([each if isinstance(each, str) else _adapter_text(each) for each in _listed(value)])
+    matches = (re.fullmatch(r"(?s)(.+?)(:[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)?", text) for text in texts)
+    return [(match[1], match[2] or "") for match in matches if match]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _adapter_text(item: Any) -> str:
+    if isinstance(item, Path):
+        return str(item)
+    if not isinstance(item, tuple) or len(item) != 2:
+        raise ValueError("should be REF or REF:SCALE, or a list of them")
+    return f"{item[0]}:{item[1]}"
+
+
+def _adapters(value: Any) -> Any:
+    pairs = [(reference, float(scale[1:] or 1)) for reference, scale in split_adapters(value)]
+    if any(abs(scale) > MOST_SCALE for _, scale in pairs):
+        raise ValueError(f"should have a scale from {-MOST_SCALE:g} to {MOST_SCALE:g}")
     return pairs
 
 
@@ -273,6 +300,7 @@ class ModelDefaults(_Options):
     truncate: Annotated[bool, Flag("Cut embedding inputs that are too long instead of refusing them.")] = (
         False
     )
+    lora_init_without_apply: Annotated[bool, Flag("Apply adapters only to requests that pick them.")] = False
     idle_unload: Annotated[
         Number | None,
         BeforeValidator(_seconds),
@@ -290,6 +318,11 @@ class ModelOptions(ModelDefaults):
     tokenizer: Annotated[
         str | None, Flag("Folder or repository with the tokenizer of a lone safetensors file.", "REF")
     ] = None
+    lora: Annotated[
+        tuple[tuple[str, float], ...],
+        BeforeValidator(_adapters),
+        Flag("A LoRA adapter: a GGUF, a PEFT folder or org/repo.", "REF[:SCALE]", ("--lora-scaled",), True),
+    ] = ()
     ctx_size: Annotated[
         Tokens, _auto_for("0"), Flag("Tokens in the KV cache, which all requests share.", "N", ("-c",))
     ] = None
@@ -364,7 +397,11 @@ class ModelOptions(ModelDefaults):
 
     def loads_like(self, other: Self) -> bool:
         """Whether a model that was loaded with the one can serve with the other."""
-        light = {*ModelDefaults.model_fields, "chat_template"}
+        return self.lora == other.lora and self.has_weights_of(other)
+
+    def has_weights_of(self, other: Self) -> bool:
+        """The same, apart from adapters."""
+        light = {*ModelDefaults.model_fields, "chat_template", "lora"}
         return self.model_dump(exclude=light) == other.model_dump(exclude=light)
 
 

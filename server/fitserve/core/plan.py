@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
+from fitserve.core.adapters import Adapter
 from fitserve.core.cost import StepCost
 from fitserve.core.files import FileStamp
 from fitserve.core.kernels import STOCK
@@ -135,6 +136,8 @@ class Plan(LlamaSettings):
     file_stamp: FileStamp = ()
     # How the model writes tool calls, in a few words. It is known once the model has been loaded.
     tool_format: str | None = None
+    # All that are loaded with it, also for other names that share its weights.
+    adapters: tuple[Adapter, ...] = ()
     # Always 1. It stays for programs that read this key.
     rowwise_batch: int = 1
 
@@ -149,6 +152,13 @@ class PrecisionOption:
     largest_context: int | None
     # What the same flags would serve this precision with.
     plan: Plan
+
+
+def differ_in_adapters_alone(first: Plan, second: Plan) -> bool:
+    """Whether a model that was loaded by the one can go over to the other, and keep its weights and cache."""
+    names = (*(each.name for each in fields(LlamaSettings)), "file_stamp", "context_length")
+    is_alike = all(getattr(first, name) == getattr(second, name) for name in names)
+    return is_alike and first.adapters != second.adapters
 
 
 def spare_memory(plans: Iterable[Plan]) -> dict[str, int]:

@@ -9,6 +9,7 @@ from typing import Literal, Protocol, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from fitserve.core.adapters import Mix
 from fitserve.core.errors import FitserveError
 
 Finish = Literal["stop", "length", "cancelled", "error"]
@@ -92,6 +93,7 @@ class Request:
     reuses_prefix: bool = True
     # Report the logprobs that `sampling.samplers` leave, instead of the model's own.
     sampled_logprobs: bool = False
+    adapters: Mix = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fitserve.core.adapters import AdapterSwitch
 from fitserve.core.serving import ModelCard, Passage
 from fitserve.core.tokenizer import Tokenizer
 
@@ -96,3 +97,4 @@ class LoadedModel:
     start: Callable[[], Runners]
     native_seconds: Callable[[], float]
     close: Callable[[], None]
+    adapters: AdapterSwitch

@@ -8,6 +8,8 @@ from typing import Literal, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fitserve.core.adapters import Mix
+from fitserve.core.errors import Unavailable
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan, Pooling, Task
 from fitserve.core.request import Output, Request, Sampling
@@ -65,6 +67,15 @@ def sampling_with(own: Sampling, options: ModelOptions) -> Sampling:
     return replace(own, **given | (with_only(options.samplers) if options.samplers else {}))
 
 
+def listed_adapters(options: ModelOptions, plan: Plan) -> Mix:
+    """One name's own, of all that its plan holds."""
+    planned = {adapter.reference: adapter for adapter in plan.adapters}
+    if any(reference not in planned for reference, _ in options.lora):
+        raise Unavailable("The model's adapters have just changed. Try again.")
+    is_on = not options.lora_init_without_apply
+    return tuple((planned[reference], scale if is_on else 0.0) for reference, scale in options.lora)
+
+
 @dataclass(frozen=True)
 class ModelCard:
     """What a loaded GGUF says about how to talk to it."""
@@ -101,6 +112,8 @@ class ServedModel:
     tokenizer: Tokenizer
     generator: Generator | None = None
     embedder: Embedder | None = None
+    # Those that a request may pick by their place here, each with the scale that it has otherwise.
+    adapters: Mix = ()
     # Whoever keeps something for this model adds a function that lets it go. The event loop calls it.
     on_unload: list[Callable[[], object]] = field(default_factory=list, compare=False)
 
@@ -133,6 +146,8 @@ class ModelStatus:
     stats: EngineStats | None
     # In epoch seconds, if nothing uses it until then. None if it stays, or is not loaded.
     unloads_at: float | None = None
+    # The name whose weights it shares. The plan and the stats are then that one's.
+    base: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

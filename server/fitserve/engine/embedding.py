@@ -10,8 +10,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from fitserve.core.adapters import AdapterSwitch, Mix
 from fitserve.core.cost import StepCost
 from fitserve.core.errors import ContextOverflow, EngineError, FitserveError, RequestError, Unavailable
+from fitserve.core.plan import Plan
 from fitserve.core.runner import Encoder
 from fitserve.core.serving import EngineStats, Passage
 from fitserve.core.tokenizer import check_ids
@@ -29,6 +31,7 @@ class _Call:
     per_token: bool
     done: asyncio.Future[list[Vector]]
     waiting: Unpacked
+    adapters: Mix
     results: dict[int, Vector] = field(default_factory=dict)
 
 
@@ -41,7 +44,9 @@ class EmbeddingWorker:
         cost: StepCost,
         reply: Callable[[Callable[[], None]], None],
         patience_seconds: float,
+        adapters: AdapterSwitch,
     ) -> None:
+        self._adapters = adapters
         self._encoder = encoder
         self._pack_tokens = min(cost.best_pack(), encoder.most_tokens)
         self._token_seconds = cost.prefill_seconds(self._pack_tokens, 0) / self._pack_tokens
@@ -64,6 +69,10 @@ class EmbeddingWorker:
         self.stats.waiting -= len(call.waiting)
         call.waiting.clear()
 
+    def adopt(self, plan: Plan) -> None:
+        """A plan with other adapters."""
+        self._free_retired_adapters()
+
     def close(self) -> None:
         while self._calls:
             self._fail(self._calls.pop(), Unavailable("The model was unloaded."))
@@ -82,12 +91,18 @@ class EmbeddingWorker:
             self._token_seconds += (seconds / tokens - self._token_seconds) / 4
             self.stats.steps += 1
             self.stats.step_seconds += seconds
+        self._free_retired_adapters()
+
+    def _free_retired_adapters(self) -> None:
+        self._adapters.free_retired(call.adapters for call in self._calls)
 
     def _pack(self, most_tokens: int) -> list[tuple[_Call, int]]:
         pack: list[tuple[_Call, int]] = []
         used = 0
         while self._calls and len(pack) < self._encoder.most_passages:
             call = self._calls[0]
+            if call.waiting and pack and call.adapters != pack[0][0].adapters:
+                break
             if call.waiting:
                 place = call.waiting.take(used, most_tokens)
                 if place is None:
@@ -104,6 +119,7 @@ class EmbeddingWorker:
     def _encode(self, pack: list[tuple[_Call, int]]) -> None:
         passages = [call.passages[place] for call, place in pack]
         try:
+            self._adapters.apply(pack[0][0].adapters)
             vectors = self._encoder.encode(passages, [call.per_token for call, _ in pack])
         except Exception as error:
             failure = request_failure(error)
@@ -148,7 +164,9 @@ class QueuedEmbedder:
         self._context_length = context_length
         self.is_closed = False
 
-    async def embed(self, passages: Sequence[Passage], *, per_token: bool = False) -> list[Vector]:
+    async def embed(
+        self, passages: Sequence[Passage], *, per_token: bool = False, adapters: Mix = ()
+    ) -> list[Vector]:
         if per_token and not self._worker.yields_token_vectors:
             raise RequestError("Only encoders such as BERT and T5 give a vector per token.", "pooling")
         lengths = [len(passage.tokens) for passage in passages]
@@ -160,7 +178,8 @@ class QueuedEmbedder:
             check_ids(passage.tokens, self._vocabulary_size, "input")
         if not passages:
             return []
-        call = _Call(passages, per_token, asyncio.get_running_loop().create_future(), Unpacked(lengths))
+        done = asyncio.get_running_loop().create_future()
+        call = _Call(passages, per_token, done, Unpacked(lengths), adapters)
         if self.is_closed:
             raise Unavailable("The model has been unloaded.")
         self._engine.post(partial(self._worker.add, call))
@@ -169,3 +188,14 @@ class QueuedEmbedder:
         finally:
             if call.done.cancelled():
                 self._engine.post(partial(self._worker.cancel, call))
+
+
+@dataclass(frozen=True)
+class AdaptedEmbedder:
+    """The `Embedder` of one served name."""
+
+    shared: QueuedEmbedder
+    adapters: Mix
+
+    async def embed(self, passages: Sequence[Passage], *, per_token: bool = False) -> list[Vector]:
+        return await self.shared.embed(passages, per_token=per_token, adapters=self.adapters)

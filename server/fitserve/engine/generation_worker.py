@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable
 
+from fitserve.core.adapters import AdapterSwitch
 from fitserve.core.errors import EngineError, Unavailable
+from fitserve.core.plan import Plan
 from fitserve.core.request import Output
 from fitserve.core.runner import Runner
 from fitserve.engine.execution import execute, request_failure
@@ -24,7 +26,9 @@ class GenerationWorker:
         scheduler: Scheduler,
         reply: Callable[[Callable[[], None]], None],
         patience_seconds: float,
+        adapters: AdapterSwitch,
     ) -> None:
+        self._adapters = adapters
         self._runner = runner
         self._scheduler = scheduler
         self._reply = reply
@@ -57,6 +61,11 @@ class GenerationWorker:
             self._scheduler.cancel(sequence)
         self._collect()
 
+    def adopt(self, plan: Plan) -> None:
+        """A plan with other adapters."""
+        self._scheduler.resize_prompt_cache(plan.memory.host.prompt_cache)
+        self._adapters.free_retired(self._scheduler.adapters_in_use())
+
     def close(self) -> None:
         self._scheduler.fail(Unavailable("The model was unloaded."), waiting_too=True)
         self._collect()
@@ -73,6 +82,8 @@ class GenerationWorker:
                 self._send()
             elif self.stats.waiting:
                 self._scheduler.refresh_stats()
+            if step.batches:
+                self._adapters.apply(step.adapters)
             self._scheduler.update(execute(step, self._runner))
         except Exception as error:
             # A fault of our own may lie with a waiting request, and would then recur for ever.
@@ -82,6 +93,7 @@ class GenerationWorker:
         self.stats.step_seconds += time.perf_counter() - started
 
     def _collect(self) -> None:
+        self._adapters.free_retired(self._scheduler.adapters_in_use())
         urgent = False
         for sequence, output in self._scheduler.take_outputs():
             urgent = urgent or output.finish is not None or sequence.reported.tokens == len(output.tokens)

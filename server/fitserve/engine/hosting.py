@@ -3,11 +3,12 @@
 import asyncio
 from dataclasses import replace
 
+from fitserve.core.adapters import Mix, applied
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runner, Runners
 from fitserve.core.serving import EngineStats, ServedModel
-from fitserve.engine.embedding import EmbeddingWorker, QueuedEmbedder
+from fitserve.engine.embedding import AdaptedEmbedder, EmbeddingWorker, QueuedEmbedder
 from fitserve.engine.generation_worker import GenerationWorker
 from fitserve.engine.generator import QueuedGenerator
 from fitserve.engine.scheduling.batch_builder import BatchBuilder
@@ -44,24 +45,40 @@ class HostedModel:
         generator = embedder = None
         if runner is not None:
             scheduler = _scheduler(runner, plan, served.options)
-            generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds)
+            generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds, loaded.adapters)
             generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
             self._workers.append(generation)
         if encoder is not None:
-            embedding = EmbeddingWorker(encoder, plan.cost, engine.reply, patience_seconds)
+            embedding = EmbeddingWorker(encoder, plan.cost, engine.reply, patience_seconds, loaded.adapters)
             embedder = QueuedEmbedder(engine, embedding, loaded.tokenizer.vocabulary_size, length)
             self._workers.append(embedding)
         self._is_remote = bool(plan.rpc)
         self._front_ends = [front_end for front_end in (generator, embedder) if front_end is not None]
         for worker in self._workers:
             engine.add(worker)
+        self._embedder = embedder
         self.model = replace(served, generator=generator, embedder=embedder)
+        self._by_name: dict[str, ServedModel] = {}
 
-    def model_with(self, options: ModelOptions) -> ServedModel:
-        """The same object, until the model's defaults change."""
-        if options != self.model.options:
-            self.model = replace(self.model, card=self._loaded.card.with_defaults(options), options=options)
-        return self.model
+    def model_with(self, name: str, options: ModelOptions, adapters: Mix) -> ServedModel:
+        """For each name that it is served under: the same object, until that name's settings change."""
+        known = self._by_name.get(name)
+        if known is None or (known.options, known.adapters) != (options, adapters):
+            card = self._loaded.card.with_defaults(options)
+            embedder = self._embedder and AdaptedEmbedder(self._embedder, applied(adapters))
+            own = replace(self.model, name=name, card=card, options=options)
+            known = self._by_name[name] = replace(own, embedder=embedder, adapters=adapters)
+        return known
+
+    async def adopt(self, plan: Plan) -> None:
+        """Goes over to a plan that differs in its adapters alone. Raises as loading does."""
+
+        def change() -> None:
+            self._loaded.adapters.offer(plan.adapters)
+            for worker in self._workers:
+                worker.adopt(plan)
+
+        await self._engine.call(change)
 
     def stats(self) -> EngineStats:
         return replace(self._workers[0].stats, native_seconds=self._loaded.native_seconds())

@@ -24,7 +24,7 @@ _ASSUMED_CONTEXT = 2048
 
 _NOT_MODELS = {
     "mmproj": "a multimodal projector (mmproj), not a language model. Give the model's own GGUF",
-    "adapter": "a LoRA adapter, not a model. Merge it into its base model and give the result",
+    "adapter": "a LoRA adapter, not a model. Give it with --lora, and its base with --model",
     "imatrix": "an importance matrix, not a model",
 }
 
@@ -37,13 +37,17 @@ def read_header(path: Path) -> TensorTable:
         raise ModelError(f"{path.name} is {_NOT_MODELS[kind]}.")
     if not table.tensors:
         raise ModelError(f"{path.name} holds no weights.")
+    require_whole(table)
+    return table
+
+
+def require_whole(table: TensorTable) -> None:
     for file, needed in {tensor.path: tensor.offset + tensor.size for tensor in table.tensors}.items():
         if (size := file.stat().st_size) < needed:
             raise ModelError(
                 f"{file.name} is truncated: it has {size:,} of its {needed:,} bytes ({size_text(needed)}). "
                 "Download it again."
             )
-    return table
 
 
 def summarize(table: TensorTable, model: Model, overrides: Overrides) -> ModelInfo:
@@ -69,7 +73,7 @@ def summarize(table: TensorTable, model: Model, overrides: Overrides) -> ModelIn
         attention_width=heads * (key_size + number("attention.value_length", key_size)),
         vocabulary=model.vocabulary_size,
         merges=len(table.metadata.get("tokenizer.ggml.merges", ())),
-        layers=_layers(table, number("block_count"), overrides, has_logits=has_logits),
+        layers=layers_of(table, number("block_count"), overrides, has_logits=has_logits),
         lookup_size=sum(tensor.size for tensor in table.tensors if _LOOKUP.match(tensor.name)),
         largest_tensor=max(tensor.size for tensor in table.tensors),
         experts=number("expert_count"),
@@ -97,7 +101,9 @@ def _task(table: TensorTable, model: Model) -> Task:
     return "embed" if model.reads_both_ways and not has_decoder else "generate"
 
 
-def _layers(table: TensorTable, blocks: int, overrides: Overrides, *, has_logits: bool) -> tuple[Layer, ...]:
+def layers_of(
+    table: TensorTable, blocks: int, overrides: Overrides, *, has_logits: bool = False
+) -> tuple[Layer, ...]:
     layers = tuple(Layer() for _ in range(blocks + 1))
 
     def add(tensor: StoredTensor, layer: Layer) -> None:

@@ -7,6 +7,7 @@ from fitserve.core.calibration import ThreadSetting
 from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runners
 from fitserve.core.serving import ModelCard
+from fitserve.llama.adapters import LlamaAdapters
 from fitserve.llama.context import Context, pooling_of
 from fitserve.llama.description import own_sampling
 from fitserve.llama.locking import locked_weights
@@ -34,6 +35,8 @@ def load(
             opened.enter_context(locked_weights(model))
         tokenizer = LlamaTokenizer(model)
         context = opened.enter_context(Context(model, plan))
+        adapters = LlamaAdapters(context)
+        adapters.offer(plan.adapters)
         if plan.guessed_threads:
             calibrated = plan.n_threads, plan.n_threads_batch
             context.thread_trial = ThreadTrial(calibrated, plan.guessed_threads, overturned)
@@ -53,9 +56,12 @@ def load(
         )
 
         def start() -> Runners:
+            # So that warming up reserves the larger compute buffer, and a lack of memory shows now.
+            adapters.apply(tuple((adapter, 1.0) for adapter in plan.adapters[:1]))
             if plan.task == "generate" and not model.has_encoder:
                 return LlamaRunner(context), None
             encoder = LlamaEncoder(context, plan.task, pooling_of(model, plan))
             return Seq2SeqRunner(context) if plan.task == "generate" else None, encoder
 
-        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, opened.pop_all().close)
+        close = opened.pop_all().close
+        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, close, adapters)

@@ -42,6 +42,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         model_summary=_summary(model),
         machine_summary=problem.hardware.summary,
         precision=model.precision,
+        adapters=tuple(each.adapter for each in problem.adapters),
     )
 
 

@@ -7,6 +7,7 @@ from fitserve.core.model_info import HOST
 from fitserve.core.options import PINS, flag_spelling
 from fitserve.core.sizes import size_text
 from fitserve.planner import shapes
+from fitserve.planner.adapters import adapter_notes, adapter_reasons
 from fitserve.planner.memory import Sized, estimate, on_host
 from fitserve.planner.overrides import override_notes
 from fitserve.planner.placement import pinned_layers
@@ -51,6 +52,7 @@ def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
         else "Read once into memory; mapping the file would hold repacked weights twice.",
     }
     chosen |= problem.kind.own_reasons(settings)
+    chosen |= adapter_reasons(problem)
     if not sized.fits:
         chosen["n_ctx"] = "The smallest that is chosen unasked."
     overruled = _overruled(problem, sized)
@@ -66,6 +68,7 @@ def notes_for(problem: Problem, sized: Sized) -> Iterator[str]:
         yield f"{flag_spelling(PINS[setting])} has no effect: {why}."
     yield from override_notes(model, problem.options, problem.overrides)
     yield from rope_notes(model, problem.options)
+    yield from adapter_notes(problem)
     if has_unasked_kv_type(problem, sized):
         yield "The KV cache is quantized to q8_0 because nothing else fits; that costs a little accuracy."
     if settings.load_mode == "mmap":

@@ -27,14 +27,14 @@ class Sizer:
 
     @cached_property
     def model(self) -> ModelInfo:
-        return self._store.remembered(ModelInfo, self.identity, lambda: self._native().describe(self._path))
+        return self._store.remembered(ModelInfo, self.identity, lambda: self._native().describe(self.path))
 
     def model_with(self, overrides: Overrides) -> ModelInfo:
         """With the tensors that match set apart in each layer."""
         if not overrides:
             return self.model
         key = self.identity, overrides
-        return self._store.remembered(ModelInfo, key, lambda: self._native().describe(self._path, overrides))
+        return self._store.remembered(ModelInfo, key, lambda: self._native().describe(self.path, overrides))
 
     def dry_run(self, settings: LlamaSettings) -> Allocation:
         if settings not in self._sizes:
@@ -45,7 +45,7 @@ class Sizer:
                 Allocation,
                 key,
                 lambda: self._native().allocation(
-                    self.model_with(settings.overrides), replace(sizing, path=str(self._path))
+                    self.model_with(settings.overrides), replace(sizing, path=str(self.path))
                 ),
             )
         return self._sizes[settings]
@@ -56,7 +56,7 @@ class Sizer:
             self._runs.close()
 
     @cached_property
-    def _path(self) -> Path:
+    def path(self) -> Path:
         return self._locate()
 
     def _native(self) -> "DryRuns":

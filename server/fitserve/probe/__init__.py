@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Progress",
     "compare_precisions",
+    "fetch_adapters",
     "fetch_model",
     "plan_beside_server",
     "plan_models",
@@ -30,6 +31,8 @@ def plan_models(
     progress: Progress | None = None,
 ) -> dict[str, Plan]:
     """Plan the models of one server together; `core.plan.fit_together` says which can be loaded at once.
+
+    Names that share their weights get one plan, under the name that `core.sharing` gives it.
 
     With `build`, the plans are for serving: weights are fetched, converted and calibrated, and a model
     that cannot fit raises `DoesNotFit`. Without it nothing is loaded, the budgets may exceed this
@@ -72,6 +75,11 @@ def plan_beside_server(
 def fetch_model(options: ModelOptions, precision: str, progress: Progress) -> None:
     """Download and convert, without touching a device."""
     in_probe("fetch", (options, precision), progress)
+
+
+def fetch_adapters(references: Collection[str]) -> None:
+    """Planning would download them too, but is lent less memory than a download takes."""
+    in_probe("download_adapters", (list(references),), None)
 
 
 def compare_precisions(

@@ -10,10 +10,12 @@ from typing import Self
 from fitserve.core.errors import DoesNotFit
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.plan import Plan, PrecisionOption
+from fitserve.core.sharing import to_load
 from fitserve.hardware.budgets import PROBE, PROCESSES
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.survey import Survey
 from fitserve.models import Candidate, open_source
+from fitserve.models.adapters.location import fetch_adapter
 from fitserve.models.conversion import scratch_folder
 from fitserve.planner.calibration.settle import settled
 from fitserve.planner.planner import noted
@@ -64,7 +66,7 @@ def beside(
     lean = machine.model_copy(update={"ram": PROCESSES + PROBE})
     with _Job(lean, report, may_imagine=False, ram=ram) as job:
         subjects: dict[str, Subject] = {}
-        for name, options in models.items():
+        for name, options in to_load(models).items():
             subjects |= job.choose({name: options}, prefer_built=name in kept)
         missing = {
             name: each.candidate.precision for name, each in subjects.items() if not each.candidate.path
@@ -75,6 +77,12 @@ def beside(
 def fetch(options: ModelOptions, precision: str, report: Reporter) -> None:
     report.doing(f"converting {options.model}")
     open_source(options).weights.offer(precision).build(usable_cores().threads, report.progress)
+
+
+def download_adapters(references: Collection[str], report: Reporter) -> None:
+    for reference in references:
+        report.doing(f"fetching {reference}")
+        fetch_adapter(reference)
 
 
 def each_precision(options: ModelOptions, machine: MachineOptions, report: Reporter) -> list[PrecisionOption]:
@@ -118,7 +126,7 @@ class _Job:
     def choose(self, models: _Models, *, prefer_built: bool = False) -> dict[str, Subject]:
         """Each model's precision."""
         subjects = {}
-        for name, options in models.items():
+        for name, options in to_load(models).items():
             self._report.doing(f"reading {options.model}, which may be damaged")
             source = open_source(options)
             candidates = source.candidates(self.subjects.target(options))

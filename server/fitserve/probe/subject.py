@@ -7,10 +7,12 @@ from pathlib import Path
 
 from fitserve.core.errors import ModelError
 from fitserve.core.files import FileStamp, file_stamp
+from fitserve.core.model_info import AdapterInfo
 from fitserve.core.options import ModelOptions
-from fitserve.core.plan import Plan
+from fitserve.core.plan import Overrides, Plan
 from fitserve.hardware.survey import Survey
 from fitserve.models import Candidate, Source, Target
+from fitserve.planner.adapters import with_adapters
 from fitserve.planner.overrides import overrides_for
 from fitserve.planner.planner import is_comfortable, make_plan, sized_of
 from fitserve.planner.problem import Problem
@@ -79,5 +81,19 @@ class Subjects:
         model = stretched(replace(sizer.model_with(overrides), path=str(path or "")), options)
         if (options.embeddings or options.pooling) and model.task == "generate" and not model.has_encoder:
             model = replace(model, task="embed")
-        hardware = replace(self._survey.hardware(model.tensor_types, options.threads), ram_budget=self._ram)
-        return Subject(source, candidate, sizer, Problem(model, hardware, options, sizer.dry_run), stamp)
+        adapters = _adapters(options, sizer, overrides)
+        kinds = model.tensor_types.union(
+            *(replace(model, layers=each.layers).tensor_types for each in adapters)
+        )
+        hardware = replace(self._survey.hardware(kinds, options.threads), ram_budget=self._ram)
+        problem = with_adapters(Problem(model, hardware, options, sizer.dry_run), adapters)
+        return Subject(source, candidate, sizer, problem, stamp)
+
+
+def _adapters(options: ModelOptions, sizer: Sizer, overrides: Overrides) -> list[AdapterInfo]:
+    if not options.lora:
+        return []
+    # It imports llama.cpp, which a plan from the store does without.
+    from fitserve.probe.adapters import adapters_of
+
+    return adapters_of(options, sizer.path, overrides)

@@ -88,7 +88,8 @@ class Service:
         return await self._load(name, plan, options)
 
     async def _plan_if_replaced(self, name: str, plan: Plan, options: ModelOptions) -> Plan | None:
-        if await asyncio.to_thread(file_stamp, Path(plan.path)) == plan.file_stamp:
+        stamps = {plan.path: plan.file_stamp} | {each.path: each.file_stamp for each in plan.adapters}
+        if await asyncio.to_thread(lambda: {path: file_stamp(Path(path)) for path in stamps}) == stamps:
             return None
         log.warning("The file of %s has changed, so it is planned again.", name)
         return await asyncio.to_thread(self._replan, name, plan, options, failed=False)
@@ -113,7 +114,7 @@ class Service:
         loaded = await load_watched(partial(load, plan, overturned), engine if is_remote else None, patience)
         hosted = await host(engine, name, loaded, plan, options)
         plan = await asyncio.to_thread(with_tool_format, name, plan, loaded.card, options)
-        return Resident(hosted.model_with, plan, hosted.stats, hosted.unload)
+        return Resident(hosted.model_with, plan, hosted.stats, hosted.unload, hosted.adopt)
 
 
 def embedded_application(settings: Settings) -> FastAPI:

@@ -9,9 +9,17 @@ from contextlib import asynccontextmanager, suppress
 
 from fitserve.core.errors import FitserveError, ModelNotFound, Unavailable
 from fitserve.core.options import ModelOptions
-from fitserve.core.plan import Plan, Task, request_memory
-from fitserve.core.serving import Health, ModelDescription, ModelStatus, ServedModel, find_name
-from fitserve.serving.slot import Resident, Slot
+from fitserve.core.plan import Plan, Task, differ_in_adapters_alone, request_memory
+from fitserve.core.serving import (
+    Health,
+    ModelDescription,
+    ModelStatus,
+    ServedModel,
+    find_name,
+    listed_adapters,
+)
+from fitserve.core.sharing import bases_of, to_load
+from fitserve.serving.slot import Resident, Served, Slot
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +47,7 @@ class ModelRegistry:
         self._fit_together = fit_together
         self._is_stuck = is_stuck
         self._slots: dict[str, Slot] = {}
+        self._served: dict[str, Served] = {}
         # All that hold memory: retired models too, and room that is lent.
         self._loaded: list[Slot] = []
         self._started = asyncio.Event()
@@ -51,17 +60,25 @@ class ModelRegistry:
         # Called as a request begins to use a model.
         self.on_request: Callable[[], None] = lambda: None
 
-    def assign(self, plans: Mapping[str, Plan], options: Mapping[str, ModelOptions]) -> None:
-        """Serve these from now on. A model stays loaded if no more than its defaults have changed."""
+    def assign(self, plans: Mapping[str, Plan], models: Mapping[str, ModelOptions]) -> None:
+        """Serve these from now on. A model stays loaded if no more than its defaults and adapters change.
+
+        `plans` has one for each model `to_load`.
+        """
         self.obstacle = None
-        before, self._slots = self._slots, {}
+        before, self._slots, options = self._slots, {}, to_load(models)
         for name, plan in plans.items():
-            is_same = name in before and before[name].plan == plan
-            if is_same and before[name].options.loads_like(options[name]):
+            slot = before.get(name)
+            is_adapted = slot is not None and differ_in_adapters_alone(slot.plan, plan)
+            if slot and (is_adapted or slot.plan == plan) and slot.options.has_weights_of(options[name]):
                 self._slots[name] = before.pop(name)
-                self._slots[name].options = options[name]
+                slot.plan, slot.options = plan, options[name]
+                slot.has_new_adapters |= is_adapted
             else:
                 self._slots[name] = Slot(name, plan, options[name])
+        self._served = {
+            name: Served(name, models[name], self._slots[base]) for name, base in bases_of(models).items()
+        }
         for slot in before.values():
             slot.is_retired = True
         for slot in self._loaded:
@@ -78,6 +95,8 @@ class ModelRegistry:
         async with self._turn:
             for slot in [each for each in self._loaded if each.is_retired and not each.leases]:
                 await self._unload(slot)
+            for slot in [each for each in self._loaded if each.has_new_adapters]:
+                await self._change_adapters(slot)
             for slot in [each for each in self._slots.values() if names is None or each.name in names]:
                 if slot.resident is None and self._fits(slot, self._loaded):
                     await self._bring_in(slot)
@@ -116,16 +135,16 @@ class ModelRegistry:
         if self._stopping:
             raise Unavailable("The server is stopping.")
         self.on_request()
-        slot = self._find(name, task)
+        name, options, slot = self._find(name, task)
         await self._acquire(slot)
         try:
             assert slot.resident is not None
-            yield slot.resident.model_with(slot.options)
+            yield slot.resident.model_with(name, options, listed_adapters(options, slot.plan))
         finally:
             self._release(slot)
 
     def keep(self, name: str | None, task: Task | None, seconds: float | None) -> None:
-        slot = self._find(name, task)
+        slot = self._find(name, task).slot
         if slot.resident is not None:
             slot.kept_seconds, slot.last_used = seconds, time.monotonic()
             self._watch_idleness(slot)
@@ -133,11 +152,11 @@ class ModelRegistry:
     async def describe(self, name: str | None) -> ModelDescription:
         if not self._slots:
             await self._wait_for_start()
-        slot = self._find(name, None)
-        return await self._describe(slot.status(), slot.options)
+        served = self._find(name, None)
+        return await self._describe(served.status(), served.options)
 
     def statuses(self) -> Sequence[ModelStatus]:
-        return [slot.status() for slot in self._slots.values()]
+        return [served.status() for served in self._served.values()]
 
     def health(self) -> Health:
         if self._stopping:
@@ -156,15 +175,15 @@ class ModelRegistry:
         if not self._started.is_set():
             raise Unavailable(self.obstacle or "The model is still loading. Try again shortly.")
 
-    def _find(self, name: str | None, task: Task | None) -> Slot:
-        slots = list(self._slots.values())
-        if not slots:
+    def _find(self, name: str | None, task: Task | None) -> Served:
+        served = list(self._served.values())
+        if not served:
             raise Unavailable(self.obstacle or "The model is still loading. Try again shortly.")
-        if not name or len(slots) == 1:
-            return next((slot for slot in slots if slot.plan.task == task), slots[0])
-        if (found := find_name(name, self._slots)) is None:
-            raise ModelNotFound(name, self._slots)
-        return self._slots[found]
+        if not name or len(served) == 1:
+            return next((each for each in served if each.slot.plan.task == task), served[0])
+        if (found := find_name(name, self._served)) is None:
+            raise ModelNotFound(name, self._served)
+        return self._served[found]
 
     async def _acquire(self, slot: Slot) -> None:
         if slot.resident is not None and not slot.leaving:
@@ -276,7 +295,8 @@ class ModelRegistry:
         """Busy models have the first claim to stay, then the most recently used."""
         staying: list[Slot] = []
         leaving: list[Slot] = []
-        for other in sorted(self._loaded, key=lambda each: (each.leases > 0, each.last_used), reverse=True):
+        others = (each for each in self._loaded if each is not slot)
+        for other in sorted(others, key=lambda each: (each.leases > 0, each.last_used), reverse=True):
             (staying if self._fits(slot, [*staying, other]) else leaving).append(other)
         return leaving
 
@@ -284,10 +304,24 @@ class ModelRegistry:
         return not others or self._fit_together([slot.plan, *(other.plan for other in others)])
 
     async def _bring_in(self, slot: Slot) -> None:
+        slot.has_new_adapters = False
         slot.resident = await self._load(slot.name, slot.plan, slot.options)
         self._loaded.append(slot)
         slot.last_used = time.monotonic()
-        self._set_plan(slot, slot.resident.plan)
+        if not slot.has_new_adapters:
+            self._set_plan(slot, slot.resident.plan)
+
+    async def _change_adapters(self, slot: Slot) -> None:
+        """The model keeps its weights and its cache. Others make way, if the adapters need their memory."""
+        if slot.resident is None:
+            return
+        slot.waiters.append(wish := asyncio.get_running_loop().create_future())
+        try:
+            await self._make_room(slot)
+        finally:
+            slot.waiters.remove(wish)
+        await slot.resident.adopt(slot.plan)
+        slot.has_new_adapters = False
 
     async def _unload(self, slot: Slot) -> None:
         resident, slot.resident, slot.kept_seconds = slot.resident, None, None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -11,8 +12,9 @@ from fitserve.config.watching import changes_to
 from fitserve.core.errors import FitserveError
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Memory, MemoryUse, Plan, fit_together
+from fitserve.core.sharing import to_load
 from fitserve.core.sizes import MIB
-from fitserve.probe import fetch_model, plan_beside_server
+from fitserve.probe import fetch_adapters, fetch_model, plan_beside_server
 from fitserve.serving.registry import ModelRegistry
 
 log = logging.getLogger(__name__)
@@ -69,23 +71,24 @@ class Reloader:
         if needs_restart:
             log.warning("%s: a change of %s takes a restart.", before.origin.path, ", ".join(needs_restart))
 
-    async def _serve(self, models: Mapping[str, ModelOptions]) -> None:
-        registry, old = self._registry, self._settings.models
+    async def _serve(self, served: Mapping[str, ModelOptions]) -> None:
+        registry, old, models = self._registry, to_load(self._settings.models), to_load(served)
         kept = {name for name in models if name in old and old[name].loads_like(models[name])}
         loaded = {status.name for status in registry.statuses() if status.stats is not None}
         old_plans = None
         try:
-            fresh = await self._planned(models, kept) if kept != set(models) else {}
+            same_weights = {name for name in models if name in old and old[name].has_weights_of(models[name])}
+            fresh = await self._planned(models, same_weights) if kept != set(models) else {}
             old_plans = self._plans()
             plans = {name: old_plans[name] if name in kept else fresh[name] for name in models}
             if fresh and not fit_together(plans.values()) and fit_together(fresh.values()):
                 # The others load again with less, as a new start would have it, rather than take turns.
                 plans = fresh
-            registry.assign(plans, models)
+            registry.assign(plans, served)
             await registry.preload(loaded | (set(models) - kept))
         except Exception:
             if old_plans is not None:
-                registry.assign(old_plans, old)
+                registry.assign(old_plans, self._settings.models)
             await registry.preload(loaded)
             raise
         for name in set(models) - kept:
@@ -103,6 +106,9 @@ class Reloader:
         to_plan = replace(sample, memory=Memory(MemoryUse(total=PLANNING_BYTES + books, budget=ram), devices))
         to_fetch = replace(sample, memory=Memory(MemoryUse(total=FETCHING_BYTES, budget=ram)))
         say_once = cache(lambda task: log.info("%s.", task))
+        if new := _from_the_hub(models) - _from_the_hub(self._settings.models):
+            async with self._registry.room_for("fetching adapters", to_fetch):
+                await asyncio.to_thread(fetch_adapters, new)
         while True:
             async with self._registry.room_for("planning", to_plan):
                 machine = self._settings.machine
@@ -117,7 +123,12 @@ class Reloader:
             kept = kept | set(missing)
 
     def _plans(self) -> Plans:
-        return {status.name: status.plan for status in self._registry.statuses()}
+        return {status.name: status.plan for status in self._registry.statuses() if not status.base}
+
+
+def _from_the_hub(models: Mapping[str, ModelOptions]) -> set[str]:
+    references = (reference for options in models.values() for reference, _ in options.lora)
+    return {each for each in references if not os.path.exists(each)}  # noqa: PTH110 (Path's may raise)
 
 
 def _difference(old: Mapping[str, ModelOptions], new: Mapping[str, ModelOptions]) -> str:

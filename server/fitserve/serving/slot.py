@@ -4,8 +4,10 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+from fitserve.core.adapters import Mix
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
 from fitserve.core.serving import EngineStats, ModelStatus, ServedModel
@@ -15,11 +17,13 @@ from fitserve.core.serving import EngineStats, ModelStatus, ServedModel
 class Resident:
     """A model in memory."""
 
-    model_with: Callable[[ModelOptions], ServedModel]
+    model_with: Callable[[str, ModelOptions, Mix], ServedModel]
     # Smaller than the one asked for, if that one's memory had gone.
     plan: Plan
     stats: Callable[[], EngineStats]
     unload: Callable[[], Awaitable[None]]
+    # Takes a plan with other adapters, without loading the weights again.
+    adopt: Callable[[Plan], Awaitable[None]]
 
 
 @dataclass(eq=False)
@@ -34,6 +38,8 @@ class Slot:
     leaving: bool = False
     # No longer in the settings. The requests that it has finish, and it then unloads.
     is_retired: bool = False
+    # Its plan has other adapters than those that are loaded.
+    has_new_adapters: bool = False
     waiters: list[asyncio.Future[None]] = field(default_factory=list)
     # A client's `keep_alive`, which goes before the model's `idle_unload`.
     kept_seconds: float | None = None
@@ -57,3 +63,15 @@ class Slot:
 
     def is_wanted(self) -> bool:
         return not all(waiter.done() for waiter in self.waiters)
+
+
+class Served(NamedTuple):
+    """A name that clients ask for. Several that differ only in adapters and defaults have one slot."""
+
+    name: str
+    options: ModelOptions
+    slot: Slot
+
+    def status(self) -> ModelStatus:
+        status = self.slot.status()
+        return status if status.name == self.name else replace(status, name=self.name, base=status.name)

@@ -7,10 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
+from fitserve.api.generation.lora import LoraChoice
 from fitserve.api.limits import (
     MAX_BREAKER_LENGTH,
     MAX_BREAKERS,
     MAX_LOGIT_BIASES,
+    MAX_LORA_CHOICES,
     MAX_NAME_LENGTH,
     MAX_STOP_LENGTH,
     MAX_STOPS,
@@ -94,7 +96,6 @@ class SamplingFields(Wire):
         "bad_words": ([],),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "lora": ([],),
         "prompt_logprobs": (),
         "reasoning_budget_tokens": (-1,),
         "skip_special_tokens": (True,),
@@ -156,6 +157,9 @@ class SamplingFields(Wire):
 
 class GenerationRequest(SamplingFields, ModelRequest):
     stream: bool = False
+    lora: Annotated[Items[LoraChoice], Field(max_length=MAX_LORA_CHOICES)] = Field(
+        default_factory=list, description="The adapters to apply, in the place of the model's own."
+    )
 
 
 def defaults_or(own: Sampling, options: ModelOptions, **theirs: Any) -> Sampling:

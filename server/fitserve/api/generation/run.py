@@ -7,6 +7,7 @@ from fitserve.api.generation.choice import Choice, Cutoff
 from fitserve.api.generation.deltas import Delta, Usage
 from fitserve.api.metrics import current_meter
 from fitserve.chat.facade import PreparedChat
+from fitserve.core.adapters import Mix
 from fitserve.core.request import Request, Sampling
 from fitserve.core.serving import ServedModel
 
@@ -26,6 +27,7 @@ class GenerationParams:
     sampled_logprobs: bool = False
     reuses_prefix: bool = True
     new_cutoff: Callable[[], Cutoff] | None = None
+    adapters: Mix = ()
 
 
 class Generation:
@@ -95,4 +97,5 @@ def _request(prompt: PreparedChat, number: int, params: GenerationParams) -> Req
         stable_prefix=prompt.stable_prefix,
         reuses_prefix=params.reuses_prefix,
         sampled_logprobs=params.sampled_logprobs,
+        adapters=params.adapters,
     )

@@ -43,6 +43,7 @@ class EngineCollector(Collector):
             for field, (name, description) in table.items():
                 family = kind(f"fitserve_{name}", description, labels=["model"])
                 for status in statuses:
-                    if status.stats is not None:
+                    # Names that share an engine would be counted twice in a sum.
+                    if status.stats is not None and not status.base:
                         family.add_metric([status.name], getattr(status.stats, field))
                 yield family

@@ -30,7 +30,7 @@ def stats_of(source: ModelSource) -> Stats:
     models = list(source.statuses())
     options = {setting: PINS.get(setting, setting) for model in models for setting in model.plan.reasons}
     flags = {setting: flag_spelling(option) for setting, option in options.items() if option in ALL_FLAGS}
-    loaded = [model.plan for model in models if model.stats is not None]
+    loaded = [model.plan for model in models if model.stats is not None and not model.base]
     return Stats(source.health(), models, _totals(loaded), flags)
 
 

@@ -66,6 +66,11 @@ class SnapshotStore:
             self.drop(next(iter(self._by_age)))
         return True
 
+    def resize(self, budget_bytes: int) -> None:
+        self._budget_bytes = budget_bytes
+        while self.used_bytes > budget_bytes:
+            self.drop(next(iter(self._by_age)))
+
     def touch(self, snapshot: Snapshot) -> None:
         self._by_age.move_to_end(snapshot)
 

@@ -10,15 +10,19 @@ The scheduler is pure: no I/O, threads, clocks or native calls. It keeps these i
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass
-from itertools import count, islice
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, count, islice
 
+from fitserve.core.adapters import Mix
 from fitserve.core.errors import FitserveError
 from fitserve.core.request import Finish, Output, common_length
 from fitserve.core.runner import Capacity
 from fitserve.core.serving import EngineStats
+from fitserve.engine.kv_cache.keys import keyed
 from fitserve.engine.kv_cache.manager import CacheHit, KvCacheManager
 from fitserve.engine.sampling.verifier import Sampled
+from fitserve.engine.scheduling.adapter_turns import AdapterTurns
 from fitserve.engine.scheduling.batch_builder import BatchBuilder
 from fitserve.engine.scheduling.gap import Gap
 from fitserve.engine.scheduling.sequence import Sequence, Status
@@ -52,6 +56,7 @@ class Scheduler:
         # A recurrent state cannot take a rejected draft back.
         self._speculates = policy.speculate and capacity.rewind != "none"
         self._acceptance = AcceptanceRates()
+        self._turns = AdapterTurns(builder.gap)
         self._clock = count()
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}
@@ -69,6 +74,13 @@ class Scheduler:
     def gap(self) -> Gap | None:
         """What its running streams should wait at most, if it has any."""
         return self._builder.gap if any(each.reported.tokens for each in self._running) else None
+
+    def adapters_in_use(self) -> Iterator[Mix]:
+        return (sequence.request.adapters for sequence in chain(self._running, self._waiting))
+
+    def resize_prompt_cache(self, size: int) -> None:
+        self._policy = replace(self._policy, prompt_cache_bytes=size)
+        self.kv_cache.snapshots.resize(size)
 
     def add(self, sequence: Sequence, opening: Sampled) -> None:
         """`opening` is what its grammar forces before anything is sampled, which may be the whole reply."""
@@ -102,7 +114,8 @@ class Scheduler:
         while True:
             self._start_followers()
             running = [each for each in self._running if each.status is Status.RUNNING]
-            chunks = self._builder.chunks(running, with_drafts, others_gap)
+            running, gap = self._turns.choose(running, others_gap)
+            chunks = self._builder.chunks(running, with_drafts, gap)
             streams = [chunk for chunk in chunks if chunk.sequence.reported.tokens]
             if 0 < len(streams) < len(chunks) and not self.kv_cache.make_room_gradually(_rows(chunks)):
                 chunks = streams
@@ -123,6 +136,7 @@ class Scheduler:
             self._skip_admission = False
         for batch in result.batches:
             self._builder.observe(batch.chunks, batch.seconds)
+            self._turns.charge(batch.chunks[0].sequence.request.adapters, batch.seconds)
             for chunk, sampled in zip(batch.chunks, batch.sampled, strict=True):
                 self._advance(chunk, sampled)
 
@@ -180,7 +194,7 @@ class Scheduler:
         if self._capacity.causal and (self._capacity.rewind == "any" or self._policy.prompt_cache_bytes):
             for other in self._running:
                 if other.status is Status.RUNNING and other.pending > 1:
-                    shared = common_length(reusable, other.tokens)
+                    shared = common_length(reusable, keyed(other.tokens, other.request.adapters))
                     if shared > max(most, other.computed):
                         leader, most = other, shared
         return hit, leader, most
@@ -230,7 +244,8 @@ class Scheduler:
         """Count the chunk as computed, without its rejected draft tokens, and append the new ones."""
         sequence = chunk.sequence
         kept = len(chunk.tokens) - chunk.drafted + sampled.accepted
-        self.kv_cache.extend(chunk.slot, chunk.tokens[:kept])
+        tokens = chunk.tokens[:kept]
+        self.kv_cache.extend(chunk.slot, tokens if chunk.start else keyed(tokens, sequence.request.adapters))
         self.stats.drafted_tokens += chunk.drafted
         self.stats.accepted_draft_tokens += sampled.accepted
         sequence.computed += kept

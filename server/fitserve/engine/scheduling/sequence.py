@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from fitserve.core.request import Output, Request, TokenLogprobs
+from fitserve.engine.kv_cache.keys import keyed
 from fitserve.engine.sampling.verifier import Verifier
 from fitserve.engine.speculative.proposer import Proposer
 
@@ -95,6 +96,6 @@ class Sequence:
 
     @property
     def reusable(self) -> list[int]:
-        """The tokens that may come from a cache: none whose logits are still needed."""
+        """The tokens that may come from a cache: none whose logits are still needed. They are `keyed`."""
         end = len(self.reported.prompt_logprobs) if self.is_scoring_prompt else -1
-        return self.tokens[:end] if self.sharing.may_reuse else []
+        return keyed(self.tokens[:end], self.request.adapters) if self.sharing.may_reuse else []

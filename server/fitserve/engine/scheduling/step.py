@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from fitserve.core.adapters import Mix
 from fitserve.engine.kv_cache.moves import Move
 from fitserve.engine.kv_cache.snapshots import Snapshot
 from fitserve.engine.sampling.verifier import Sampled
@@ -59,6 +60,11 @@ class Step:
     moves: deque[Move]
     batches: list[list[Chunk]]
     expected_seconds: float
+
+    @property
+    def adapters(self) -> Mix:
+        """All its chunks have the same."""
+        return self.batches[0][0].sequence.request.adapters
 
 
 @dataclass

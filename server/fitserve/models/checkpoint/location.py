@@ -108,7 +108,9 @@ class Checkpoint:
             refuse_pickles(str(folder), names)
             raise ModelError(f"{folder} holds no safetensors weights.")
         if "adapter_model.safetensors" in models:
-            raise ModelError(f"{folder} is a LoRA adapter, not a model. Merge it into its base model first.")
+            raise ModelError(
+                f"{folder} is a LoRA adapter, not a model. Give it with --lora, and its base with --model."
+            )
         # model.fp16.safetensors and the like are the same model at another precision.
         usual = [name for whole, name in models.items() if whole.startswith("model.")]
         if len(models) > 1 and not usual:

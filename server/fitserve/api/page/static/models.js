@@ -11,11 +11,11 @@ export function modelLabel({ name, plan }) {
   return name.includes(real) ? name : `${name} · ${real}`;
 }
 
-function row({ name, plan, stats }) {
+function row({ name, plan, stats, base }) {
   const button = element("button", "plain", name);
   button.value = name;
   const facts = [TASKS[plan.task], plan.precision, stats ? "loaded" : "not loaded"].join(" · ");
-  return element("li", "", button, element("span", "", plan.model), element("span", "quiet small", facts));
+  return element("li", "", button, element("span", "", base ? `shares ${base}` : plan.model), element("span", "quiet small", facts));
 }
 
 /** The processes and the memory for requests serve all models, so they are no one model's. */
@@ -25,8 +25,8 @@ function ownBytes({ host, devices, processes }, poolName) {
 }
 
 function totalBar(pool, models) {
-  const parts = models.map(({ name, plan, stats }, index) => {
-    return [COLOURS[index % COLOURS.length], name, stats ? ownBytes(plan.memory, pool.name) : 0];
+  const parts = models.map(({ name, plan, stats, base }, index) => {
+    return [COLOURS[index % COLOURS.length], name, stats && !base ? ownBytes(plan.memory, pool.name) : 0];
   });
   parts.push(["other", "shared", parts.reduce((rest, [, , bytes]) => rest - bytes, pool.total)]);
   return bar(`Planned ${pool.name === "host" ? "RAM" : pool.name}`, parts, pool.budget, size);

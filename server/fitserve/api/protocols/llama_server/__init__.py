@@ -32,5 +32,5 @@ _ROUTES = (
         if_named=embeddings.ROUTE,
     ),
 )
-_PREFIXES = "/completion", "/infill", "/apply-template", "/embedding", "/props", "/slots"
+_PREFIXES = "/completion", "/infill", "/apply-template", "/embedding", "/props", "/slots", "/lora-adapters"
 PROTOCOL = WireProtocol(_ROUTES, _PREFIXES, error_body=error_body, install=install_state)

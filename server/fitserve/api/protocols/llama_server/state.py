@@ -1,4 +1,4 @@
-"""`/props` and `/slots`. Neither loads a model or keeps it loaded, and neither shows a prompt."""
+"""`/props`, `/slots` and `/lora-adapters`. None loads a model or keeps it loaded, or shows a prompt."""
 
 from importlib.metadata import version
 
@@ -10,7 +10,8 @@ from fitserve.api.protocols.llama_server.reply import settings_of
 from fitserve.api.protocols.llama_server.request import default_sampling
 from fitserve.api.protocols.status import named
 from fitserve.api.wire import dump, json_response
-from fitserve.core.errors import Unavailable
+from fitserve.core.errors import RequestError, Unavailable
+from fitserve.core.serving import listed_adapters
 
 
 def install_state(app: FastAPI, shared: Shared) -> None:
@@ -51,3 +52,20 @@ def install_state(app: FastAPI, shared: Shared) -> None:
             for slot in range(plan.n_parallel)
         ]
         return json_response(dump(listed))
+
+    @app.get("/lora-adapters", summary="A model's adapters with their ids and scales, as llama-server's")
+    async def lora_adapters(model: str | None = None) -> Response:
+        described = await shared.source.describe(named(shared.source, model, "generate").name)
+        adapters = listed_adapters(described.options, described.status.plan)
+        listed = [
+            {"id": number, "path": adapter.reference, "scale": scale, "task_name": "", "prompt_prefix": ""}
+            for number, (adapter, scale) in enumerate(adapters)
+        ]
+        return json_response(dump(listed))
+
+    @app.post("/lora-adapters", include_in_schema=False)
+    async def set_lora_adapters() -> Response:
+        raise RequestError(
+            "One client cannot change the adapters of all. Send `lora` with each request.",
+            code="unsupported_route",
+        )

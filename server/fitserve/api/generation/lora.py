@@ -1,0 +1,27 @@
+"""llama-server's `lora` field, with which a request picks among its model's adapters."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from fitserve.api.wire import Wire
+from fitserve.core.adapters import MOST_SCALE, Mix, applied
+from fitserve.core.errors import RequestError
+from fitserve.core.serving import ServedModel
+
+
+class LoraChoice(Wire):
+    id: int = Field(ge=0, description="As `GET /lora-adapters` lists it.")
+    scale: float = Field(0, ge=-MOST_SCALE, le=MOST_SCALE)
+
+
+def chosen_mix(model: ServedModel, choices: Sequence[LoraChoice]) -> Mix:
+    """Without any choice, the model's own scales. With one, every adapter that is not named is off."""
+    for at, choice in enumerate(choices):
+        if choice.id >= len(model.adapters):
+            has = f"the ids 0 to {len(model.adapters) - 1}" if model.adapters else "none; --lora loads one"
+            message = f"The model {model.name!r} has no adapter {choice.id}. It has {has}."
+            raise RequestError(message, f"lora[{at}].id", "invalid_value")
+    scales = {choice.id: choice.scale for choice in choices}
+    picked = [(model.adapters[number][0], scale) for number, scale in scales.items()]
+    return applied(picked or model.adapters)

@@ -1,0 +1,47 @@
+"""LoRA adapters: their files, and those that one request is computed with."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from fitserve.core.files import FileStamp
+
+# Beyond this, activations overflow float16.
+MOST_SCALE = 100.0
+
+
+@dataclass(frozen=True)
+class Adapter:
+    # As the user named it.
+    reference: str
+    # Its GGUF.
+    path: str
+    file_stamp: FileStamp
+    # The same in every process, for as long as the file is.
+    fingerprint: str
+    size: int
+
+
+# Adapters, each with its scale. Without any it stands for the base model.
+Mix = tuple[tuple[Adapter, float], ...]
+
+
+def applied(scaled: Iterable[tuple[Adapter, float]]) -> Mix:
+    """Equal for all lists that compute the same, so that their requests share steps and prefixes."""
+    scales: dict[Adapter, float] = {}
+    for adapter, scale in scaled:
+        scales[adapter] = scales.get(adapter, 0.0) + scale
+    return tuple(sorted((pair for pair in scales.items() if pair[1]), key=lambda pair: pair[0].fingerprint))
+
+
+class AdapterSwitch(Protocol):
+    """A loaded model's adapters. Only the engine thread calls these."""
+
+    def apply(self, mix: Mix) -> None:
+        """For all batches from now on. Raises `EngineError`."""
+
+    def offer(self, adapters: Collection[Adapter]) -> None:
+        """Load these, and retire all others. Raises `ModelError` or `AllocationError`."""
+
+    def free_retired(self, in_use: Iterable[Mix]) -> None:
+        """Those that no request needs any more. `in_use` is read only if some are retired."""

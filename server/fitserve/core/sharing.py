@@ -1,0 +1,34 @@
+"""Which served names share one loaded model: those that differ only in adapters and defaults."""
+
+from collections.abc import Mapping
+
+from fitserve.core.options import ModelOptions
+
+
+def bases_of(models: Mapping[str, ModelOptions]) -> dict[str, str]:
+    """For each name, the name under which its weights are planned and loaded."""
+    groups: dict[str, list[str]] = {}
+    for name, options in models.items():
+        first = next((other for other in groups if models[other].has_weights_of(options)), name)
+        groups.setdefault(first, []).append(name)
+    bases = {name: name for name in models}
+    for names in groups.values():
+        if any(models[name].lora for name in names):
+            bases |= dict.fromkeys(names, min(names, key=lambda name: bool(models[name].lora)))
+    return bases
+
+
+def to_load(models: Mapping[str, ModelOptions]) -> dict[str, ModelOptions]:
+    """Each base, with the adapters of all its names. It stays loaded as long as any of them would."""
+    groups: dict[str, list[ModelOptions]] = {}
+    for name, base in bases_of(models).items():
+        groups.setdefault(base, []).append(models[name])
+    return {base: _joined(models[base], group) for base, group in groups.items()}
+
+
+def _joined(base: ModelOptions, group: list[ModelOptions]) -> ModelOptions:
+    references = sorted({reference for options in group for reference, _ in options.lora})
+    times = [options.idle_unload for options in group if options.idle_unload is not None]
+    idle_unload = max(times) if len(times) == len(group) else None
+    lora = tuple((reference, 1.0) for reference in references)
+    return base.model_copy(update={"lora": lora, "idle_unload": idle_unload})

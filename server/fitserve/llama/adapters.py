@@ -1,0 +1,68 @@
+"""The LoRA adapters of a loaded model. llama.cpp frees those that are left with the model."""
+
+import ctypes
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from fitserve.core.adapters import Adapter, Mix
+from fitserve.core.errors import EngineError, FitserveError, ModelError
+from fitserve.core.files import file_stamp
+from fitserve.llama.bindings.extension import using_kernels
+from fitserve.llama.bindings.library import native, return_freed_memory, transcript
+from fitserve.llama.context import Context
+from fitserve.llama.model import load_failure
+
+
+class LlamaAdapters:
+    """The `AdapterSwitch` of one context."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._handles: dict[Adapter, Any] = {}
+        self._offered: set[Adapter] = set()
+        self._mix: Mix = ()
+
+    def apply(self, mix: Mix) -> None:
+        if mix == self._mix:
+            return
+        try:
+            # A request that was under way may name one that has been freed since.
+            handles = [self._loaded(adapter) for adapter, _ in mix]
+        except FitserveError as error:
+            raise EngineError(str(error)) from None
+        pointers = (native.llama_adapter_lora_p_ctypes * len(mix))(*handles)
+        scales = (ctypes.c_float * len(mix))(*(scale for _, scale in mix))
+        if native.llama_set_adapters_lora(self._context.handle, pointers, len(mix), scales):
+            raise EngineError("llama.cpp could not apply an adapter.")
+        self._mix = mix
+
+    def offer(self, adapters: Collection[Adapter]) -> None:
+        for adapter in adapters:
+            self._loaded(adapter)
+        self._offered = set(adapters)
+
+    def free_retired(self, in_use: Iterable[Mix]) -> None:
+        if len(self._handles) == len(self._offered):
+            return
+        unused = self._handles.keys() - self._offered - {adapter for mix in in_use for adapter, _ in mix}
+        if any(adapter in unused for adapter, _ in self._mix):
+            self.apply(())
+        for adapter in unused:
+            native.llama_adapter_lora_free(self._handles.pop(adapter))
+            return_freed_memory()
+
+    def _loaded(self, adapter: Adapter) -> Any:
+        if adapter not in self._handles:
+            # Its fingerprint names cached prefixes, which other weights must not go under.
+            if file_stamp(Path(adapter.path)) != adapter.file_stamp:
+                raise ModelError(f"The adapter {Path(adapter.path).name} has changed since it was planned.")
+            model = self._context.model
+            # With our hook on, llama.cpp knows our buffers as repacked ones, and keeps adapters out of them.
+            with transcript() as logged, using_kernels(*model.kernels):
+                handle = native.llama_adapter_lora_init(model.handle, os.fsencode(adapter.path))
+            if not handle:
+                raise load_failure(adapter.path, logged)
+            self._handles[adapter] = handle
+        return self._handles[adapter]

@@ -1,0 +1,1 @@
+"""From what `--lora` names to an adapter's GGUF."""

@@ -1,0 +1,102 @@
+"""Requests with different adapters on one engine each compute what they would alone."""
+
+import asyncio
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fitserve.core.adapters import applied
+from fitserve.core.options import ModelOptions
+from fitserve.core.request import Request, Sampling
+from fitserve.core.serving import Passage
+from fitserve.llama.adapters import LlamaAdapters
+from fitserve.probe.adapters import adapters_of
+from tests.support.adapters import write_adapter
+from tests.support.engine import generate, hosted, plan_for
+from tests.support.generated_models import tiny_model
+from tests.support.kernels import best_set
+from tests.support.raw_outputs import log_softmax, logits_after, opened
+
+EXACT = {"flash_attn": False, "type_k": "f32", "type_v": "f32", "n_batch": 64, "n_ubatch": 64}
+PROMPT = random.Random(0).choices(range(256), k=70)
+
+
+def two_adapters(model, folder):
+    paths = [write_adapter(folder / f"{seed}.gguf", model, seed=seed) for seed in range(2)]
+    return tuple(each.adapter for each in adapters_of(ModelOptions(model="base", lora=paths), model, ()))
+
+
+def ask(*scaled, tokens=12):
+    sampling = Sampling(temperature=0, ignore_eos=True)
+    return Request(PROMPT, tokens, sampling, top_logprobs=0, adapters=applied(scaled))
+
+
+def assert_as_alone(model, requests, replies):
+    with opened(model) as (context, _):
+        switch = LlamaAdapters(context)
+        for request, reply in zip(requests, replies, strict=True):
+            switch.apply(request.adapters)
+            rows = log_softmax(logits_after(context, [*PROMPT, *reply.tokens]))[len(PROMPT) - 1 : -1]
+            expected = rows[range(request.max_tokens), reply.tokens]
+            assert [each.logprob for each in reply.logprobs] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernels"),
+    [("dense", "stock"), *((kind, best_set()) for kind in ("dense", "moe", "sliding", "hybrid"))],
+)
+def test_a_crowd_with_one_prompt_shares_it_only_within_each_mix(kind, kernels, tmp_path):
+    model = tiny_model(tmp_path, kind)
+    first, second = adapters = two_adapters(model, tmp_path)
+    crowd = [ask(), ask((first, 1)), ask((second, 1)), ask((first, 0.5), (second, -1))]
+
+    async def scenario():
+        # Too few cells for all, so that prefixes pass through the prompt cache.
+        settings = EXACT | {"n_ctx": 256, "prompt_cache_bytes": 2**26, "kernels": kernels}
+        async with hosted(model, adapters=adapters, **settings) as hosting:
+            return await generate(hosting, *crowd), await generate(hosting, *crowd)
+
+    cold, warm = asyncio.run(scenario())
+    assert [reply.cached_tokens for reply in cold + warm] == [0] * 4 + [len(PROMPT) - 1] * 4
+    assert len({reply.logprobs[0].logprob for reply in cold}) == 4
+    assert_as_alone(model, crowd * 2, cold + warm)
+
+
+def test_an_adapter_that_is_taken_away_lasts_until_its_request_ends(tiny_chat, tmp_path):
+    first, second = two_adapters(tiny_chat, tmp_path)
+    requests = [ask((first, 1), tokens=150), ask((second, 1))]
+
+    async def scenario():
+        async with hosted(tiny_chat, adapters=(first,), kernels=best_set(), **EXACT) as hosting:
+            running = asyncio.create_task(generate(hosting, requests[0]))
+            await asyncio.sleep(0)
+            (tmp_path / "0.gguf").rename(tmp_path / "away.gguf")
+            await hosting.adopt(replace(plan_for(tiny_chat), adapters=(second,)))
+            replies = [*await generate(hosting, requests[1]), *await running]
+            return replies[::-1], *await generate(hosting, requests[0])
+
+    replies, late = asyncio.run(scenario())
+    assert "has changed since it was planned" in str(late.error)
+    (tmp_path / "away.gguf").rename(tmp_path / "0.gguf")
+    assert_as_alone(tiny_chat, requests, replies)
+
+
+def test_passages_for_different_adapters_are_not_packed_together(tiny_encoder, tmp_path):
+    adapters = two_adapters(tiny_encoder, tmp_path)
+    options = ModelOptions(model="base")
+
+    async def scenario():
+        async with hosted(tiny_encoder, task="embed", adapters=adapters, kernels=best_set()) as hosting:
+            mixes = [(), *(((adapter, 1.0),) for adapter in adapters)]
+            embedders = [hosting.model_with(str(mix), options, mix).embedder for mix in mixes]
+            passages = [Passage(PROMPT[:20]), Passage(PROMPT[:9])]
+            alone = [await each.embed(passages) for each in embedders]
+            return np.array(alone), np.array(
+                await asyncio.gather(*(each.embed(passages) for each in embedders))
+            )
+
+    alone, together = asyncio.run(scenario())
+    assert together == pytest.approx(alone, abs=1e-3)
+    assert min(np.abs(alone[at] - alone[at - 1]).max() for at in range(3)) > 0.05
