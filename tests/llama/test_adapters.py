@@ -33,8 +33,8 @@ def ask(*scaled, tokens=12):
     return Request(PROMPT, tokens, sampling, top_logprobs=0, adapters=applied(scaled))
 
 
-def assert_as_alone(model, requests, replies):
-    with opened(model) as (context, _):
+def assert_as_alone(model, requests, replies, kernels=None):
+    with opened(model, kernels=kernels or best_set()) as (context, _):
         switch = LlamaAdapters(context)
         for request, reply in zip(requests, replies, strict=True):
             switch.apply(request.adapters)
@@ -61,7 +61,7 @@ def test_a_crowd_with_one_prompt_shares_it_only_within_each_mix(kind, kernels, t
     cold, warm = asyncio.run(scenario())
     assert [reply.cached_tokens for reply in cold + warm] == [0] * 4 + [len(PROMPT) - 1] * 4
     assert len({reply.logprobs[0].logprob for reply in cold}) == 4
-    assert_as_alone(model, crowd * 2, cold + warm)
+    assert_as_alone(model, crowd * 2, cold + warm, kernels)
 
 
 def test_an_adapter_that_is_taken_away_lasts_until_its_request_ends(tiny_chat, tmp_path):

@@ -18,6 +18,7 @@ models:
 """
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_adapters_share_their_base_and_come_and_go_with_the_file(tmp_path, tiny_chat):
     for seed, name in enumerate(("first", "second")):
         write_adapter(tmp_path / f"{name}.gguf", tiny_chat, seed=seed)

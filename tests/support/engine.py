@@ -17,14 +17,19 @@ EAGER_COST = StepCost(((1, 0.01), (512, 0.02)))
 
 
 def plan_for(path, prompt_cache_bytes=0, **settings):
-    settings = {"n_ctx": 512, "n_parallel": 4, "n_seq_max": 4, "n_outputs_max": 32} | settings
+    settings = {
+        "n_ctx": 512,
+        "n_parallel": 4,
+        "n_seq_max": 4,
+        "n_outputs_max": 32,
+        "cost": EAGER_COST,
+    } | settings
     return Plan(
         path=str(path),
         fits=True,
         context_length=settings["n_ctx"],
         memory=Memory(MemoryUse(prompt_cache=prompt_cache_bytes)),
         predicted=Prediction(None, 0),
-        cost=EAGER_COST,
         **settings,
     )
 

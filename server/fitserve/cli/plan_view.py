@@ -14,7 +14,7 @@ from fitserve.core.sizes import size_text
 
 BAR_WIDTH = 40
 
-_SHOWN = ["precision", "lora", *PINS, "pooling"]
+_SHOWN = ["precision", "lora", *PINS, "cache_disk", "pooling"]
 _SHOWN.insert(_SHOWN.index("n_batch"), "kernels")
 _FLAGS = {setting: flag_spelling(PINS.get(setting, setting)) for setting in _SHOWN}
 # With fewer devices, these settings change nothing.
@@ -95,6 +95,8 @@ def _settings(plan: Plan) -> Table:
 def _value(plan: Plan, name: str) -> str:
     if name in ("prompt_cache", "requests"):
         return size_text(getattr(plan.memory.host, name))
+    if name == "cache_disk":
+        return size_text(plan.cache_disk)
     if name == "lora":
         return str(len(plan.adapters))
     match value := getattr(plan, name, None):

@@ -365,6 +365,10 @@ class ModelOptions(ModelDefaults):
     cache_ram: Annotated[
         Size | None, Flag("RAM for prompts that the KV cache has evicted; 0 keeps none.", "SIZE", ("-cram",))
     ] = None
+    cache_disk: Annotated[
+        Size | None,
+        Flag("Disk space for long prompts, so that they outlive a restart. Off by default.", "SIZE"),
+    ] = None
     request_ram: Annotated[
         Annotated[Size, AfterValidator(_enough_for_requests)] | None,
         Flag("RAM for the bodies, grammars and replies of all requests in progress.", "SIZE"),

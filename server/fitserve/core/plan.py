@@ -138,6 +138,8 @@ class Plan(LlamaSettings):
     tool_format: str | None = None
     # All that are loaded with it, also for other names that share its weights.
     adapters: tuple[Adapter, ...] = ()
+    # The most that stored prompts may take. 0 stores none.
+    cache_disk: int = 0
     # Always 1. It stays for programs that read this key.
     rowwise_batch: int = 1
 
@@ -156,7 +158,9 @@ class PrecisionOption:
 
 def differ_in_adapters_alone(first: Plan, second: Plan) -> bool:
     """Whether a model that was loaded by the one can go over to the other, and keep its weights and cache."""
-    names = (*(each.name for each in fields(LlamaSettings)), "file_stamp", "context_length")
+    following = ("adapters", "memory", "predicted", "cost", "reasons", "notes", "machine_summary")
+    timed = ("guessed_threads", "calibration")
+    names = (each.name for each in fields(Plan) if each.name not in (*following, *timed))
     is_alike = all(getattr(first, name) == getattr(second, name) for name in names)
     return is_alike and first.adapters != second.adapters
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.adapters import AdapterSwitch
+from fitserve.core.disk_cache import CellCopier
 from fitserve.core.serving import ModelCard, Passage
 from fitserve.core.tokenizer import Tokenizer
 
@@ -98,3 +99,5 @@ class LoadedModel:
     native_seconds: Callable[[], float]
     close: Callable[[], None]
     adapters: AdapterSwitch
+    # With a cache on disk.
+    cells: CellCopier | None = None

@@ -129,6 +129,8 @@ class EngineStats:
     # The rest count up from the model's load.
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
+    disk_cache_read_tokens: int = 0
+    disk_cache_written_bytes: int = 0
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_draft_tokens: int = 0

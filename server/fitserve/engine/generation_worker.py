@@ -8,6 +8,7 @@ from fitserve.core.errors import EngineError, Unavailable
 from fitserve.core.plan import Plan
 from fitserve.core.request import Output
 from fitserve.core.runner import Runner
+from fitserve.engine.disk_cache.cache import DiskCache
 from fitserve.engine.execution import execute, request_failure
 from fitserve.engine.sampling.verifier import Sampled
 from fitserve.engine.scheduling.gap import Gap
@@ -27,8 +28,10 @@ class GenerationWorker:
         reply: Callable[[Callable[[], None]], None],
         patience_seconds: float,
         adapters: AdapterSwitch,
+        disk: DiskCache | None = None,
     ) -> None:
         self._adapters = adapters
+        self._disk = disk
         self._runner = runner
         self._scheduler = scheduler
         self._reply = reply
@@ -40,7 +43,7 @@ class GenerationWorker:
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work
+        return self._scheduler.has_work or (self._disk is not None and self._disk.has_work)
 
     @property
     def gap(self) -> Gap | None:
@@ -69,6 +72,8 @@ class GenerationWorker:
     def close(self) -> None:
         self._scheduler.fail(Unavailable("The model was unloaded."), waiting_too=True)
         self._collect()
+        if self._disk:
+            self._disk.close()
 
     def flush(self) -> None:
         if self._unsent:
@@ -85,6 +90,11 @@ class GenerationWorker:
             if step.batches:
                 self._adapters.apply(step.adapters)
             self._scheduler.update(execute(step, self._runner))
+            if self._disk:
+                # A first token does not wait for the copies.
+                self._collect()
+                gap = min(filter(None, (self.gap, others_gap)), default=None)
+                self._disk.exchange(gap, time.perf_counter() - started)
         except Exception as error:
             # A fault of our own may lie with a waiting request, and would then recur for ever.
             self._scheduler.fail(request_failure(error), waiting_too=not isinstance(error, EngineError))

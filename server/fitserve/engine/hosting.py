@@ -1,13 +1,18 @@
 """Putting a loaded model on the engine thread, and taking it off again."""
 
 import asyncio
+import logging
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from fitserve.core.adapters import Mix, applied
+from fitserve.core.disk_cache import prompts_folder
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runner, Runners
 from fitserve.core.serving import EngineStats, ServedModel
+from fitserve.engine.disk_cache.cache import DiskCache
 from fitserve.engine.embedding import AdaptedEmbedder, EmbeddingWorker, QueuedEmbedder
 from fitserve.engine.generation_worker import GenerationWorker
 from fitserve.engine.generator import QueuedGenerator
@@ -16,7 +21,11 @@ from fitserve.engine.scheduling.cost_model import CostModel
 from fitserve.engine.scheduling.scheduler import Policy, Scheduler
 from fitserve.engine.thread import EngineThread
 
+log = logging.getLogger(__name__)
+
 _CLOSING_SECONDS = 2.0
+# How long unloading waits for prompts that are not yet on disk.
+_STORING_SECONDS = 5.0
 
 
 async def host(
@@ -43,9 +52,16 @@ class HostedModel:
         length = loaded.card.context_length
         patience_seconds = 60 + 10 * plan.cost.prefill_seconds(plan.n_batch, length)
         generator = embedder = None
+        self._disk: DiskCache | None = None
         if runner is not None:
-            scheduler = _scheduler(runner, plan, served.options)
-            generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds, loaded.adapters)
+            if loaded.cells:
+                runner.capacity = replace(runner.capacity, slots=runner.capacity.slots - 1)
+            costs = CostModel(plan.cost)
+            scheduler = _scheduler(runner, plan, served.options, costs)
+            self._disk = self._disk_cache(plan, runner, scheduler, costs)
+            generation = GenerationWorker(
+                runner, scheduler, engine.reply, patience_seconds, loaded.adapters, self._disk
+            )
             generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
             self._workers.append(generation)
         if encoder is not None:
@@ -88,6 +104,7 @@ class HostedModel:
             self.model.on_unload.pop()()
         for front_end in self._front_ends:
             front_end.is_closed = True
+        await self._finish_storing()
         for worker in self._workers:
             self._engine.post(worker.close)
             self._engine.remove(worker)
@@ -102,8 +119,27 @@ class HostedModel:
             # Freeing gigabytes takes long enough to show in other models' streams.
             await asyncio.to_thread(self._loaded.close)
 
+    def _disk_cache(
+        self, plan: Plan, runner: Runner, scheduler: Scheduler, costs: CostModel
+    ) -> DiskCache | None:
+        if self._loaded.cells is None:
+            return None
+        wake = partial(self._engine.post, lambda: None)
+        try:
+            return DiskCache(plan.cache_disk, self._loaded.cells, runner, scheduler, costs, wake)
+        except OSError as error:
+            log.warning("Prompts are not stored in %s: %s", prompts_folder(), error.strerror or error)
+            return None
 
-def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
+    async def _finish_storing(self) -> None:
+        if disk := self._disk:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_STORING_SECONDS):
+                    while await self._engine.call(lambda: disk.is_behind):
+                        await asyncio.sleep(0.01)
+
+
+def _scheduler(runner: Runner, plan: Plan, options: ModelOptions, costs: CostModel) -> Scheduler:
     capacity = runner.capacity
     policy = Policy(
         parallel=min(plan.n_parallel, capacity.slots),
@@ -112,4 +148,4 @@ def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
         continuous=options.cont_batching,
     )
     gap_seconds = options.target_gap_ms / 1000 if options.target_gap_ms else None
-    return Scheduler(capacity, policy, BatchBuilder(capacity, CostModel(plan.cost), gap_seconds))
+    return Scheduler(capacity, policy, BatchBuilder(capacity, costs, gap_seconds))

@@ -8,6 +8,7 @@ from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runners
 from fitserve.core.serving import ModelCard
 from fitserve.llama.adapters import LlamaAdapters
+from fitserve.llama.cells import LlamaCells, files_of
 from fitserve.llama.context import Context, pooling_of
 from fitserve.llama.description import own_sampling
 from fitserve.llama.locking import locked_weights
@@ -29,6 +30,7 @@ def load(
     `overturned` is called, on the thread that computes, if real steps refute a calibrated thread count.
     `advanced` is called after each tensor, and ends the load by returning false.
     """
+    files = files_of(plan) if plan.cache_disk else []
     with contextlib.ExitStack() as opened:
         model = opened.enter_context(Model(plan, advanced=advanced))
         if plan.mlock:
@@ -63,5 +65,7 @@ def load(
             encoder = LlamaEncoder(context, plan.task, pooling_of(model, plan))
             return Seq2SeqRunner(context) if plan.task == "generate" else None, encoder
 
+        # Of a file that was replaced meanwhile, nobody knows which was read.
+        cells = LlamaCells(context, plan, files) if files and files == files_of(plan) else None
         close = opened.pop_all().close
-        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, close, adapters)
+        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, close, adapters, cells)

@@ -48,7 +48,8 @@ class ModelKind:
         rows = min(n_batch, base.n_ctx)
         n_parallel = options.parallel or min(parallel, rows)
         # Spare ids hold cached prefixes. They are free unless each has a window or a state.
-        spare = max(parallel, n_parallel) if self.model.keeps_every_token else 0
+        # The cache on disk needs one.
+        spare = max(parallel, n_parallel) if self.model.keeps_every_token else int(bool(options.cache_disk))
         n_seq_max = max(min(n_parallel + spare, MOST_SEQUENCES, rows), n_parallel)
         # Drafted tokens need logits too.
         outputs = max(n_seq_max, min(4 * parallel, 64, rows))

@@ -10,6 +10,7 @@ from fitserve.core.model_info import HOST, Buffers
 from fitserve.core.plan import GRAMMAR_HELPER_BYTES, LEAST_REQUEST_BYTES, LlamaSettings, Memory, MemoryUse
 from fitserve.core.sizes import GIB, MIB
 from fitserve.hardware.budgets import PROBE, PROCESSES
+from fitserve.planner.disk_cache import disk_buffers
 from fitserve.planner.problem import Problem
 
 # For each entry of the vocabulary and each merge rule.
@@ -184,7 +185,9 @@ def _host_other(problem: Problem, settings: LlamaSettings) -> int:
     model = problem.model
     tensors = sum(part.dense.count + part.experts.count for part in model.parts)
     vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges + _grammar(problem)
-    buffers = _kernel_scratch(problem, settings) + _output(problem, settings)
+    buffers = (
+        _kernel_scratch(problem, settings) + _output(problem, settings) + disk_buffers(problem, settings)
+    )
     return buffers + vocabulary + _PER_TENSOR * tensors + _PER_CELL * settings.n_ctx
 
 

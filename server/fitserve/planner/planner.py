@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 from fitserve.core.model_info import ModelInfo
 from fitserve.core.plan import LlamaSettings, Plan
 from fitserve.core.sizes import size_text
+from fitserve.planner.disk_cache import disk_size
 from fitserve.planner.memory import Sized, with_spare_ram_spent
 from fitserve.planner.problem import Problem
 from fitserve.planner.reasons import has_unasked_kv_type, notes_for, reasons_for
@@ -42,6 +43,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         model_summary=_summary(model),
         machine_summary=problem.hardware.summary,
         precision=model.precision,
+        cache_disk=disk_size(problem, settings),
         adapters=tuple(each.adapter for each in problem.adapters),
     )
 

@@ -8,6 +8,7 @@ from fitserve.core.options import PINS, flag_spelling
 from fitserve.core.sizes import size_text
 from fitserve.planner import shapes
 from fitserve.planner.adapters import adapter_notes, adapter_reasons
+from fitserve.planner.disk_cache import disk_notes, disk_reasons
 from fitserve.planner.memory import Sized, estimate, on_host
 from fitserve.planner.overrides import override_notes
 from fitserve.planner.placement import pinned_layers
@@ -52,7 +53,7 @@ def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
         else "Read once into memory; mapping the file would hold repacked weights twice.",
     }
     chosen |= problem.kind.own_reasons(settings)
-    chosen |= adapter_reasons(problem)
+    chosen |= adapter_reasons(problem) | disk_reasons(problem, settings)
     if not sized.fits:
         chosen["n_ctx"] = "The smallest that is chosen unasked."
     overruled = _overruled(problem, sized)
@@ -69,6 +70,7 @@ def notes_for(problem: Problem, sized: Sized) -> Iterator[str]:
     yield from override_notes(model, problem.options, problem.overrides)
     yield from rope_notes(model, problem.options)
     yield from adapter_notes(problem)
+    yield from disk_notes(problem, settings)
     if has_unasked_kv_type(problem, sized):
         yield "The KV cache is quantized to q8_0 because nothing else fits; that costs a little accuracy."
     if settings.load_mode == "mmap":

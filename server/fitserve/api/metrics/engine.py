@@ -19,6 +19,8 @@ GAUGES = {
 COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not"),
     "cached_prompt_tokens": ("cached_prompt_tokens", "Prompt tokens that were found in the cache"),
+    "disk_cache_read_tokens": ("disk_cache_read_tokens", "Prompt tokens that were read from the disk cache"),
+    "disk_cache_written_bytes": ("disk_cache_written_bytes", "Bytes written to the disk cache"),
     "generated_tokens": ("generated_tokens", "Tokens generated"),
     "drafted_tokens": ("drafted_tokens", "Draft tokens of speculative decoding"),
     "accepted_draft_tokens": ("accepted_draft_tokens", "Draft tokens that were accepted"),

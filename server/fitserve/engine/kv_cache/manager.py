@@ -89,6 +89,10 @@ class KvCacheManager:
         length, state = self.snapshots.longest_prefix(tokens[:matched], partial=True)
         return CacheHit(length, source if state else None, state, matched)
 
+    def longest_held(self, tokens: Sequence[int]) -> tuple[int, int | None]:
+        """How many of these tokens one slot has the cells of, and that slot."""
+        return self._tree.longest_match(tokens)
+
     def already_active(self, hit: CacheHit) -> int:
         """How many of the reused cells a running request holds anyway."""
         if not isinstance(hit.source, int):

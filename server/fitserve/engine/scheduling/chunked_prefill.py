@@ -78,7 +78,7 @@ class ChunkedPrefill:
 
     def _longest_chunk(self, sequence: Sequence) -> int:
         """Up to the prompt's end, or to a length from which another request will start."""
-        ahead = (at for at in sequence.sharing.boundaries if at > sequence.computed)
+        ahead = (at for at in sequence.sharing.boundaries | sequence.sharing.stops if at > sequence.computed)
         end = min(ahead, default=len(sequence.tokens))
         rows = end - sequence.computed
         return min(rows, self._capacity.outputs) if sequence.is_scoring_prompt else rows

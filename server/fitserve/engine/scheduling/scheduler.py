@@ -10,7 +10,7 @@ The scheduler is pure: no I/O, threads, clocks or native calls. It keeps these i
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 
@@ -65,6 +65,8 @@ class Scheduler:
         self._outputs: list[tuple[Sequence, Output]] = []
         self.kv_cache = KvCacheManager(capacity, policy.prompt_cache_bytes)
         self.stats = EngineStats(kv_capacity_tokens=capacity.cells)
+        # Told of each request that gets a slot, which it may then set to `awaits_disk`.
+        self.on_start: Callable[[Sequence], None] = lambda _: None
 
     @property
     def has_work(self) -> bool:
@@ -114,6 +116,7 @@ class Scheduler:
         while True:
             self._start_followers()
             running = [each for each in self._running if each.status is Status.RUNNING]
+            running = [each for each in running if not each.sharing.awaits_disk]
             running, gap = self._turns.choose(running, others_gap)
             chunks = self._builder.chunks(running, with_drafts, gap)
             streams = [chunk for chunk in chunks if chunk.sequence.reported.tokens]
@@ -128,17 +131,34 @@ class Scheduler:
 
     def update(self, result: StepResult) -> None:
         """Take in what the step computed. A request whose cached prefix was lost starts again."""
-        self.stats.steps += 1
+        self.stats.steps += bool(result.batches)
         self.kv_cache.forget(result.lost_slots, result.lost_snapshots)
         for sequence in [each for each in self._running if each.slot in result.lost_slots]:
-            self._requeue(sequence, keep_cells=False)
-            sequence.sharing.may_reuse, sequence.reported.cached_tokens = False, 0
-            self._skip_admission = False
+            self._start_again(sequence)
         for batch in result.batches:
             self._builder.observe(batch.chunks, batch.seconds)
             self._turns.charge(batch.chunks[0].sequence.request.adapters, batch.seconds)
             for chunk, sampled in zip(batch.chunks, batch.sampled, strict=True):
                 self._advance(chunk, sampled)
+
+    def add_from_disk(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Its slot has been given the cells of its next tokens, which are `keyed`."""
+        assert sequence.slot is not None
+        self.kv_cache.extend(sequence.slot, tokens)
+        sequence.computed += len(tokens)
+        self.stats.disk_cache_read_tokens += len(tokens)
+
+    def resume_after_disk(self, sequence: Sequence) -> bool:
+        """False if what it got is of no use, so that it starts again."""
+        if sequence.sharing.lacks_state:
+            self._start_again(sequence)
+            return False
+        sequence.sharing.awaits_disk = False
+        gained = sequence.computed - (sequence.reported.cached_tokens or 0)
+        if gained > 0 and not sequence.reported.tokens:
+            sequence.reported.cached_tokens = sequence.computed
+            self.stats.cached_prompt_tokens += gained
+        return True
 
     def take_outputs(self) -> list[tuple[Sequence, Output]]:
         outputs, self._outputs = self._outputs, []
@@ -228,6 +248,12 @@ class Scheduler:
             sequence.reported.cached_tokens = min(sequence.computed, sequence.prompt_length)
             self.stats.prompt_tokens += sequence.prompt_length
             self.stats.cached_prompt_tokens += sequence.reported.cached_tokens
+        self.on_start(sequence)
+
+    def _start_again(self, sequence: Sequence) -> None:
+        self._requeue(sequence, keep_cells=False)
+        sequence.sharing.may_reuse, sequence.reported.cached_tokens = False, 0
+        self._skip_admission = False
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its cells become a cached prefix, so it recomputes only what is evicted before it resumes."""
@@ -292,7 +318,8 @@ class Scheduler:
         self._waiting.pop(sequence, None)
         self._running.pop(sequence, None)
         if sequence.slot is not None:
-            self.kv_cache.release(sequence.slot, keep_cells=keep_cells)
+            self.kv_cache.release(sequence.slot, keep_cells=keep_cells and not sequence.sharing.lacks_state)
+        sequence.sharing.awaits_disk = sequence.sharing.lacks_state = False
         sequence.status, sequence.slot, sequence.computed, sequence.sharing.leader = status, None, 0, None
 
 

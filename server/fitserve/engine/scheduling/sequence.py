@@ -42,6 +42,12 @@ class PrefixSharing:
     boundaries: set[int] = field(default_factory=set)
     # False if the client says so, or once a cached prefix has failed it, lest that happen again.
     may_reuse: bool = True
+    # The cache on disk is being asked for more of its prompt, so steps pass it over.
+    awaits_disk: bool = False
+    # It has cells from there, but not yet the window or the recurrent state that goes with them.
+    lacks_state: bool = False
+    # Like `boundaries`, for the state snapshots that go to disk.
+    stops: set[int] = field(default_factory=set)
 
 
 @dataclass(slots=True)

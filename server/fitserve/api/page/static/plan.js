@@ -13,6 +13,7 @@ const MEMORY_PARTS = {
 
 /** As its flag takes it. */
 function value(plan, name) {
+  if (name === "cache_disk") return size(plan.cache_disk).replace(/[ ,]/g, "");
   if (name === "lora") return String(plan.adapters.length);
   const chosen = name in MEMORY_PARTS ? size(plan.memory.host[name]).replace(/[ ,]/g, "") : plan[name];
   if (typeof chosen === "boolean") return chosen ? "on" : "off";

@@ -1,0 +1,213 @@
+"""What comes back from disk gives the logprobs of one plain pass, whatever the model's memory is like."""
+
+import asyncio
+import errno
+import os
+import random
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+from fitserve.core.cost import StepCost
+from fitserve.core.disk_cache import BLOCK, prompts_folder
+from fitserve.core.options import ModelOptions
+from fitserve.core.plan import Rope
+from fitserve.core.request import Request, Sampling
+from fitserve.engine.disk_cache import cache
+from fitserve.engine.disk_cache.folder import Folder
+from fitserve.probe.adapters import adapters_of
+from tests.support.adapters import write_adapter
+from tests.support.engine import generate, hosted
+from tests.support.generated_models import tiny_model
+from tests.support.kernels import best_set
+from tests.support.raw_outputs import log_softmax, logits_after, opened
+
+# So that reading pays, however busy this machine is.
+SLOW = StepCost(((1, 0.01), (512, 2.0)))
+SETTINGS = {
+    "flash_attn": False, "type_k": "f32", "type_v": "f32", "n_ctx": 1024, "n_batch": 200, "n_ubatch": 200,
+    "kernels": best_set(), "cache_disk": 2**28, "cost": SLOW,
+}  # fmt: skip
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+PROMPT = text(0, 330)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FITSERVE_CACHE_DIR", str(tmp_path / "cache"))
+    return prompts_folder()
+
+
+def ask(prompt, tokens=3, **more):
+    return Request(prompt, tokens, Sampling(temperature=0, ignore_eos=True), top_logprobs=0, **more)
+
+
+def one_life(model, *rounds, is_checked=True, **settings):
+    """Loads the model, runs each round's requests together, and unloads it. Returns the cached tokens."""
+
+    async def scenario():
+        async with hosted(model, **SETTINGS | settings) as hosting:
+            return [reply for requests in rounds for reply in await generate(hosting, *requests)]
+
+    replies = asyncio.run(scenario())
+    assert {reply.finish for reply in replies} == {"length"}
+    requests = [request for requests in rounds for request in requests]
+    with opened(model, length=1024, kernels=best_set()) as (context, _):
+        for request, reply in zip(requests, replies, strict=True):
+            if is_checked and reply.cached_tokens:
+                rows = log_softmax(logits_after(context, [*request.prompt, *reply.tokens]))
+                expected = rows[len(request.prompt) - 1 : -1][range(len(reply.tokens)), reply.tokens]
+                found = [entry.logprob for entry in reply.logprobs]
+                assert found == pytest.approx(
+                    expected.tolist(), abs=0.05 if settings.get("flash_attn") else 1e-3
+                )
+    return [reply.cached_tokens for reply in replies]
+
+
+def by_age(folder):
+    """The most recently used first, which for one prompt is the order of its blocks."""
+    return sorted(folder.iterdir(), key=lambda path: (-path.stat().st_mtime_ns, path.name))
+
+
+@pytest.mark.parametrize("kind", ["dense", "latent", "sliding", "recurrent", "hybrid", "sliding+flash"])
+def test_a_prompt_and_its_opening_outlive_the_model(kind, tmp_path):
+    kind, _, flash = kind.partition("+")
+    model, prompt = tiny_model(tmp_path, kind), text(1, 900)
+    settings = {"flash_attn": True, "type_k": "f16", "type_v": "f16"} if flash else {}
+    rewinds = kind in ("dense", "latent")
+    assert one_life(model, [ask(prompt)], **settings) == [0]
+    # The KV cache holds only one of them at a time.
+    rounds = [ask(prompt[:800] + text(2, 40))], [ask(prompt)]
+    assert one_life(model, *rounds, **settings) == [768 if rewinds else 512, 896]
+    # That one has left a state snapshot where it parted from the first.
+    assert one_life(model, [ask(prompt[:790] + text(3, 9))], **settings) == [768]
+
+
+def test_a_burst_reads_its_opening_once_beside_a_stream(tiny_chat, monkeypatch):
+    one_life(tiny_chat, [ask(PROMPT)])
+    reads, read = [], Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *given: reads.append(given[1]) or read(*given))
+    crowd = [ask([1], 60), ask([*PROMPT, 1, 2]), ask([*PROMPT, 3, 4])]
+    assert one_life(tiny_chat, crowd) == [0, 320, 330]
+    assert len(reads) == 320 // BLOCK
+
+
+def test_the_last_token_of_a_whole_block_is_computed(tiny_chat):
+    assert [one_life(tiny_chat, [ask(PROMPT[:320])]) for _ in range(2)] == [[0], [319]]
+
+
+def test_only_long_prompts_are_stored_and_only_for_their_owner(tiny_chat, folder):
+    one_life(tiny_chat, [ask(PROMPT)], cache_disk=0)
+    assert not folder.exists()
+    folder.mkdir(0o755, parents=True)
+    one_life(tiny_chat, [ask(text(1, 255)), ask(text(2, 300), reuses_prefix=False), ask(PROMPT)])
+    assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700] + [0o600] * 5
+
+
+def test_other_weights_adapters_and_settings_have_other_keys(tmp_path):
+    model = tiny_model(tmp_path, "dense")
+    options = ModelOptions(model="base", lora=write_adapter(tmp_path / "lora.gguf", model))
+    [adapter] = (each.adapter for each in adapters_of(options, model, ()))
+    crowd = [ask(PROMPT, adapters=mix) for mix in ((), ((adapter, 1.0),), ((adapter, 0.5),))]
+
+    def cached(requests, **settings):
+        return one_life(model, requests, is_checked=False, adapters=(adapter,), **settings)
+
+    assert [cached(crowd[:1]), cached(crowd[:2]), cached(crowd)] == [[0], [320, 0], [320, 320, 0]]
+    assert cached(crowd[:1], type_k="f16") == cached(crowd[:1], rope=Rope(rope_freq_base=500)) == [0]
+    # Another fine-tune of the same size, in a store that gives all files one time.
+    state = model.stat()
+    model.write_bytes(model.read_bytes()[:-64] + bytes(64))
+    os.utime(model, ns=(state.st_atime_ns, state.st_mtime_ns))
+    assert cached(crowd[:1]) == [0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage", "usable"),
+    [
+        ("dense", lambda data, _: data[:5000] + bytes([data[5000] ^ 1]) + data[5001:], 128),
+        ("dense", lambda _, other: other, 128),
+        ("hybrid", lambda data, _: data[:40], 0),
+    ],
+)
+def test_a_damaged_file_is_computed_and_stored_again(kind, damage, usable, tmp_path, folder, caplog):
+    model = tiny_model(tmp_path, kind)
+    one_life(model, [ask(PROMPT)])
+    second, third = by_age(folder)[1:3]
+    third.write_bytes(damage(third.read_bytes(), second.read_bytes()))
+    assert [one_life(model, [ask(PROMPT)]) for _ in range(2)] == [[usable], [320]]
+    assert "was damaged" in caplog.text
+
+
+def test_a_full_disk_costs_one_warning(tiny_chat, folder, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patched:
+        patched.setattr("pathlib.Path.replace", full)
+        one_life(tiny_chat, [ask(PROMPT)], [ask(text(1, 300))])
+    assert not list(folder.iterdir())
+    assert caplog.text.count("No space left") == 1
+
+
+def test_the_oldest_prompt_goes_first_and_from_its_end(tiny_chat, folder):
+    one_life(tiny_chat, [ask(PROMPT)])
+    limit = int(8.9 * by_age(folder)[0].stat().st_size)
+    newer = text(1, 330)
+    one_life(tiny_chat, [ask(newer)], cache_disk=limit)
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= limit
+    assert one_life(tiny_chat, [ask(PROMPT)], [ask(newer)]) == [192, 320]
+    # One that is larger than all the space keeps its opening.
+    long = text(2, 900)
+    assert [one_life(tiny_chat, [ask(long)], cache_disk=limit) for _ in range(2)] == [[0], [512]]
+
+
+def test_a_disk_that_is_slower_than_computing_is_left(tiny_chat, monkeypatch):
+    one_life(tiny_chat, [ask(PROMPT)])
+    assert one_life(tiny_chat, [ask(PROMPT)], cost=replace(SLOW, by_rows=((1, 1e-6), (512, 1e-5)))) == [0]
+    read = Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *given: time.sleep(0.1) or read(*given))
+    assert one_life(tiny_chat, [ask(PROMPT)], cost=replace(SLOW, by_rows=((1, 1e-5), (512, 6e-3)))) == [64]
+
+
+def test_a_disk_that_hangs_stops_no_request(tiny_chat, monkeypatch):
+    one_life(tiny_chat, [ask(PROMPT)])
+    answers = threading.Event()
+    monkeypatch.setattr(Folder, "read", lambda *_: answers.wait(30))
+    monkeypatch.setattr(cache, "_PATIENCE_SECONDS", 0.05)
+    try:
+        assert one_life(tiny_chat, [ask(PROMPT)]) == [0]
+    finally:
+        answers.set()
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_hang_up_in_the_middle_of_reading_leaves_nothing_wrong(kind, tmp_path, monkeypatch):
+    model = tiny_model(tmp_path, kind)
+    one_life(model, [ask(PROMPT)])
+    allowed, read = threading.Semaphore(2), Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *given: allowed.acquire(timeout=30) and read(*given))
+
+    async def scenario():
+        async with hosted(model, **SETTINGS) as hosting:
+            job = hosting.model.generator.submit([ask(PROMPT)])
+            while hosting.stats().disk_cache_read_tokens < 128:
+                await asyncio.sleep(0.002)
+            job.cancel()
+            assert [output.finish async for output in job] == ["cancelled"]
+            allowed.release(99)
+            return await generate(hosting, ask(PROMPT[:130])), await generate(hosting, ask(PROMPT))
+
+    with opened(model, length=512, kernels=best_set()) as (context, _):
+        rows = log_softmax(logits_after(context, PROMPT))
+    [short], [long] = asyncio.run(scenario())
+    assert (short.cached_tokens, long.cached_tokens) == (128 if kind == "dense" else 0, 320)
+    for reply, row in ((short, rows[129]), (long, rows[-1])):
+        assert reply.logprobs[0].logprob == pytest.approx(row[reply.tokens[0]], abs=1e-3)
