@@ -15,7 +15,7 @@ LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/lla
 
 .PHONY: help install run test lint format pins page-check router-check install-check \
 	fuzz-check fuzz-parsers limits-check frameworks-install frameworks-check llama-server-check \
-	leak-check soak bench bench-scaling bench-plan bench-replicas \
+	leak-check soak bench bench-scaling bench-plan bench-replicas bench-adapters bench-disk-cache \
 	bench-kernels bench-accuracy bench-calibration bench-precision bench-import sizing gpu-check
 
 help:
@@ -103,6 +103,12 @@ bench-scaling: $(VENV)/.extra-dev ## Measure throughput as clients are added
 
 bench-plan: $(VENV)/.extra-dev ## Compare plans with measured memory and speed
 	$(BIN)/python -m benchmarks.plan_accuracy $(ARGS)
+
+bench-adapters: $(VENV)/.extra-dev ## Measure speed and memory with LoRA adapters
+	$(BIN)/python -m benchmarks.adapters $(ARGS)
+
+bench-disk-cache: $(VENV)/.extra-dev ## Time a long prompt after a crash, with the cache on disk
+	$(BIN)/python -m benchmarks.disk_cache $(ARGS)
 
 bench-precision: $(VENV)/.extra-dev ## Compare the precisions of one model
 	$(HUGE_PAGES) $(BIN)/python -m benchmarks.precision $(ARGS)
