@@ -1,4 +1,4 @@
-"""Time a long prompt's first token: computed, and read from disk after the server process was killed."""
+"""A long prompt's first token, computed and after a crash; and peak memory against the plan."""
 
 import argparse
 import json
@@ -12,12 +12,21 @@ from statistics import median
 
 from benchmarks import models, tables, texts
 from benchmarks.client import Endpoint, Json
+from benchmarks.full_load import run_full_load, unused
+from benchmarks.memory import Peak, resident_bytes_of
+from benchmarks.plan_accuracy import MEMORY_TOLERANCE
 from benchmarks.results import Results
 from benchmarks.servers import engine_counts
 from tests.support.server import Server, running_server
 
 WANTED_GAIN = 10
 _ALTERNATIVES = 20
+# For the blocks of the last step.
+_WRITING_SECONDS = 0.2
+
+
+def long_prompt(server: Endpoint, rng: Random, length: int) -> list[int]:
+    return json.loads(server.post("/tokenize", content=texts.prose(rng, 2 * length)))["tokens"][:length]
 
 
 def first_token(server: Endpoint, prompt: list[int], **fields: object) -> Json:
@@ -34,6 +43,7 @@ def first_token(server: Endpoint, prompt: list[int], **fields: object) -> Json:
 
 def crash(running: Server, folder: Path, *, from_the_device: bool) -> None:
     """The new process gets one short request, since the first of any kind builds the request's types."""
+    time.sleep(_WRITING_SECONDS)
     running.kill_server_process()
     running.wait_until_healthy()
     first_token(Endpoint(running.url), [1])
@@ -45,10 +55,10 @@ def crash(running: Server, folder: Path, *, from_the_device: bool) -> None:
 
 def one_round(running: Server, folder: Path, rng: Random, length: int) -> dict[str, Json]:
     server = Endpoint(running.url)
-    prompt = json.loads(server.post("/tokenize", content=texts.prose(rng, 2 * length)))["tokens"][:length]
+    prompt = long_prompt(server, rng, length)
     written = engine_counts(server)["disk_cache_written_bytes"]
     found = {"Computed, and stored": first_token(server, prompt)}
-    time.sleep(0.2)
+    time.sleep(_WRITING_SECONDS)
     found["Computed, and stored"]["bytes"] = engine_counts(server)["disk_cache_written_bytes"] - written
     for name, from_the_device in (("the system's cache", False), ("the device", True)):
         crash(running, folder, from_the_device=from_the_device)
@@ -62,28 +72,9 @@ def difference(found: Json, cold: Json) -> float:
     return max(abs(found["logprobs"][token] - cold["logprobs"][token]) for token in shared)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=models.CHAT_MODEL, help=models.MODEL_HELP)
-    parser.add_argument("--tokens", type=int, default=4000)
-    parser.add_argument("--rounds", type=int, default=3)
-    results = Results(parser, "disk_cache")
-    options = results.options
-    flags = (
-        "--model",
-        models.gguf_of(options.model),
-        "--cache-disk",
-        "16GiB",
-        "--ctx-size",
-        options.tokens + 256,
-    )
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        running_server(*flags, "--no-calibrate", env={"FITSERVE_CACHE_DIR": cache}) as running,
-    ):
-        folder = Path(cache, "prompts")
-        first_token(Endpoint(running.url), [1])
-        rounds = [one_round(running, folder, Random(seed), options.tokens) for seed in range(options.rounds)]
+def speed_part(running: Server, folder: Path, length: int, count: int) -> tuple[str, bool, object]:
+    first_token(Endpoint(running.url), [1])
+    rounds = [one_round(running, folder, Random(seed), length) for seed in range(count)]
     cold, *warm = rounds[0]
     gains = {name: [each[cold]["seconds"] / each[name]["seconds"] for each in rounds] for name in warm}
     rows = [
@@ -96,12 +87,53 @@ def main() -> None:
         ]
         for name in rounds[0]
     ]
-    heads = [f"{options.tokens:,} tokens", "Cached", "Seconds", "Sooner", "Logprobs differ by"]
+    table = tables.table([f"{length:,} tokens", "Cached", "Seconds", "Sooner", "Logprobs differ by"], rows)
     stored = f"A prompt takes {tables.mebibytes(rounds[0][cold]['bytes'])} MiB."
-    results.save(f"{tables.table(heads, rows)}\n\n{stored}", rounds=rounds)
+    return f"{table}\n\n{stored}", min(map(median, gains.values())) >= WANTED_GAIN, rounds
+
+
+def memory_part(running: Server, folder: Path, length: int) -> tuple[str, bool, object]:
+    """The process that is measured reads one long prompt, writes another, and takes a full load."""
+    server = Endpoint(running.url)
+    stored, new = (long_prompt(server, Random(seed), length) for seed in ("stored", "new"))
+    first_token(server, stored)
+    crash(running, folder, from_the_device=False)
+    plan = server.get("/plan")
+    with Peak(resident_bytes_of(running.launcher.pid)) as peak:
+        cached = first_token(server, stored)["cached"]
+        first_token(server, new)
+        run_full_load(server, plan, 0)
+    expected = plan["memory"]["host"]["total"] - unused(server, plan)
+    error = peak.bytes / expected - 1
+    row = [f"{cached:,}", tables.mebibytes(expected), tables.mebibytes(peak.bytes), f"{error:+.1%}"]
+    table = tables.table(["Tokens read", "Planned, less unfilled, MiB", "Peak", "Error"], [row])
+    return table, abs(error) <= MEMORY_TOLERANCE, {"plan": plan, "expected": expected, "peak": peak.bytes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=models.CHAT_MODEL, help=models.MODEL_HELP)
+    parser.add_argument("--tokens", type=int, default=4000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", choices=("memory", "speed"), default=["memory", "speed"])
+    results = Results(parser, "disk_cache")
+    options, parts = results.options, {}
+    flags = "--model", models.gguf_of(options.model), "--cache-disk", "16GiB", "--no-calibrate"
+    context = "--ctx-size", max(2 * options.tokens, 8192)
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        running_server(*flags, *context, env={"FITSERVE_CACHE_DIR": cache}) as running,
+    ):
+        folder = Path(cache, "prompts")
+        if "speed" in options.parts:
+            parts["speed"] = speed_part(running, folder, options.tokens, options.rounds)
+        if "memory" in options.parts:
+            parts["memory"] = memory_part(running, folder, options.tokens)
+    figures = {name: found for name, (_, _, found) in parts.items()}
+    results.save("\n\n".join(table for table, _, _ in parts.values()), **figures)
     print(results.markdown)
-    if min(map(median, gains.values())) < WANTED_GAIN:
-        sys.exit(f"The first token came less than {WANTED_GAIN} times sooner.")
+    if missed := [name for name, (_, is_met, _) in parts.items() if not is_met]:
+        sys.exit(f"The aim was missed for {' and '.join(missed)}.")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ class ScriptedEncoder:
 @asynccontextmanager
 async def scripted():
     runner, encoder = ScriptedRunner(Capacity(cells=512, slots=4, rows=64, outputs=32)), ScriptedEncoder()
-    tokenizer = SimpleNamespace(special=SPECIAL, vocabulary_size=VOCABULARY)
+    tokenizer = SimpleNamespace(special=SPECIAL, vocabulary_size=VOCABULARY, piece=None)
     loaded = LoadedModel(
         ModelCard(64), tokenizer, lambda: (runner, encoder), lambda: 0.0, lambda: None, Mock()
     )
