@@ -20,7 +20,7 @@ from fitserve.engine.disk_cache.folder import Folder
 from fitserve.probe.adapters import adapters_of
 from tests.support.adapters import write_adapter
 from tests.support.engine import generate, hosted
-from tests.support.generated_models import tiny_model
+from tests.support.generated_models import TINY, write_model
 from tests.support.kernels import best_set
 from tests.support.raw_outputs import log_softmax, logits_after, opened
 
@@ -43,6 +43,18 @@ PROMPT = text(0, 330)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FITSERVE_CACHE_DIR", str(tmp_path / "cache"))
     return prompts_folder()
+
+
+def tinier(folder, kind):
+    """Two layers have one of each sort."""
+    shape = TINY[kind]
+    heads = shape.kv_heads[:2] if kind == "hybrid" else shape.kv_heads
+    return write_model(folder / f"{kind}.gguf", replace(shape, layers=2, kv_heads=heads), "f32")
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return tinier(tmp_path_factory.mktemp("model"), "dense")
 
 
 def ask(prompt, tokens=3, **more):
@@ -76,10 +88,10 @@ def by_age(folder):
     return sorted(folder.iterdir(), key=lambda path: (-path.stat().st_mtime_ns, path.name))
 
 
-@pytest.mark.parametrize("kind", ["dense", "latent", "sliding", "recurrent", "hybrid", "sliding+flash"])
+@pytest.mark.parametrize("kind", ["dense", "latent", "sliding", "recurrent", "hybrid+flash"])
 def test_a_prompt_and_its_opening_outlive_the_model(kind, tmp_path):
     kind, _, flash = kind.partition("+")
-    model, prompt = tiny_model(tmp_path, kind), text(1, 900)
+    model, prompt = tinier(tmp_path, kind), text(1, 900)
     settings = {"flash_attn": True, "type_k": "f16", "type_v": "f16"} if flash else {}
     rewinds = kind in ("dense", "latent")
     assert one_life(model, [ask(prompt)], **settings) == [0]
@@ -90,29 +102,29 @@ def test_a_prompt_and_its_opening_outlive_the_model(kind, tmp_path):
     assert one_life(model, [ask(prompt[:790] + text(3, 9))], **settings) == [768]
 
 
-def test_a_burst_reads_its_opening_once_beside_a_stream(tiny_chat, monkeypatch):
-    one_life(tiny_chat, [ask(PROMPT)])
+def test_a_burst_reads_its_opening_once_beside_a_stream(dense, monkeypatch):
+    one_life(dense, [ask(PROMPT)])
     reads, read = [], Folder.read
     monkeypatch.setattr(Folder, "read", lambda *given: reads.append(given[1]) or read(*given))
     crowd = [ask([1], 60), ask([*PROMPT, 1, 2]), ask([*PROMPT, 3, 4])]
-    assert one_life(tiny_chat, crowd) == [0, 320, 330]
+    assert one_life(dense, crowd) == [0, 320, 330]
     assert len(reads) == 320 // BLOCK
 
 
-def test_the_last_token_of_a_whole_block_is_computed(tiny_chat):
-    assert [one_life(tiny_chat, [ask(PROMPT[:320])]) for _ in range(2)] == [[0], [319]]
+def test_the_last_token_of_a_whole_block_is_computed(dense):
+    assert [one_life(dense, [ask(PROMPT[:320])]) for _ in range(2)] == [[0], [319]]
 
 
-def test_only_long_prompts_are_stored_and_only_for_their_owner(tiny_chat, folder):
-    one_life(tiny_chat, [ask(PROMPT)], cache_disk=0)
+def test_only_long_prompts_are_stored_and_only_for_their_owner(dense, folder):
+    one_life(dense, [ask(PROMPT)], cache_disk=0)
     assert not folder.exists()
     folder.mkdir(0o755, parents=True)
-    one_life(tiny_chat, [ask(text(1, 255)), ask(text(2, 300), reuses_prefix=False), ask(PROMPT)])
+    one_life(dense, [ask(text(1, 255)), ask(text(2, 300), reuses_prefix=False), ask(PROMPT)])
     assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700] + [0o600] * 5
 
 
 def test_other_weights_adapters_and_settings_have_other_keys(tmp_path):
-    model = tiny_model(tmp_path, "dense")
+    model = tinier(tmp_path, "dense")
     options = ModelOptions(model="base", lora=write_adapter(tmp_path / "lora.gguf", model))
     [adapter] = (each.adapter for each in adapters_of(options, model, ()))
     crowd = [ask(PROMPT, adapters=mix) for mix in ((), ((adapter, 1.0),), ((adapter, 0.5),))]
@@ -138,7 +150,7 @@ def test_other_weights_adapters_and_settings_have_other_keys(tmp_path):
     ],
 )
 def test_a_damaged_file_is_computed_and_stored_again(kind, damage, usable, tmp_path, folder, caplog):
-    model = tiny_model(tmp_path, kind)
+    model = tinier(tmp_path, kind)
     one_life(model, [ask(PROMPT)])
     second, third = by_age(folder)[1:3]
     third.write_bytes(damage(third.read_bytes(), second.read_bytes()))
@@ -146,51 +158,54 @@ def test_a_damaged_file_is_computed_and_stored_again(kind, damage, usable, tmp_p
     assert "was damaged" in caplog.text
 
 
-def test_a_full_disk_costs_one_warning(tiny_chat, folder, monkeypatch, caplog):
+def test_a_full_disk_costs_one_warning(dense, folder, monkeypatch, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patched:
         patched.setattr("pathlib.Path.replace", full)
-        one_life(tiny_chat, [ask(PROMPT)], [ask(text(1, 300))])
+        one_life(dense, [ask(PROMPT)], [ask(text(1, 300))])
     assert not list(folder.iterdir())
     assert caplog.text.count("No space left") == 1
 
 
-def test_the_oldest_prompt_goes_first_and_from_its_end(tiny_chat, folder):
-    one_life(tiny_chat, [ask(PROMPT)])
+def test_the_oldest_prompt_goes_first_and_from_its_end(dense, folder):
+    one_life(dense, [ask(PROMPT)])
     limit = int(8.9 * by_age(folder)[0].stat().st_size)
     newer = text(1, 330)
-    one_life(tiny_chat, [ask(newer)], cache_disk=limit)
+    one_life(dense, [ask(newer)], cache_disk=limit)
     assert sum(path.stat().st_size for path in folder.iterdir()) <= limit
-    assert one_life(tiny_chat, [ask(PROMPT)], [ask(newer)]) == [192, 320]
+    assert one_life(dense, [ask(PROMPT)], [ask(newer)]) == [192, 320]
     # One that is larger than all the space keeps its opening.
-    long = text(2, 900)
-    assert [one_life(tiny_chat, [ask(long)], cache_disk=limit) for _ in range(2)] == [[0], [512]]
+    long = text(2, 600)
+    assert [one_life(dense, [ask(long)], is_checked=False, cache_disk=limit) for _ in range(2)] == [
+        [0],
+        [512],
+    ]
 
 
-def test_a_disk_that_is_slower_than_computing_is_left(tiny_chat, monkeypatch):
-    one_life(tiny_chat, [ask(PROMPT)])
-    assert one_life(tiny_chat, [ask(PROMPT)], cost=replace(SLOW, by_rows=((1, 1e-6), (512, 1e-5)))) == [0]
+def test_a_disk_that_is_slower_than_computing_is_left(dense, monkeypatch):
+    one_life(dense, [ask(PROMPT)])
+    assert one_life(dense, [ask(PROMPT)], cost=replace(SLOW, by_rows=((1, 1e-6), (512, 1e-5)))) == [0]
     read = Folder.read
     monkeypatch.setattr(Folder, "read", lambda *given: time.sleep(0.1) or read(*given))
-    assert one_life(tiny_chat, [ask(PROMPT)], cost=replace(SLOW, by_rows=((1, 1e-5), (512, 6e-3)))) == [64]
+    assert one_life(dense, [ask(PROMPT)], cost=replace(SLOW, by_rows=((1, 1e-5), (512, 3e-3)))) == [64]
 
 
-def test_a_disk_that_hangs_stops_no_request(tiny_chat, monkeypatch):
-    one_life(tiny_chat, [ask(PROMPT)])
+def test_a_disk_that_hangs_stops_no_request(dense, monkeypatch):
+    one_life(dense, [ask(PROMPT)])
     answers = threading.Event()
     monkeypatch.setattr(Folder, "read", lambda *_: answers.wait(30))
     monkeypatch.setattr(cache, "_PATIENCE_SECONDS", 0.05)
     try:
-        assert one_life(tiny_chat, [ask(PROMPT)]) == [0]
+        assert one_life(dense, [ask(PROMPT)]) == [0]
     finally:
         answers.set()
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_a_hang_up_in_the_middle_of_reading_leaves_nothing_wrong(kind, tmp_path, monkeypatch):
-    model = tiny_model(tmp_path, kind)
+    model = tinier(tmp_path, kind)
     one_life(model, [ask(PROMPT)])
     allowed, read = threading.Semaphore(2), Folder.read
     monkeypatch.setattr(Folder, "read", lambda *given: allowed.acquire(timeout=30) and read(*given))

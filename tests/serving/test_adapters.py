@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from tests.support.adapters import decoder_modules, write_adapter, write_peft
-from tests.support.server import running_server
+from tests.support.server import own_cache, running_server
 
 MODELS = """
 models:
@@ -27,7 +27,9 @@ def test_adapters_share_their_base_and_come_and_go_with_the_file(tmp_path, tiny_
     path, models = tmp_path / "models.yaml", MODELS.format(model=tiny_chat)
     path.write_text(models)
     with (
-        running_server("--config", path, "--no-calibrate", "-t", 1, "--api-key", "k") as server,
+        running_server(
+            "--config", path, "--no-calibrate", "-t", 1, "--api-key", "k", env=own_cache(tmp_path)
+        ) as server,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="k", max_retries=0) as client,
         httpx.Client(base_url=server.url, headers={"x-api-key": "k"}) as http,
     ):

@@ -5,12 +5,12 @@ import time
 import httpx
 import pytest
 
-from tests.support.server import running_server
+from tests.support.server import own_cache, running_server
 
 
 def test_an_opening_outlives_a_crash(tmp_path, tiny_chat):
     flags = "-m", tiny_chat, "--cache-disk", "64MiB", "--no-calibrate", "-t", 1
-    with running_server(*flags, env={"FITSERVE_CACHE_DIR": str(tmp_path)}) as server:
+    with running_server(*flags, env=own_cache(tmp_path)) as server:
 
         def ask(question, **more):
             messages = [

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from fitserve.core.files import cache_dir
+
 SERVE = (sys.executable, "-m", "fitserve")
 
 
@@ -93,6 +95,14 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
         if not name.startswith("FITSERVE_") or name == "FITSERVE_CACHE_DIR"
     }
     return inherited | dict(extra or {})
+
+
+def own_cache(folder: Path) -> dict[str, str]:
+    """The environment for a cache that is empty, but for this machine's measurements, which take seconds."""
+    measured = cache_dir() / "planning"
+    measured.mkdir(parents=True, exist_ok=True)
+    (folder / "planning").symlink_to(measured)
+    return {"FITSERVE_CACHE_DIR": str(folder)}
 
 
 @contextmanager

@@ -159,8 +159,8 @@ class PrecisionOption:
 def differ_in_adapters_alone(first: Plan, second: Plan) -> bool:
     """Whether a model that was loaded by the one can go over to the other, and keep its weights and cache."""
     following = ("adapters", "memory", "predicted", "cost", "reasons", "notes", "machine_summary")
-    timed = ("guessed_threads", "calibration")
-    names = (each.name for each in fields(Plan) if each.name not in (*following, *timed))
+    learned = ("guessed_threads", "calibration", "tool_format")
+    names = (each.name for each in fields(Plan) if each.name not in (*following, *learned))
     is_alike = all(getattr(first, name) == getattr(second, name) for name in names)
     return is_alike and first.adapters != second.adapters
 

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from fitserve.core.errors import FitserveError, ModelNotFound, Unavailable
 from fitserve.core.options import ModelOptions
@@ -72,7 +73,7 @@ class ModelRegistry:
             is_adapted = slot is not None and differ_in_adapters_alone(slot.plan, plan)
             if slot and (is_adapted or slot.plan == plan) and slot.options.has_weights_of(options[name]):
                 self._slots[name] = before.pop(name)
-                slot.plan, slot.options = plan, options[name]
+                slot.plan, slot.options = replace(plan, tool_format=slot.plan.tool_format), options[name]
                 slot.has_new_adapters |= is_adapted
             else:
                 self._slots[name] = Slot(name, plan, options[name])

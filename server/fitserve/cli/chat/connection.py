@@ -32,10 +32,12 @@ def connected(flags: dict[str, Any]) -> Iterator[tuple[Client, str]]:
     [reference] = flags.get("model") or [None]
     # Without the model, which may be a name that only the running server knows.
     client = Client.of(load_settings(flags | {"model": None, "alias": None}).server)
-    statuses = _statuses(client)
+    # A server that has the base would answer without the adapter.
+    statuses = [] if flags.get("lora") else _statuses(client)
     if not (status := _serving(reference, statuses)):
         settings = load_settings(flags)
         name, options = next(iter(settings.models.items()))
+        statuses = [] if options.lora else statuses
         if not (status := _serving(options.model, statuses) or _serving_file_of(options.model, statuses)):
             with _own_server(replace(settings, models={name: options})) as own:
                 yield own, name
@@ -60,7 +62,9 @@ def _serving(reference: str | None, statuses: list[Json]) -> Json | None:
     if reference is None:
         return next((status for status in statuses if status["plan"]["task"] == "generate"), None)
     by_name = (status for status in statuses if _plain(status["name"]) == _plain(reference))
-    by_source = (status for status in statuses if _is_source(reference, status["plan"]))
+    by_source = (
+        status for status in statuses if _is_source(reference, status["plan"]) and not status.get("base")
+    )
     return next(by_name, None) or next(by_source, None)
 
 
