@@ -172,8 +172,11 @@ def test_a_full_disk_costs_one_warning(dense, folder, monkeypatch, caplog):
 def test_the_oldest_prompt_goes_first_and_from_its_end(dense, folder):
     one_life(dense, [ask(PROMPT)])
     limit = int(8.9 * by_age(folder)[0].stat().st_size)
-    newer = text(1, 330)
+    newer, notes = text(1, 330), folder / "notes.txt"
+    notes.touch()
+    os.utime(notes, (0, 0))
     one_life(dense, [ask(newer)], cache_disk=limit)
+    assert notes.exists()
     assert sum(path.stat().st_size for path in folder.iterdir()) <= limit
     assert one_life(dense, [ask(PROMPT)], [ask(newer)]) == [192, 320]
     # One that is larger than all the space keeps its opening.

@@ -6,9 +6,6 @@ from typing import Protocol
 
 from fitserve.core.files import FileStamp
 
-# Beyond this, activations overflow float16.
-MOST_SCALE = 100.0
-
 
 @dataclass(frozen=True)
 class Adapter:

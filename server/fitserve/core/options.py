@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
-from fitserve.core.adapters import MOST_SCALE
 from fitserve.core.plan import LEAST_REQUEST_BYTES, KvType, Pooling, RopeScaling, SplitMode
 from fitserve.core.sampler_order import SAMPLERS, sampler_named
 from fitserve.core.sizes import size_text
@@ -164,8 +163,8 @@ def _adapter_text(item: Any) -> str:
 
 def _adapters(value: Any) -> Any:
     pairs = [(reference, float(scale[1:] or 1)) for reference, scale in split_adapters(value)]
-    if any(abs(scale) > MOST_SCALE for _, scale in pairs):
-        raise ValueError(f"should have a scale from {-MOST_SCALE:g} to {MOST_SCALE:g}")
+    if any(abs(scale) > 100 for _, scale in pairs):
+        raise ValueError("should have a scale from -100 to 100")
     return pairs
 
 

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
+from fitserve.api.limits import MAX_LORA_SCALE
 from fitserve.api.wire import Wire
-from fitserve.core.adapters import MOST_SCALE, Mix, applied
+from fitserve.core.adapters import Mix, applied
 from fitserve.core.errors import RequestError
 from fitserve.core.serving import ServedModel
 
 
 class LoraChoice(Wire):
     id: int = Field(ge=0, description="As `GET /lora-adapters` lists it.")
-    scale: float = Field(0, ge=-MOST_SCALE, le=MOST_SCALE)
+    scale: float = Field(0, ge=-MAX_LORA_SCALE, le=MAX_LORA_SCALE)
 
 
 def chosen_mix(model: ServedModel, choices: Sequence[LoraChoice]) -> Mix:

@@ -5,6 +5,7 @@ A file's time of change is that of its last use, so the folder needs no index th
 
 import functools
 import os
+import re
 import shutil
 import struct
 import tempfile
@@ -17,6 +18,8 @@ from fitserve.core.sizes import MIB
 
 # The file's own name, and the size and the CRC-32 of what follows.
 _HEADER = struct.Struct("<64sQI")
+# The folder may be a link to one that holds other files too.
+_OURS = re.compile(r"[0-9a-f]{48}(\.state)?|tmp\w+\.partial")
 # The folder is listed again, for what other servers have added, after this part of its size was written.
 _PARTS_BETWEEN_LISTINGS = 16
 # Left to other programs.
@@ -127,7 +130,7 @@ class Folder:
     def _listing(self) -> list[tuple[int, int, str]]:
         files = []
         with os.scandir(self.path) as entries:
-            for entry in entries:
+            for entry in (each for each in entries if _OURS.fullmatch(each.name)):
                 # Another server may have just removed it.
                 with suppress(OSError):
                     state = entry.stat(follow_symlinks=False)
