@@ -131,22 +131,28 @@ FOREIGN_FLAGS = {
         "fitserve's own page stays at /",
     ),
     **_not_needed(
-        """-md= --model-draft= --spec-draft-model= -hfd= -hfrd= --hf-repo-draft= --spec-draft-hf= --spec-type=
-        --spec-default --draft= --draft-n= --draft-max= --draft-min= --draft-n-min= --draft-p-min=
-        --draft-p-split= --spec-draft-n-max= --spec-draft-n-min= --spec-draft-p-min= --spec-draft-p-split=
-        --spec-draft-n-ubatch= -ngld= --gpu-layers-draft= --n-gpu-layers-draft= --spec-draft-ngl= -cd=
-        --ctx-size-draft= -devd= --device-draft= --spec-draft-device= -td= --threads-draft= -tbd=
-        --threads-batch-draft= -ctkd= --cache-type-k-draft= -ctvd= --cache-type-v-draft= --spec-draft-type-k=
-        --spec-draft-type-v= -otd= --override-tensor-draft= -cmoed --cpu-moe-draft -ncmoed= --n-cpu-moe-draft=
-        --spec-ngram-size-n= --spec-ngram-size-m= --spec-ngram-min-hits= --spec-ngram-mod-n-min=
-        --spec-ngram-mod-n-max= --spec-ngram-mod-n-match= -lcs= --lookup-cache-static= -lcd=
-        --lookup-cache-dynamic= --spec-draft-threads= --spec-draft-threads-batch= --spec-draft-cpu-moe
-        --spec-draft-n-cpu-moe= --spec-draft-ncmoe= --spec-draft-override-tensor= --spec-draft-sampling=
-        --spec-draft-backend-sampling --no-spec-draft-backend-sampling --spec-ngram-simple-size-n=
-        --spec-ngram-simple-size-m= --spec-ngram-simple-min-hits= --spec-ngram-map-k-size-n=
-        --spec-ngram-map-k-size-m= --spec-ngram-map-k-min-hits= --spec-ngram-map-k4v-size-n=
-        --spec-ngram-map-k4v-size-m= --spec-ngram-map-k4v-min-hits=""",
-        "drafts come from repeats in the text, and no draft model is loaded",
+        """--spec-default --draft-min= --draft-n-min= --draft-p-min= --draft-p-split= --spec-draft-n-min=
+        --spec-draft-p-min= --spec-draft-p-split= --spec-draft-n-ubatch= -tbd= --threads-batch-draft= -otd=
+        --override-tensor-draft= -cmoed --cpu-moe-draft -ncmoed= --n-cpu-moe-draft= --spec-ngram-size-n=
+        --spec-ngram-size-m= --spec-ngram-min-hits= --spec-ngram-mod-n-min= --spec-ngram-mod-n-max=
+        --spec-ngram-mod-n-match= -lcs= --lookup-cache-static= -lcd= --lookup-cache-dynamic=
+        --spec-draft-threads-batch= --spec-draft-cpu-moe --spec-draft-n-cpu-moe= --spec-draft-ncmoe=
+        --spec-draft-override-tensor= --spec-draft-sampling= --spec-draft-backend-sampling
+        --no-spec-draft-backend-sampling --spec-ngram-simple-size-n= --spec-ngram-simple-size-m=
+        --spec-ngram-simple-min-hits= --spec-ngram-map-k-size-n= --spec-ngram-map-k-size-m=
+        --spec-ngram-map-k-min-hits= --spec-ngram-map-k4v-size-n= --spec-ngram-map-k4v-size-m=
+        --spec-ngram-map-k4v-min-hits=""",
+        "drafts follow their measured acceptance and cost",
+    ),
+    **_flags(
+        "--spec-type=",
+        lambda value: ["--draft-heads", "on"] if "draft-mtp" in value else [],
+        "every source of drafts is used where it pays",
+    ),
+    **_flags(
+        "-devd= --device-draft= --spec-draft-device=",
+        lambda value: ["--gpu-layers-draft", "0"] if value == "none" else [],
+        "a draft model goes on the model's last device",
     ),
     **_lacking("--lora= --lora-scaled=", "merge the adapter into the model"),
     **_lacking("-mm= --mmproj= -mmu= --mmproj-url=", "without it the model serves text"),

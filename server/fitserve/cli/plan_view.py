@@ -14,7 +14,7 @@ from fitserve.core.sizes import size_text
 
 BAR_WIDTH = 40
 
-_SHOWN = ["precision", *PINS, "pooling"]
+_SHOWN = ["precision", *PINS, "pooling", "model_draft"]
 _SHOWN.insert(_SHOWN.index("n_batch"), "kernels")
 _FLAGS = {setting: flag_spelling(PINS.get(setting, setting)) for setting in _SHOWN}
 # With fewer devices, these settings change nothing.

@@ -62,6 +62,10 @@ class Buffers:
     kv_cache: int = 0
     compute: int = 0
 
+    @property
+    def size(self) -> int:
+        return self.weights + self.kv_cache + self.compute
+
     def __add__(self, other: "Buffers") -> "Buffers":
         return Buffers(
             self.weights + other.weights, self.kv_cache + other.kv_cache, self.compute + other.compute

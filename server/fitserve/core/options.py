@@ -357,7 +357,44 @@ class ModelOptions(ModelDefaults):
         pydantic.FilePath | None,
         Flag("Jinja file to use instead of the model's template.", "FILE", ("--chat-template-file",)),
     ] = None
-    speculate: Annotated[bool, Flag("Draft tokens from repeats in the text, where that pays.")] = True
+    speculate: Annotated[bool, Flag("Draft tokens ahead, where that pays.")] = True
+    model_draft: Annotated[
+        Annotated[str, Field(min_length=1)] | None,
+        Flag(
+            "A small model with the same vocabulary, which drafts tokens.",
+            "REF",
+            ("-md", "--spec-draft-model", "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf"),
+        ),
+    ] = None
+    draft_heads: Annotated[
+        Literal["on", "off", "auto"],
+        BeforeValidator(_on_or_off),
+        Flag("Draft with the model's own next-token heads (MTP).", "MODE"),
+    ] = "auto"
+    draft_max: Annotated[
+        NonNegativeInt | None,
+        _auto_for(),
+        Flag("Most tokens that either drafts at once.", "N", ("--draft", "--draft-n", "--spec-draft-n-max")),
+    ] = None
+    ctx_size_draft: Annotated[
+        Tokens, _auto_for("0"), Flag("Tokens in the draft model's KV cache.", "N", ("-cd",))
+    ] = None
+    gpu_layers_draft: Annotated[
+        NonNegativeInt | Literal["auto", "all"],
+        _auto_for("-1", means="auto"),
+        Flag(
+            "The draft model's layers on the GPU.", "N", ("-ngld", "--n-gpu-layers-draft", "--spec-draft-ngl")
+        ),
+    ] = "auto"
+    threads_draft: Annotated[
+        Threads, Flag("Threads for the draft model.", "N", ("-td", "--spec-draft-threads"))
+    ] = None
+    cache_type_k_draft: Annotated[
+        CacheType, Flag("Number format of the draft model's keys.", "TYPE", ("-ctkd", "--spec-draft-type-k"))
+    ] = None
+    cache_type_v_draft: Annotated[
+        CacheType, Flag("Number format of its values.", "TYPE", ("-ctvd", "--spec-draft-type-v"))
+    ] = None
     target_gap_ms: Annotated[
         PositiveInt | None, Flag("Longest pause that a new prompt should cause in running streams.", "MS")
     ] = None

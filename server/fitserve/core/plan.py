@@ -74,6 +74,28 @@ class LlamaSettings:
     flash_attn: bool = True
     type_k: KvType = "f16"
     type_v: KvType = "f16"
+    # Whether the weights include the next-token heads, and whether this context runs those alone.
+    load_heads: bool = False
+    runs_heads: bool = False
+    # Earlier copies of each recurrent state, so that as many drafted tokens can be taken back.
+    n_rs_seq: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftPlan:
+    """A draft model, or a model's own heads. Its bytes are part of the plan's `memory`."""
+
+    settings: LlamaSettings
+    precision: str = ""
+    # The most tokens in a draft, and the most of one request that the drafter holds.
+    longest: int
+    reach: int
+    cost: StepCost
+    weights: int = 0
+    kv_cache: int = 0
+    compute: int = 0
+    # Of a separate file.
+    file_stamp: FileStamp = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +157,9 @@ class Plan(LlamaSettings):
     file_stamp: FileStamp = ()
     # How the model writes tool calls, in a few words. It is known once the model has been loaded.
     tool_format: str | None = None
+    draft: DraftPlan | None = None
+    # That in a word: the draft model's precision, or "heads".
+    model_draft: str = ""
     # Always 1. It stays for programs that read this key.
     rowwise_batch: int = 1
 

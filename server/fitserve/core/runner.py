@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fitserve.core.draft_traits import Rewind
+from fitserve.core.drafter import Drafter
 from fitserve.core.serving import ModelCard, Passage
 from fitserve.core.tokenizer import Tokenizer
-
-# How far a sequence can be cut back: to any length; to where its latest batch began, as with a
-# sliding window; or not at all, as with a recurrent state. Further back it needs a state snapshot.
-Rewind = Literal["any", "batch", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +22,8 @@ class Capacity:
     rows: int
     outputs: int
     rewind: Rewind = "any"
+    # Even so, a recurrent state may go back over this many tokens of a run that is at most one longer.
+    rollback: int = 0
     # Each slot keeps this many of its latest tokens in cells that it shares with no other.
     window: int = 0
     # False when a prompt is read as a whole, so that its start is of no use to another.
@@ -32,6 +32,10 @@ class Capacity:
     state_bytes: int = 0
     token_bytes: int = 0
     window_token_bytes: int = 0
+
+    def longest_draft(self, known: int) -> int:
+        """The most tokens that can be taken back, after this many known ones in the same run."""
+        return self.rollback + 1 - known if self.rewind == "none" else self.rows - known
 
     def snapshot_bytes(self, length: int, *, partial: bool) -> int:
         forgetful = self.state_bytes + self.window_token_bytes * min(length, self.window)
@@ -96,3 +100,4 @@ class LoadedModel:
     start: Callable[[], Runners]
     native_seconds: Callable[[], float]
     close: Callable[[], None]
+    drafter: Drafter | None = None

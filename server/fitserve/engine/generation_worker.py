@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fitserve.core.errors import EngineError, Unavailable
 from fitserve.core.request import Output
 from fitserve.core.runner import Runner
+from fitserve.engine.drafting.lookahead import Lookahead
 from fitserve.engine.execution import execute, request_failure
 from fitserve.engine.sampling.verifier import Sampled
 from fitserve.engine.scheduling.gap import Gap
@@ -24,7 +25,9 @@ class GenerationWorker:
         scheduler: Scheduler,
         reply: Callable[[Callable[[], None]], None],
         patience_seconds: float,
+        lookahead: Lookahead | None = None,
     ) -> None:
+        self._lookahead = lookahead
         self._runner = runner
         self._scheduler = scheduler
         self._reply = reply
@@ -68,12 +71,17 @@ class GenerationWorker:
     def step(self, others_gap: Gap | None) -> None:
         started = time.perf_counter()
         try:
+            if self._lookahead and (gap := self.gap):
+                self._lookahead.prepare(self._scheduler.running, min(gap, others_gap or gap).seconds)
             step = self._scheduler.schedule(others_gap)
-            if self._unsent and started + step.expected_seconds > self._sent_at + _SEND_SECONDS:
+            if self._unsent and time.perf_counter() + step.expected_seconds > self._sent_at + _SEND_SECONDS:
                 self._send()
             elif self.stats.waiting:
                 self._scheduler.refresh_stats()
-            self._scheduler.update(execute(step, self._runner))
+            result = execute(step, self._runner)
+            self._scheduler.update(result)
+            if self._lookahead:
+                self._lookahead.observe(self._scheduler.running, result)
         except Exception as error:
             # A fault of our own may lie with a waiting request, and would then recur for ever.
             self._scheduler.fail(request_failure(error), waiting_too=not isinstance(error, EngineError))

@@ -7,6 +7,7 @@ from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runner, Runners
 from fitserve.core.serving import EngineStats, ServedModel
+from fitserve.engine.drafting.lookahead import Lookahead
 from fitserve.engine.embedding import EmbeddingWorker, QueuedEmbedder
 from fitserve.engine.generation_worker import GenerationWorker
 from fitserve.engine.generator import QueuedGenerator
@@ -43,8 +44,11 @@ class HostedModel:
         patience_seconds = 60 + 10 * plan.cost.prefill_seconds(plan.n_batch, length)
         generator = embedder = None
         if runner is not None:
-            scheduler = _scheduler(runner, plan, served.options)
-            generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds)
+            costs, lookahead = CostModel(plan.cost), None
+            if loaded.drafter and plan.draft:
+                lookahead = Lookahead(loaded.drafter, plan.draft, runner.capacity, costs)
+            scheduler = _scheduler(runner, plan, served.options, costs)
+            generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds, lookahead)
             generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
             self._workers.append(generation)
         if encoder is not None:
@@ -86,7 +90,7 @@ class HostedModel:
             await asyncio.to_thread(self._loaded.close)
 
 
-def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
+def _scheduler(runner: Runner, plan: Plan, options: ModelOptions, costs: CostModel) -> Scheduler:
     capacity = runner.capacity
     policy = Policy(
         parallel=min(plan.n_parallel, capacity.slots),
@@ -95,4 +99,4 @@ def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
         continuous=options.cont_batching,
     )
     gap_seconds = options.target_gap_ms / 1000 if options.target_gap_ms else None
-    return Scheduler(capacity, policy, BatchBuilder(capacity, CostModel(plan.cost), gap_seconds))
+    return Scheduler(capacity, policy, BatchBuilder(capacity, costs, gap_seconds))

@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -57,6 +57,9 @@ class Context:
         params.kv_unified = True
         params.swa_full = False
         params.no_perf = True
+        params.n_rs_seq = settings.n_rs_seq
+        if settings.runs_heads:
+            params.ctx_type = native.LLAMA_CONTEXT_TYPE_MTP
         if settings.task == "generate":
             params.n_outputs_max = max(settings.n_outputs_max, settings.n_seq_max)
             params.pooling_type = native.LLAMA_POOLING_TYPE_NONE
@@ -75,6 +78,7 @@ class Context:
         self.n_seq_max = settings.n_seq_max
         self.n_outputs_max: int = params.n_outputs_max or self.n_batch
         self.thread_trial: ThreadTrial | None = None
+        self.on_decoded: Callable[[], None] | None = None
         self.native_seconds = 0.0
         self.encodings = 0
         self._vocabulary_size = model.vocabulary_size
@@ -102,6 +106,8 @@ class Context:
 
     def decode(self) -> None:
         self._compute(native.llama_decode)
+        if self.on_decoded:
+            self.on_decoded()
 
     def encode(self) -> None:
         self.encodings += 1
@@ -192,6 +198,16 @@ class Batch:
         if silent:
             self._wants_output[start + silent.start : start + silent.stop] = 0
         self.struct.n_tokens = end
+
+    def sequences(self) -> NDArray[np.uintp]:
+        """Of each row."""
+        offsets = self._id_pointers[: self.struct.n_tokens] - np.uintp(self._ids.ctypes.data)
+        return offsets // np.uintp(self._ids.itemsize)
+
+    def pair_tokens(self, states: NDArray[np.float32]) -> None:
+        """Feed next-token heads a hidden state beside each token."""
+        self.replace_tokens(states)
+        self.struct.token = self._token_pointer
 
     def replace_tokens(self, vectors: NDArray[np.float32]) -> None:
         """Feed one input vector per row in place of its token's own."""

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from fitserve.core.draft_traits import DraftTraits
 from fitserve.core.model_info import HOST, Allocation, Buffers, ModelInfo
 from fitserve.core.plan import LlamaSettings, Overrides
 from fitserve.core.sizes import MIB
@@ -12,6 +13,7 @@ from fitserve.llama.bindings.extension import memory_breakdown
 from fitserve.llama.bindings.ggml import ggml
 from fitserve.llama.bindings.library import native, transcript
 from fitserve.llama.context import Context
+from fitserve.llama.draft_traits import traits_of
 from fitserve.llama.header import read_header, summarize
 from fitserve.llama.model import Model
 from fitserve.llama.placement import find_devices
@@ -20,7 +22,7 @@ _CACHED_LAYER = re.compile(r"layer +(\d+): dev = ")
 _CACHE_SIZE = re.compile(r": size = +([\d.]+) MiB \( *\d+ cells")
 _COMPUTE_SIZE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
 # The settings that a model is opened with. The others belong to its context.
-_OF_WEIGHTS = ("path", "load_mode", "kernels", "left_to_stock")
+_OF_WEIGHTS = ("path", "load_mode", "kernels", "left_to_stock", "load_heads")
 _OF_PLACEMENT = ("rpc", "devices", "n_gpu_layers", "n_cpu_moe", "overrides", "tensor_split", "split_mode")
 
 
@@ -35,6 +37,10 @@ class DryRuns:
         tokens = len(table.metadata.get("tokenizer.ggml.tokens", ()))
         model = self._model(LlamaSettings(path=str(path)), str(table.architecture), tokens)
         return summarize(table, model, overrides)
+
+    def draft_traits(self, info: ModelInfo, path: Path) -> DraftTraits:
+        model = self._model(LlamaSettings(path=str(path)), info.architecture, info.vocabulary)
+        return traits_of(read_header(path), model)
 
     def allocation(self, info: ModelInfo, settings: LlamaSettings) -> Allocation:
         model = self._model(settings, info.architecture, info.vocabulary)

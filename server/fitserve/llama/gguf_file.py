@@ -15,7 +15,7 @@ from fitserve.llama.bindings.library import transcript
 
 ALIGNMENT = 32
 
-_STRING, _ARRAY = 8, 9
+_INT32, _STRING, _ARRAY = 5, 8, 9
 _NUMBERS: dict[int, Any] = {
     0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16, 4: ctypes.c_uint32,
     5: ctypes.c_int32, 6: ctypes.c_float, 7: ctypes.c_bool, 10: ctypes.c_uint64,
@@ -66,6 +66,25 @@ def read_table(shards: Sequence[Path]) -> TensorTable:
     first = tables[0]
     tensors = tuple(tensor for table in tables for tensor in table.tensors)
     return TensorTable(first.architecture, first.file_type, first.header_size, tensors, first.metadata)
+
+
+def read_tokens(path: Path) -> tuple[list[str], list[int]]:
+    """The text and the type of each token. A file without types has only ordinary ones."""
+    with _opened(path) as (handle, _):
+
+        def array(name: bytes, kind: int) -> tuple[int, int]:
+            at = gguf.find_key(handle, b"tokenizer.ggml." + name)
+            is_usable = at >= 0 and gguf.get_kv_type(handle, at) == _ARRAY
+            return at, gguf.get_arr_n(handle, at) if is_usable and gguf.get_arr_type(
+                handle, at
+            ) == kind else 0
+
+        (at, count), text_at = array(b"tokens", _STRING), gguf.get_arr_str
+        texts = [text_at(handle, at, token).decode(errors="replace") for token in range(count)]
+        at, typed = array(b"token_type", _INT32)
+        if not typed:
+            return texts, [1] * count
+        return texts, ctypes.cast(gguf.get_arr_data(handle, at), ctypes.POINTER(_NUMBERS[_INT32]))[:typed]
 
 
 def retyped_header(shards: Sequence[Path], types: Mapping[str, int], file_type: int) -> bytes:

@@ -12,6 +12,7 @@ from fitserve.llama.description import own_sampling
 from fitserve.llama.locking import locked_weights
 from fitserve.llama.model import Model
 from fitserve.llama.runners.decoder import LlamaRunner
+from fitserve.llama.runners.drafter import open_drafter
 from fitserve.llama.runners.encoder import LlamaEncoder
 from fitserve.llama.runners.encoder_decoder import Seq2SeqRunner
 from fitserve.llama.thread_trial import ThreadTrial
@@ -37,6 +38,7 @@ def load(
         if plan.guessed_threads:
             calibrated = plan.n_threads, plan.n_threads_batch
             context.thread_trial = ThreadTrial(calibrated, plan.guessed_threads, overturned)
+        drafter = open_drafter(plan.draft.settings, context, opened, advanced) if plan.draft else None
         card = ModelCard(
             context_length=min(
                 plan.context_length, context.n_ctx if plan.task == "generate" else context.n_ubatch
@@ -54,8 +56,14 @@ def load(
 
         def start() -> Runners:
             if plan.task == "generate" and not model.has_encoder:
-                return LlamaRunner(context), None
+                runner = LlamaRunner(context)
+                if drafter:
+                    drafter.start()
+                return runner, None
             encoder = LlamaEncoder(context, plan.task, pooling_of(model, plan))
             return Seq2SeqRunner(context) if plan.task == "generate" else None, encoder
 
-        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, opened.pop_all().close)
+        def native_seconds() -> float:
+            return context.native_seconds + (drafter.context.native_seconds if drafter else 0)
+
+        return LoadedModel(card, tokenizer, start, native_seconds, opened.pop_all().close, drafter)

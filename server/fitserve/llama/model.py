@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from fitserve.core.draft_traits import Rewind
 from fitserve.core.errors import AllocationError, FitserveError, ModelError
 from fitserve.core.plan import LlamaSettings
-from fitserve.core.runner import Rewind
 from fitserve.llama.bindings.extension import using_kernels
 from fitserve.llama.bindings.library import Transcript, native, return_freed_memory, transcript
 from fitserve.llama.placement import place
@@ -40,6 +40,7 @@ class Model:
             params.load_mode = native.LLAMA_LOAD_MODE_MMAP if is_mapped else native.LLAMA_LOAD_MODE_NONE
             # Repacked weights are a second copy in RAM, which a model paged from disk has no room for.
             params.use_extra_bufts = settings.load_mode == "none"
+            params.load_mtp = settings.load_heads
             params.no_alloc = dry_run
             params.vocab_only = vocab_only
             params.kv_overrides = overrides

@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fitserve.core.calibration import TIMED_CELLS
+from fitserve.core.draft_traits import KEPT_STATES
 from fitserve.core.hardware import Device, DeviceKind
 from fitserve.core.kernels import STOCK
 from fitserve.core.model_info import HOST, Buffers
 from fitserve.core.plan import GRAMMAR_HELPER_BYTES, LEAST_REQUEST_BYTES, LlamaSettings, Memory, MemoryUse
 from fitserve.core.sizes import GIB, MIB
 from fitserve.hardware.budgets import PROBE, PROCESSES
+from fitserve.planner.draft_shape import draft_settings
 from fitserve.planner.problem import Problem
 
 # For each entry of the vocabulary and each merge rule.
@@ -83,13 +85,28 @@ def measure(problem: Problem, settings: LlamaSettings) -> Sized:
     """From a dry run on the devices themselves, unless one of them is imagined."""
     if not settings.devices or any(problem.device(name).kind == "imagined" for name in settings.devices):
         return estimate(problem, settings)
-    return _sized(problem, settings, problem.dry_run(settings).pools)
+    return _sized(problem, settings, problem.dry_run(settings).pools, on_devices=True)
 
 
 def device_compute(problem: Problem, settings: LlamaSettings, device: Device) -> int:
     # For a large batch llama.cpp copies the host's weights to a GPU, about half a layer at a time.
     staging = 0 if device.kind == "worker" else _largest_host_layer(problem, settings) // 2
     return problem.dry_run(on_host(settings)).pools[HOST].compute + staging
+
+
+def draft_buffers(problem: Problem, served: LlamaSettings, *, on_devices: bool = False) -> dict[str, Buffers]:
+    """What the drafter adds to each pool, by a dry run `on_devices` or else on the host."""
+    if (draft := problem.draft) is None:
+        return {}
+    settings = draft_settings(problem, draft, served)
+    whole = draft.dry_run(settings if on_devices else on_host(settings))
+    pools = whole.pools
+    if settings.devices and not on_devices:
+        pools = draft.model.apportion(settings, whole.kv_by_layer)
+        for name in {HOST, draft.model.homes(settings)[-1][0]}:
+            pools[name] = replace(pools[name], compute=whole.pools[HOST].compute)
+    # Its own heads are among the served model's weights.
+    return {name: replace(pool, weights=0) if draft.is_own else pool for name, pool in pools.items()}
 
 
 def runtime(problem: Problem, device: Device) -> int:
@@ -104,7 +121,9 @@ def calibrating_peak(problem: Problem, sized: Sized) -> int:
     host = sized.memory.host
     timed = min(TIMED_CELLS / sized.settings.n_ctx, 1) if problem.kind.has_kv_cache else 1
     later = host.prompt_cache + host.requests + _grammar(problem) + _grammar_helper(problem)
-    return host.total + PROBE - later - int(host.kv_cache * (1 - timed))
+    # The drafter is not timed.
+    drafter = draft_buffers(problem, sized.settings).get(HOST, Buffers())
+    return host.total + PROBE - later - drafter.size - int((host.kv_cache - drafter.kv_cache) * (1 - timed))
 
 
 def wanted_for_requests(problem: Problem) -> int:
@@ -153,9 +172,13 @@ def _largest_host_layer(problem: Problem, settings: LlamaSettings) -> int:
     return max(map(sum, zip(placed, overridden, strict=True)))
 
 
-def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers]) -> Sized:
+def _sized(
+    problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers], *, on_devices: bool = False
+) -> Sized:
     """Add to llama.cpp's buffers all else that each memory pool must hold."""
-    in_ram, other, devices = pools[HOST], _host_other(problem, settings), []
+    drafting = draft_buffers(problem, settings, on_devices=on_devices)
+    pools = pools | {name: pools.get(name, Buffers()) + each for name, each in drafting.items()}
+    in_ram, other, devices = pools[HOST], _host_other(problem, settings) + _draft_other(problem, settings), []
     for device in problem.hardware.devices:
         used = device.name in settings.devices
         buffers = pools.get(device.name, Buffers())
@@ -186,6 +209,19 @@ def _host_other(problem: Problem, settings: LlamaSettings) -> int:
     vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges + _grammar(problem)
     buffers = _kernel_scratch(problem, settings) + _output(problem, settings)
     return buffers + vocabulary + _PER_TENSOR * tensors + _PER_CELL * settings.n_ctx
+
+
+def _draft_other(problem: Problem, served: LlamaSettings) -> int:
+    if (draft := problem.draft) is None:
+        return 0
+    alone, settings = replace(problem, model=draft.model), draft_settings(problem, draft, served)
+    # A batch's hidden states are in llama.cpp's buffer and in our copy, before some join those that are kept.
+    states = 4 * draft.traits.state_width * (KEPT_STATES + 2 * served.n_batch) * draft.is_heads
+    if draft.is_own:
+        return (
+            states + _kernel_scratch(alone, settings) + _output(alone, settings) + _PER_CELL * settings.n_ctx
+        )
+    return states + _host_other(alone, settings) - _grammar(alone)
 
 
 def _kernel_scratch(problem: Problem, settings: LlamaSettings) -> int:

@@ -10,8 +10,9 @@ from dataclasses import replace
 from itertools import chain, repeat
 
 from fitserve.core.hardware import Device
+from fitserve.core.model_info import Buffers
 from fitserve.core.plan import LlamaSettings
-from fitserve.planner.memory import Sized, device_compute, estimate, on_host, runtime
+from fitserve.planner.memory import Sized, device_compute, draft_buffers, estimate, on_host, runtime
 from fitserve.planner.problem import Problem
 from fitserve.planner.shapes import pinned_cpu_moe
 from fitserve.planner.speed import tokens_per_s
@@ -125,6 +126,9 @@ def _spread(
     for at, device in reversed(list(enumerate(group))):
         room = device.budget - runtime(problem, device) - device_compute(problem, offloaded, device)
         room -= problem.model.overridden_in(device.name)
+        if device is group[-1]:
+            drafting = draft_buffers(problem, replace(offloaded, devices=(device.name,)))
+            room -= drafting.get(device.name, Buffers()).size
         while sizes and sizes[-1] <= room:
             room -= sizes.pop()
             held[at] += 1

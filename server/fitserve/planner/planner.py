@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 from fitserve.core.model_info import ModelInfo
 from fitserve.core.plan import LlamaSettings, Plan
 from fitserve.core.sizes import size_text
+from fitserve.planner.draft_plan import with_draft
 from fitserve.planner.memory import Sized, with_spare_ram_spent
 from fitserve.planner.problem import Problem
 from fitserve.planner.reasons import has_unasked_kv_type, notes_for, reasons_for
@@ -28,7 +29,7 @@ def make_plan(problem: Problem) -> Plan:
 def plan_of(problem: Problem, sized: Sized) -> Plan:
     model, settings = problem.model, sized.settings
     cost = step_cost(problem, sized)
-    return Plan(
+    plan = Plan(
         **vars(settings),
         fits=sized.fits,
         context_length=problem.kind.longest_request(settings),
@@ -43,6 +44,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         machine_summary=problem.hardware.summary,
         precision=model.precision,
     )
+    return with_draft(problem, sized, plan)
 
 
 def is_comfortable(problem: Problem, plan: Plan) -> bool:

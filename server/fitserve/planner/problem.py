@@ -4,12 +4,36 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
+from fitserve.core.draft_traits import DraftTraits
+from fitserve.core.files import FileStamp
 from fitserve.core.hardware import Device, Hardware
 from fitserve.core.model_info import HOST, DryRun, ModelInfo
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Overrides
 from fitserve.planner.kinds import ModelKind, kind_of
 from fitserve.planner.overrides import overrides_for
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What drafts for a model: another, or its own next-token heads, and then `model` is itself."""
+
+    model: ModelInfo
+    dry_run: DryRun
+    traits: DraftTraits
+    # Whether the served model is recurrent.
+    needs_rollback: bool = False
+    # Of another model, as the user named it.
+    reference: str | None = None
+    file_stamp: FileStamp = ()
+
+    @property
+    def is_own(self) -> bool:
+        return self.reference is None
+
+    @property
+    def is_heads(self) -> bool:
+        return self.is_own or self.traits.is_only_heads
 
 
 @dataclass(frozen=True)
@@ -20,6 +44,9 @@ class Problem:
     dry_run: DryRun
     # Take no more than the floor context needs, so that other models have room.
     frugal: bool = False
+    draft: Draft | None = None
+    # Why there is none, if the user should know.
+    draft_note: str = ""
 
     @property
     def kind(self) -> ModelKind:

@@ -1,6 +1,7 @@
 """Why a model does not fit, and what would."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from fitserve.core.model_info import HOST
 from fitserve.core.options import ModelOptions, flag_spelling
@@ -48,6 +49,8 @@ def _other_flags(problem: Problem, sized: Sized) -> Iterator[str]:
     pins = {name: default for name, default in defaults.items() if getattr(problem.options, name) != default}
     enough = [name for name, default in pins.items() if search(unpaged.with_options(**{name: default})).fits]
     yield from (f"leaving out {flag_spelling(name)}" for name in enough)
+    if problem.draft and problem.draft.reference and search(replace(unpaged, draft=None)).fits:
+        yield "leaving out --model-draft"
     if pins and not enough and not context and search(unpaged.with_options(ctx_size=None, **pins)).fits:
         names = [*pins, *(["ctx_size"] if problem.options.ctx_size else [])]
         yield "leaving out " + " and ".join(map(flag_spelling, names))

@@ -7,6 +7,7 @@ from fitserve.core.errors import SettingsError
 from fitserve.core.kernels import ATTENTION, STOCK
 from fitserve.core.model_info import HOST
 from fitserve.core.plan import KvType, LlamaSettings
+from fitserve.planner.draft_shape import ready_for_drafts
 from fitserve.planner.kinds import AIM_CONTEXT, MOST_SEQUENCES, round_up
 from fitserve.planner.problem import Problem
 from fitserve.planner.rope import rope_for
@@ -92,7 +93,7 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
         # llama.cpp reads quantized values only with flash attention.
         type_v=type_v if flash_attn or type_v in PLAIN_TYPES else "f16",
     )
-    return problem.kind.with_batches(base, shape.parallel, shape.ubatch)
+    return ready_for_drafts(problem, problem.kind.with_batches(base, shape.parallel, shape.ubatch))
 
 
 def has_own_attention(settings: LlamaSettings) -> bool:

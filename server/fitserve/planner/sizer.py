@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fitserve.core.draft_traits import DraftTraits
 from fitserve.core.model_info import Allocation, ModelInfo
 from fitserve.core.plan import LlamaSettings, Overrides
 from fitserve.hardware.store import Store
@@ -35,6 +36,22 @@ class Sizer:
             return self.model
         key = self.identity, overrides
         return self._store.remembered(ModelInfo, key, lambda: self._native().describe(self._path, overrides))
+
+    @cached_property
+    def draft_traits(self) -> DraftTraits:
+        return self._store.remembered(
+            DraftTraits, self.identity, lambda: self._native().draft_traits(self.model, self._path)
+        )
+
+    def draft_misfit(self, draft: "Sizer") -> str:
+        """Why that model cannot draft for this one, or nothing."""
+
+        def compare() -> str:
+            from fitserve.llama.draft_traits import misfit
+
+            return misfit(self._path, draft._path)
+
+        return self._store.remembered(str, ("draft", self.identity, draft.identity), compare)
 
     def dry_run(self, settings: LlamaSettings) -> Allocation:
         if settings not in self._sizes:

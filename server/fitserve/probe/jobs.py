@@ -20,6 +20,7 @@ from fitserve.planner.planner import noted
 from fitserve.planner.replanning import changes, smaller_than
 from fitserve.planner.search import largest_context
 from fitserve.planner.together import plan_together
+from fitserve.probe.drafts import draft_file
 from fitserve.probe.process import Reporter
 from fitserve.probe.subject import Subject, Subjects
 
@@ -66,15 +67,16 @@ def beside(
         subjects: dict[str, Subject] = {}
         for name, options in models.items():
             subjects |= job.choose({name: options}, prefer_built=name in kept)
-        missing = {
-            name: each.candidate.precision for name, each in subjects.items() if not each.candidate.path
-        }
+        missing = {name: each.candidate.precision for name, each in subjects.items() if not each.is_built}
         return _fitting(job.plan(subjects)), missing
 
 
 def fetch(options: ModelOptions, precision: str, report: Reporter) -> None:
     report.doing(f"converting {options.model}")
-    open_source(options).weights.offer(precision).build(usable_cores().threads, report.progress)
+    if not (offer := open_source(options).weights.offer(precision)).path:
+        offer.build(usable_cores().threads, report.progress)
+    if options.model_draft:
+        draft_file(options.model_draft).build(usable_cores().threads, report.progress)
 
 
 def each_precision(options: ModelOptions, machine: MachineOptions, report: Reporter) -> list[PrecisionOption]:
@@ -129,7 +131,7 @@ class _Job:
 
     def build(self, subjects: dict[str, Subject]) -> dict[str, Subject]:
         """Download and convert, but only once every model is known to fit."""
-        missing = {name: subject for name, subject in subjects.items() if subject.candidate.path is None}
+        missing = {name: subject for name, subject in subjects.items() if not subject.is_built}
         if missing:
             _fitting(self.plan(subjects))
         built = dict(subjects)
@@ -137,6 +139,9 @@ class _Job:
             options = subject.problem.options
             self._report.doing(f"converting {options.model}")
             path = subject.source.build(subject.candidate, self._survey.cores.threads, self._report.progress)
+            if subject.drafting.file:
+                self._report.doing(f"converting {options.model_draft}")
+                subject.drafting.file.build(self._survey.cores.threads, self._report.progress)
             built[name] = self.subjects.of(options, subject.source, replace(subject.candidate, path=path))
         return built
 
@@ -153,7 +158,7 @@ class _Job:
                 known = (self._survey.store, subject.sizer, subject.problem, plans[name])
                 plans[name] = settled(*known, progress, counts_probe=counts_probe)
             plans[name] = subject.finished(plans[name])
-            subject.sizer.release()
+            subject.release()
         return plans
 
     def _calibrating(self, name: str, done: float) -> None:

@@ -17,6 +17,7 @@ from fitserve.planner.problem import Problem
 from fitserve.planner.refusal import refusal_for
 from fitserve.planner.rope import stretched
 from fitserve.planner.sizer import Sizer
+from fitserve.probe.drafts import Drafting, drafting_for
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,16 @@ class Subject:
     sizer: Sizer
     problem: Problem
     file_stamp: FileStamp
+    drafting: Drafting
+
+    @property
+    def is_built(self) -> bool:
+        draft = self.drafting.file
+        return bool(self.candidate.path and (draft is None or draft.candidate.path))
+
+    def release(self) -> None:
+        for sizer in filter(None, (self.sizer, self.drafting.sizer)):
+            sizer.release()
 
     def finished(self, plan: Plan) -> Plan:
         """With what only the source knows: why this precision, and which others there are."""
@@ -67,17 +78,24 @@ class Subjects:
     def of(self, options: ModelOptions, source: Source, candidate: Candidate) -> Subject:
         path = candidate.path
         stamp = file_stamp(path) if path else ()
-        origin = (str(path.resolve()), stamp) if path else candidate.fingerprint
+        sizer = self._sizer(source, candidate)
+        overrides = overrides_for(options, [each.name for each in self._survey.budgets.devices])
+        model = stretched(replace(sizer.model_with(overrides), path=str(path or "")), options)
+        if (options.embeddings or options.pooling) and model.task == "generate" and not model.has_encoder:
+            model = replace(model, task="embed")
+        drafting = drafting_for(options, model, sizer, self._sizer)
+        types = model.tensor_types | (drafting.draft.model.tensor_types if drafting.draft else set())
+        hardware = replace(self._survey.hardware(types, options.threads), ram_budget=self._ram)
+        problem = Problem(model, hardware, options, sizer.dry_run)
+        return Subject(source, candidate, sizer, drafting.added_to(problem), stamp, drafting)
+
+    def _sizer(self, source: Source, candidate: Candidate) -> Sizer:
+        path = candidate.path
+        origin = (str(path.resolve()), file_stamp(path)) if path else candidate.fingerprint
         devices = [(each.name, each.description, each.total) for each in self._survey.budgets.devices]
-        sizer = Sizer(
+        return Sizer(
             self._survey.store,
             (origin, candidate.precision, candidate.size),
             lambda: path or source.header(candidate, self._new_folder()),
             devices,
         )
-        overrides = overrides_for(options, [each.name for each in self._survey.budgets.devices])
-        model = stretched(replace(sizer.model_with(overrides), path=str(path or "")), options)
-        if (options.embeddings or options.pooling) and model.task == "generate" and not model.has_encoder:
-            model = replace(model, task="embed")
-        hardware = replace(self._survey.hardware(model.tensor_types, options.threads), ram_budget=self._ram)
-        return Subject(source, candidate, sizer, Problem(model, hardware, options, sizer.dry_run), stamp)

@@ -88,7 +88,10 @@ class Service:
         return await self._load(name, plan, options)
 
     async def _plan_if_replaced(self, name: str, plan: Plan, options: ModelOptions) -> Plan | None:
-        if await asyncio.to_thread(file_stamp, Path(plan.path)) == plan.file_stamp:
+        planned = {plan.path: plan.file_stamp}
+        if plan.draft:
+            planned.setdefault(plan.draft.settings.path, plan.draft.file_stamp)
+        if await asyncio.to_thread(lambda: {path: file_stamp(Path(path)) for path in planned}) == planned:
             return None
         log.warning("The file of %s has changed, so it is planned again.", name)
         return await asyncio.to_thread(self._replan, name, plan, options, failed=False)

@@ -37,6 +37,8 @@ class Shape:
     # Every n-th layer sees past the window.
     window_period: int = 6
     latent: Latent | None = None
+    # So many of the last layers are next-token heads.
+    next_token_heads: int = 0
 
     def kv_heads_at(self, layer: int) -> int:
         return self.kv_heads if isinstance(self.kv_heads, int) else self.kv_heads[layer]
@@ -59,6 +61,9 @@ TINY = {
         leading_dense_layers=1,
         latent=Latent(kv_rank=64, rope_size=32, query_rank=64),
     ),
+    "glm": replace(_MOE, architecture="glm4moe", shared_experts=1, leading_dense_layers=1),
+    "delta": replace(_DENSE, architecture="qwen35", kv_heads=(0, 2, 0, 2)),
+    "delta_moe": replace(_MOE, architecture="qwen35moe", kv_heads=(0, 2, 0, 2), shared_experts=1),
     "varied_heads": replace(_DENSE, architecture="deci", kv_heads=(4, 1, 2, 1)),
     "encoder": replace(_DENSE, architecture="bert", layers=2, kv_heads=4, context=512),
     "t5": replace(_DENSE, architecture="t5", layers=2, kv_heads=4, context=512),

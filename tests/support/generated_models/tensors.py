@@ -16,7 +16,10 @@ POSITION_BUCKETS = 32
 T5_STACKS = {"t5": ("enc", "dec"), "t5encoder": ("enc",)}
 _ATTENTION_SHARPNESS = 2.0
 _LOGIT_SPREAD = 2.0
-_HEAD_NORMS = ("qwen3", "qwen3moe", "gemma3", "lfm2")
+# Gated delta networks, whose attention has a gate too.
+DELTA_NETS = ("qwen35", "qwen35moe")
+DELTA_HEADS = 4
+_HEAD_NORMS = ("qwen3", "qwen3moe", "gemma3", "lfm2", *DELTA_NETS)
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,16 @@ def _decoder_layer(shape: Shape, layer: int) -> Iterator[Tensor]:
         yield from _attention(shape, kv_heads)
     elif shape.architecture == "lfm2":
         yield from _short_convolution(shape.width)
+    elif shape.architecture in DELTA_NETS:
+        yield from _delta_net(shape)
     else:
         yield from _state_space(shape)
+    if layer >= shape.layers - shape.next_token_heads:
+        yield _matrix("nextn.eh_proj", 2 * shape.width, shape.width)
+        yield from (_norm(f"nextn.{name}", shape.width) for name in ("enorm", "hnorm"))
     if shape.feed_forward:
-        yield _norm("ffn_norm", shape.width)
+        is_renamed = shape.architecture in ("glm4moe", *DELTA_NETS)
+        yield _norm("post_attention_norm" if is_renamed else "ffn_norm", shape.width)
         if shape.experts and layer >= shape.leading_dense_layers:
             yield from _experts(shape)
         else:
@@ -87,7 +96,8 @@ def _decoder_layer(shape: Shape, layer: int) -> Iterator[Tensor]:
 
 
 def _attention(shape: Shape, kv_heads: int) -> Iterator[Tensor]:
-    yield _matrix("attn_q", shape.width, shape.heads * shape.head_size, gain=_ATTENTION_SHARPNESS)
+    queries = shape.heads * shape.head_size * (2 if shape.architecture in DELTA_NETS else 1)
+    yield _matrix("attn_q", shape.width, queries, gain=_ATTENTION_SHARPNESS)
     yield _matrix("attn_k", shape.width, kv_heads * shape.head_size)
     yield _matrix("attn_v", shape.width, kv_heads * shape.head_size)
     yield _matrix("attn_output", shape.heads * shape.head_size, shape.width)
@@ -133,6 +143,19 @@ def _state_space(shape: Shape) -> Iterator[Tensor]:
         yield _norm("ssm_c_norm", STATE_SIZE, gain=0.5)
 
 
+def _delta_net(shape: Shape) -> Iterator[Tensor]:
+    inner = DELTA_HEADS * shape.head_size
+    yield _matrix("attn_qkv", shape.width, 3 * inner)
+    yield _matrix("attn_gate", shape.width, inner)
+    yield _matrix("ssm_conv1d", CONVOLUTION_TAPS, 3 * inner, quantizable=False)
+    yield Tensor("ssm_dt.bias", (DELTA_HEADS,), mean=-2.0, spread=0.5)
+    yield Tensor("ssm_a", (DELTA_HEADS,), mean=-0.1, spread=0.01)
+    yield _matrix("ssm_beta", shape.width, DELTA_HEADS)
+    yield _matrix("ssm_alpha", shape.width, DELTA_HEADS)
+    yield _norm("ssm_norm", shape.head_size)
+    yield _matrix("ssm_out", inner, shape.width, gain=0.5)
+
+
 def _short_convolution(width: int) -> Iterator[Tensor]:
     yield _matrix("shortconv.conv", SHORT_CONVOLUTION_TAPS, width, quantizable=False)
     yield _matrix("shortconv.in_proj", width, 3 * width)
@@ -143,6 +166,10 @@ def _experts(shape: Shape) -> Iterator[Tensor]:
     # A decided router gives the last expert chosen little weight, so a near-tie for that place matters less.
     yield _matrix("ffn_gate_inp", shape.width, shape.experts, gain=4.0, quantizable=False)
     yield from _gated("_exps", shape.width, shape.expert_width, shape.experts)
+    if shape.architecture == "glm4moe":
+        yield Tensor("exp_probs_b.bias", (shape.experts,), spread=0.01)
+    elif shape.architecture in DELTA_NETS:
+        yield Tensor("ffn_gate_inp_shexp.weight", (shape.width,), spread=shape.width**-0.5)
     if shape.shared_experts:
         yield from _gated("_shexp", shape.width, shape.expert_width * shape.shared_experts)
 

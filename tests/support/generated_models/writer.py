@@ -88,7 +88,11 @@ def _add_sizes(writer: GGUFWriter, shape: Shape) -> None:
         writer.add_expert_feed_forward_length(shape.expert_width)
         writer.add_expert_shared_count(shape.shared_experts)
         writer.add_leading_dense_block_count(shape.leading_dense_layers)
+    if shape.next_token_heads:
+        writer.add_nextn_predict_layers(shape.next_token_heads)
     match shape.architecture:
+        case "qwen35" | "qwen35moe":
+            _add_delta_net(writer, shape)
         case "bert":
             writer.add_causal_attention(False)
             writer.add_pooling_type(PoolingType.MEAN)
@@ -109,8 +113,23 @@ def _add_sizes(writer: GGUFWriter, shape: Shape) -> None:
     writer.add_layer_norm_rms_eps(1e-5)
 
 
+def _add_delta_net(writer: GGUFWriter, shape: Shape) -> None:
+    writer.add_full_attention_interval(2)
+    writer.add_rope_dimension_count(shape.head_size)
+    writer.add_rope_dimension_sections([shape.head_size // 4, *[shape.head_size // 8] * 2, 0])
+    writer.add_ssm_conv_kernel(tensors.CONVOLUTION_TAPS)
+    writer.add_ssm_inner_size(tensors.DELTA_HEADS * shape.head_size)
+    writer.add_ssm_state_size(shape.head_size)
+    writer.add_ssm_time_step_rank(tensors.DELTA_HEADS)
+    writer.add_ssm_group_count(tensors.DELTA_HEADS)
+    if shape.experts:
+        writer.add_expert_shared_feed_forward_length(shape.expert_width * shape.shared_experts)
+
+
 def _add_attention(writer: GGUFWriter, shape: Shape) -> None:
-    writer.add_head_count_kv(shape.kv_heads if isinstance(shape.kv_heads, int) else list(shape.kv_heads))
+    kv_heads = shape.kv_heads if isinstance(shape.kv_heads, int) else list(shape.kv_heads)
+    # A delta network says by an interval which layers attend.
+    writer.add_head_count_kv(shape.kv_heads_at(1) if shape.architecture in tensors.DELTA_NETS else kv_heads)
     if latent := shape.latent:
         writer.add_q_lora_rank(latent.query_rank)
         writer.add_kv_lora_rank(latent.kv_rank)

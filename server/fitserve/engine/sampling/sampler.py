@@ -56,6 +56,13 @@ class Sampler:
             self._dry.accept(token)
         self._generated += 1
 
+    def bias(self, logits: Row) -> None:
+        """Add `logit_bias` and the bans. A draft model's row may lack the last tokens."""
+        biased, bias = self._bias
+        if len(biased):
+            within = biased < len(logits)
+            logits[biased[within]] += bias[within]
+
     def sample(self, logits: Row, allowed: NDArray[np.bool_] | None = None) -> int:
         """Overwrites `logits`."""
         return self.sample_with_chances(logits, allowed, None)[0]
@@ -91,9 +98,7 @@ class Sampler:
 
     def _adjust(self, logits: Row) -> None:
         settings = self._settings
-        biased, bias = self._bias
-        if len(biased):
-            logits[biased] += bias
+        self.bias(logits)
         if self._recent and settings.repeat_last_n:
             recent = self._recent[-settings.repeat_last_n :] if settings.repeat_last_n > 0 else self._recent
             seen = np.array(recent)

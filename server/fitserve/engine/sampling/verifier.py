@@ -78,6 +78,10 @@ class Verifier:
         # The newest token stays uncomputed, as its logits are the next step's.
         result.accepted = common_length(tokens[:-1], draft)
 
+    def bias(self, logits: Row) -> None:
+        """Steer a drafter's guess as the request steers every token."""
+        self._sampler.bias(logits)
+
     def score(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> list[TokenLogprobs]:
         """The logprobs of a prompt's own tokens."""
         alternatives = self._request.top_logprobs or 0

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from fitserve.core.draft_traits import LONGEST_DRAFT
 from fitserve.core.runner import Capacity
 from fitserve.engine.scheduling.cost_model import BatchShape, CostModel
 from fitserve.engine.scheduling.step import Chunk, shape_of
-from fitserve.engine.speculative.proposer import LONGEST_DRAFT, Proposal, Proposer
+from fitserve.engine.speculative.proposer import Proposal, Proposer
 
 # A draft must promise this much more speed, as both its odds and its cost are estimates.
 _MARGIN = 1.05
@@ -61,4 +62,4 @@ class DraftBudget:
         """The longest draft that the reply and the batch have room for."""
         left = chunk.sequence.limit - len(chunk.sequence.tokens) - 1
         capacity = self._capacity
-        return max(min(LONGEST_DRAFT, left, capacity.rows - chunk.rows, capacity.outputs - 1), 0)
+        return max(min(LONGEST_DRAFT, left, capacity.longest_draft(chunk.rows), capacity.outputs - 1), 0)

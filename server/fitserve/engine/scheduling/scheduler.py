@@ -10,6 +10,7 @@ The scheduler is pure: no I/O, threads, clocks or native calls. It keeps these i
 """
 
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count, islice
 
@@ -49,8 +50,7 @@ class Scheduler:
         self._capacity = capacity
         self._policy = policy
         self._builder = builder
-        # A recurrent state cannot take a rejected draft back.
-        self._speculates = policy.speculate and capacity.rewind != "none"
+        self._speculates = policy.speculate and capacity.longest_draft(1) > 0
         self._acceptance = AcceptanceRates()
         self._clock = count()
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -64,6 +64,10 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
+
+    @property
+    def running(self) -> Collection[Sequence]:
+        return self._running.keys()
 
     @property
     def gap(self) -> Gap | None:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from fitserve.core.draft_traits import LONGEST_DRAFT
 from fitserve.core.tokenizer import Tokenizer, encode_continuation
-from fitserve.engine.speculative.proposer import LONGEST_DRAFT, Proposal
+from fitserve.engine.speculative.proposer import Proposal
 
 _MOST_FIELDS = 1024
 _NAME_TOKENS = 8

@@ -7,8 +7,6 @@ rejected one wastes a row, so a proposer also says how likely its draft is to be
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-LONGEST_DRAFT = 31
-
 
 class Proposal(NamedTuple):
     """A draft of some length."""

@@ -99,9 +99,11 @@ class ggml:
 
 class gguf:
     add_tensor = _Function(None, c_void_p, c_void_p)
+    find_key = _Function(c_int64, c_void_p, c_char_p)
     free = _Function(None, c_void_p)
     get_arr_data = _Function(c_void_p, c_void_p, c_int64)
     get_arr_n = _Function(c_size_t, c_void_p, c_int64)
+    get_arr_str = _Function(c_char_p, c_void_p, c_int64, c_size_t)
     get_arr_type = _Function(c_int, c_void_p, c_int64)
     get_data_offset = _Function(c_size_t, c_void_p)
     get_key = _Function(c_char_p, c_void_p, c_int64)

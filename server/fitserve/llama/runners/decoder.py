@@ -40,6 +40,7 @@ class LlamaRunner:
             rows=context.n_ubatch if window else context.n_batch,
             outputs=context.n_outputs_max,
             rewind=rewind,
+            rollback=native.llama_n_rs_seq(context.handle),
             window=window,
             state_bytes=whole,
             token_bytes=whole_after - whole - window_token_bytes,

@@ -1,0 +1,1 @@
+"""Runs a draft model, or a model's own heads, ahead of each step where that pays."""
