@@ -22,6 +22,7 @@ MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.20
 CASES = [
     models.EMBEDDING_MODEL,
     f"{models.CHAT_MODEL} --ram 400MiB",
+    f"{models.BIG_MODEL} -md {models.CHAT_MODEL} -c 8192",
     "bert-base:q8_0",
     "mamba-130m:f16",
     "gemma-3-1b:q4_k_m",

@@ -28,14 +28,15 @@ def main() -> None:
     races: list[Race] = []
     plans, limits = {}, {}
     references = {"small": options.model, "big": options.big_model, "embed": options.embed_model}
+    references["drafted"] = options.big_model
     # One fitserve and one default peer run all the workloads of a model, as they would in service.
     for kind, names in groupby(options.workloads, lambda name: WORKLOADS[name].model):
-        model, embeds = models.gguf_of(references[kind]), kind == "embed"
+        model = models.gguf_of(references[kind])
         with ExitStack() as servers:
-            standing = _standing_contenders(servers, options, model, embeds)
+            standing = _standing_contenders(servers, options, model, kind)
             if report.OURS in standing:
                 with standing[report.OURS]() as server:
-                    plans[model.name] = server.get("/plan")
+                    plans[model.name + " with a draft model" * (kind == "drafted")] = server.get("/plan")
             for name in names:
                 if name.endswith("single"):
                     limits[name] = {
@@ -48,13 +49,15 @@ def main() -> None:
 
 
 def _standing_contenders(
-    servers: ExitStack, options: argparse.Namespace, model: Path, embeds: bool
+    servers: ExitStack, options: argparse.Namespace, model: Path, kind: str
 ) -> dict[str, Turn]:
     starters = {}
     if "fitserve" in options.contenders:
-        starters[report.OURS] = running_fitserve(model, options.fitserve_flags)
+        starters[report.OURS] = running_fitserve(model, [*_draft(options, kind), *options.fitserve_flags])
+        if kind == "drafted":
+            starters[report.UNDRAFTED] = running_fitserve(model, options.fitserve_flags)
     if "default" in options.contenders:
-        starters[report.DEFAULT] = _peer(options, model, embeds, "")
+        starters[report.DEFAULT] = _peer(options, model, kind, "")
     return {name: servers.enter_context(taking_turns(starter)) for name, starter in starters.items()}
 
 
@@ -63,18 +66,25 @@ def _race(name: str, standing: dict[str, Turn], options: argparse.Namespace, mod
     contenders = dict(standing)
     with ExitStack() as servers:
         for flags in (given or peer.TUNED[name]) if "tuned" in options.contenders else ():
-            starter = _peer(options, model, WORKLOADS[name].embeds, flags)
+            starter = _peer(options, model, WORKLOADS[name].model, flags)
             contenders[f"{report.DEFAULT} {flags}"] = servers.enter_context(taking_turns(starter))
         return run_race(name, contenders, options.rounds, options.seed)
 
 
-def _peer(options: argparse.Namespace, model: Path, embeds: bool, flags: str) -> Starter:
-    needed = ["--embeddings"] if embeds else []
+def _peer(options: argparse.Namespace, model: Path, kind: str, flags: str) -> Starter:
+    needed = {"embed": ["--embeddings"], "drafted": ["--spec-type", "draft-simple"]}.get(kind, [])
+    needed += _draft(options, kind)
     return peer.running_peer(options.peer, model, [*needed, *options.peer_flags, *shlex.split(flags)])
+
+
+def _draft(options: argparse.Namespace, kind: str) -> list[str]:
+    return ["-md", str(models.gguf_of(options.model))] if kind == "drafted" else []
 
 
 def _save(results: Results, races: list[Race], plans: dict[str, object], limits: dict[str, dict]) -> None:
     sections = [report.ratio_table(races), report.detail_table(races)]
+    if drafted := [race for race in races if report.UNDRAFTED in race.measurements]:
+        sections.append(report.draft_table(drafted))
     sections += [
         report.bandwidth_table(race, **limits[race.workload]) for race in races if race.workload in limits
     ]

@@ -10,6 +10,7 @@ from benchmarks.workloads import WORKLOADS
 
 # Contenders' names. A tuned peer's name goes on with its flags.
 OURS, DEFAULT = "fitserve", "llama-server"
+UNDRAFTED = "fitserve without the draft model"
 _SERIES = ("against its defaults", "against its best flags for that workload")
 
 
@@ -30,6 +31,14 @@ def ratio_table(races: Sequence[Race]) -> str:
             row += [_figure(race, peer), tables.ratio(ratios) if ratios else ""]
         rows.append([*row, f"`{tuned.removeprefix(DEFAULT).strip()}`" if tuned else ""])
     return tables.table(heads, rows)
+
+
+def draft_table(races: Sequence[Race]) -> str:
+    rows = [
+        [race.workload, _figure(race, OURS), _figure(race, UNDRAFTED), tables.ratio(_ratios(race, UNDRAFTED))]
+        for race in races
+    ]
+    return tables.table(["Workload", OURS, "Without the draft model", "Ratio"], rows)
 
 
 def detail_table(races: Sequence[Race]) -> str:

@@ -31,6 +31,23 @@ _FUNCTIONS = (
 )
 
 
+# Open questions, whose answers cannot be copied from them.
+_ESSAYS = (
+    "Explain in detail what a {person} does all day, and what makes the work hard.",
+    "Write an essay on the history of the {thing}, and how it changed daily life.",
+    "Write a long story about a {quality} {person} who comes to a {place}.",
+    "Write a long letter to a friend, about a visit to a {place} in {city}.",
+)
+_LANGUAGES = ("Python", "JavaScript", "Java", "C++", "Go")
+_PROGRAMS = (
+    "sorts a list of {thing} records by price with merge sort",
+    "reads a CSV file of {thing} sales and prints the total for each {place}",
+    "keeps a queue of {person} appointments, with methods to add, cancel and list them",
+    "finds the shortest route from one {place} to another in a graph",
+    "counts the words in a text file and prints the ten most common",
+)
+
+
 def sentence(rng: Random) -> str:
     pick = rng.choice
     clause = f"the {pick(_QUALITIES)} {pick(_PEOPLE)} {pick(_ACTIONS)} the {pick(_THINGS)}"
@@ -62,6 +79,19 @@ def prose(rng: Random, tokens: int) -> str:
 
 def story_request(rng: Random) -> str:
     return f"{sentence(rng)} Write a long story about it."
+
+
+def essay_request(rng: Random) -> str:
+    return _filled(rng, rng.choice(_ESSAYS))
+
+
+def program_request(rng: Random) -> str:
+    return f"Write a {rng.choice(_LANGUAGES)} program that {_filled(rng, rng.choice(_PROGRAMS))}."
+
+
+def _filled(rng: Random, form: str) -> str:
+    kinds = {"person": _PEOPLE, "thing": _THINGS, "quality": _QUALITIES, "place": _PLACES, "city": _CITIES}
+    return form.format(**{kind: rng.choice(choices) for kind, choices in kinds.items()})
 
 
 def person(rng: Random) -> str:

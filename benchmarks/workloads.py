@@ -118,6 +118,11 @@ def edit(server: Endpoint, rng: Random) -> Measurement:
     return {"figure": rate, "repeated_share": copied / max(len(reply.text), 1)}
 
 
+def greedy(request: Callable[[Random], str], server: Endpoint, rng: Random) -> Measurement:
+    reply = server.chat(request(rng), max_tokens=160, temperature=0)
+    return {"figure": reply.tokens / (perf_counter() - reply.sent), "tokens": reply.tokens}
+
+
 def schema(server: Endpoint, rng: Random) -> Measurement:
     wanted = {
         "type": "json_schema",
@@ -152,7 +157,7 @@ class Workload:
     measure: Callable[[Endpoint, Random], Measurement]
     unit: str
     lower_is_better: bool = False
-    model: Literal["small", "big", "embed"] = "small"
+    model: Literal["small", "big", "drafted", "embed"] = "small"
 
     @property
     def embeds(self) -> bool:
@@ -181,4 +186,9 @@ WORKLOADS = {
     "big-single": Workload(partial(single, tokens=32), "tokens/s", model="big"),
     "big-crowd": Workload(partial(crowd, tokens=16), "tokens/s", model="big"),
     "big-prefill": Workload(partial(prefill, tokens=333), "prompt tokens/s", model="big"),
+    # The big model again, with the small one as its draft model.
+    "draft-prose": Workload(partial(greedy, texts.essay_request), "tokens/s", model="drafted"),
+    "draft-code": Workload(partial(greedy, texts.program_request), "tokens/s", model="drafted"),
+    "draft-sampled": Workload(partial(single, tokens=96), "tokens/s", model="drafted"),
+    "draft-crowd": Workload(partial(crowd, tokens=24), "tokens/s", model="drafted"),
 }

@@ -34,6 +34,11 @@ def options_of(line):
         ),
         ("--dry-sequence-breaker '\\n' --dry-sequence-breaker ,", {"dry_sequence_breakers": ("\n", ",")}),
         ("--samplers 'top_k;min-p;temp;dry'", {"samplers": ("top_k", "min_p", "temperature", "dry")}),
+        (
+            "-hfd org/small:Q8_0 --draft 8 --draft-min 2 --draft-p-min 0.7 -cd 4096 -devd none -ctkd q8_0",
+            {"model_draft": "org/small:Q8_0", "draft_max": 8, "ctx_size_draft": 4096, "gpu_layers_draft": 0},
+        ),
+        ("--spec-type draft-mtp --spec-draft-n-max 2", {"draft_heads": "on", "draft_max": 2}),
         ("--sampling-seq mt", {"samplers": ("min_p", "temperature")}),
         ("--dry-sequence-breaker none", {"dry_sequence_breakers": ()}),
         ("--cache-ram 100 --idle-unload 1h30m", {"cache_ram": 100 * 2**20, "idle_unload": 5400}),

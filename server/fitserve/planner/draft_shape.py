@@ -8,7 +8,7 @@ from fitserve.planner.kinds import CONTEXT_STEP, round_up
 from fitserve.planner.problem import Draft, Problem
 
 # A drafter reads only the end of a long request, so it needs few cells however long the context is.
-_CELLS, _REACH = 8_192, 2_048
+_CELLS, _REACH = 4_096, 2_048
 # With more streams than this a step is bound by arithmetic, and drafts lose. The second is for a drafter
 # whose every sequence has a window or a state.
 _STREAMS, _COSTLY_STREAMS = 16, 4

@@ -11,7 +11,7 @@ from fitserve.core.plan import DraftPlan
 from fitserve.core.request import common_length
 
 # A view starts with at most this many tokens to read, and starts again where it falls twice as far behind.
-TAIL = 512
+TAIL = 256
 _WORTH_SHARING = 8
 
 

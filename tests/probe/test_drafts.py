@@ -1,0 +1,119 @@
+"""A drafter in the plan, and then in the real server."""
+
+from dataclasses import replace
+
+import openai
+import pytest
+
+from fitserve.core.draft_traits import DraftTraits
+from fitserve.core.errors import ModelError
+from fitserve.core.options import MachineOptions, ModelOptions
+from fitserve.core.sizes import GIB, MIB
+from fitserve.planner.planner import make_plan, sized_of
+from fitserve.planner.problem import Draft
+from fitserve.planner.refusal import refusal_for
+from fitserve.probe import jobs
+from fitserve.probe.drafts import Drafting, draft_file
+from tests.support import imagined
+from tests.support.checkpoints import write_checkpoint
+from tests.support.generated_models import tiny_model
+from tests.support.server import running_server
+
+
+def on_paper(ram, *devices, **pins):
+    small = imagined.model(500 * MIB, blocks=8)
+    draft = Draft(small, imagined.problem(small, ram).dry_run, DraftTraits(), reference="small.gguf")
+    return replace(imagined.problem(imagined.model(), ram, *devices, **pins), draft=draft)
+
+
+def test_a_draft_models_memory_is_in_the_plan_with_its_reason():
+    problem = on_paper(64 * GIB, ctx_size=32_768)
+    plan, plain = make_plan(problem), make_plan(replace(problem, draft=None))
+    for part in ("weights", "kv_cache", "compute"):
+        added = getattr(plan.memory.host, part) - getattr(plain.memory.host, part)
+        assert added == getattr(plan.draft, part) > 0
+    assert plan.draft.settings.n_ctx == 4096
+    assert "small.gguf drafts up to 16 tokens" in plan.reasons["model_draft"]
+    pinned = make_plan(on_paper(64 * GIB, ctx_size_draft=500, draft_max=99, cache_type_k_draft="q8_0")).draft
+    assert (pinned.settings.n_ctx, pinned.settings.type_k, pinned.longest) == (512, "q8_0", 31)
+
+
+def test_it_takes_its_place_on_a_card_unless_it_is_told_not_to():
+    there, apart = (
+        make_plan(on_paper(64 * GIB, imagined.gpu(5 * GIB), gpu_layers_draft=each)) for each in ("auto", 0)
+    )
+    assert (there.draft.settings.devices, apart.draft.settings.devices) == (("CUDA0",), ())
+    assert there.fits and 0 < there.n_gpu_layers < apart.n_gpu_layers
+    assert not make_plan(on_paper(64 * GIB, imagined.worker(8 * GIB))).draft.settings.devices
+
+
+def test_where_it_does_not_fit_a_named_one_is_refused_and_own_heads_give_way():
+    problem = on_paper(4.7 * GIB)
+    assert "leaving out --model-draft" in refusal_for(problem, sized_of(make_plan(problem)), ())
+    heads = Draft(problem.model, problem.dry_run, DraftTraits(heads=1))
+    assert Drafting(heads).added_to(on_paper(64 * GIB)).draft is heads
+    assert "left out" in " ".join(make_plan(Drafting(heads).added_to(replace(problem, draft=None))).notes)
+
+
+class Quiet:
+    doing = progress = staticmethod(lambda *_: None)
+
+
+def planned(path, **pins):
+    models = {"m": ModelOptions(model=str(path), **pins)}
+    return jobs.on_paper(models, MachineOptions(calibrate=False), Quiet())["m"]
+
+
+def test_a_draft_model_that_cannot_draft_is_one_clear_line(tmp_path, tiny_chat, tiny_encoder):
+    wider = tiny_model(tmp_path, vocabulary=300)
+    assert planned(tiny_chat, model_draft=str(wider)).draft
+    with pytest.raises(ModelError, match=r"vocabularies differ: token 264 is .* in the draft missing"):
+        planned(wider, model_draft=str(tiny_chat))
+    with pytest.raises(ModelError, match=r"cannot draft for .* token 0 is .* in the draft '\[PAD\]'"):
+        planned(tiny_chat, model_draft=str(tiny_encoder))
+
+
+def test_a_model_that_takes_no_drafts_is_served_without_and_says_so(tmp_path, tiny_chat, tiny_encoder):
+    cases = [(tiny_encoder, {}), (tiny_model(tmp_path, "recurrent"), {}), (tiny_chat, {"speculate": False})]
+    for path, pins in cases:
+        plan = planned(path, model_draft=str(tiny_chat), **pins)
+        assert plan.draft is None
+        assert "--model-draft has no effect" in " ".join(plan.notes)
+
+
+def test_own_heads_are_used_unasked_and_a_recurrent_state_is_then_held_several_times(tmp_path):
+    path = tiny_model(tmp_path, "delta", next_token_heads=1)
+    plan, plain = (planned(path, draft_heads=mode, parallel=2) for mode in ("auto", "off"))
+    assert (plan.model_draft, plan.n_rs_seq, plain.draft, plain.n_rs_seq) == ("heads", 3, None, 0)
+    assert plan.memory.host.weights > plain.memory.host.weights
+    assert plan.memory.host.kv_cache > plain.memory.host.kv_cache + plan.draft.kv_cache
+
+
+def test_an_imported_draft_model_is_q8_0_unless_its_reference_says_otherwise(
+    tmp_path, tiny_chat, monkeypatch
+):
+    monkeypatch.setenv("FITSERVE_CACHE_DIR", str(tmp_path / "cache"))
+    folder = write_checkpoint(tmp_path / "small")
+    references = (folder, f"{folder}:f16", tiny_chat)
+    assert [draft_file(str(each)).candidate.precision for each in references] == ["q8_0", "f16", "f32"]
+
+
+def test_the_server_loads_both_kinds_and_writes_the_same(tmp_path):
+    path = tiny_model(tmp_path, "glm", next_token_heads=1, layers=24)
+    small = tiny_model(tmp_path, layers=1)
+    (tmp_path / "models.yaml").write_text(
+        f"ctx_size: 512\nthreads: 1\nmodels:\n  plain: {{model: {path.name}, speculate: false}}\n"
+        f"  heads: {path.name}\n  drafted: {{model: {path.name}, model_draft: {small.name}}}\n"
+    )
+    names = ("plain", "heads", "drafted")
+    with (
+        running_server("--config", tmp_path / "models.yaml", "--no-calibrate") as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client,
+    ):
+        asked = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 24, "seed": 1}
+        asked["logit_bias"] = {"97": 50, "98": 50}
+        replies = [client.chat.completions.create(model=name, **asked) for name in names]
+        assert len({reply.choices[0].message.content for reply in replies}) == 1
+        assert "Drafting failed" not in server.log()
+        plans = {name: client.get(f"{server.url}/plan?model={name}", cast_to=object) for name in names}
+    assert [plans[name]["model_draft"] for name in names] == ["", "heads", "F32"]
