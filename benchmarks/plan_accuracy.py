@@ -22,7 +22,7 @@ MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.20
 CASES = [
     models.EMBEDDING_MODEL,
     f"{models.CHAT_MODEL} --ram 400MiB",
-    f"{models.BIG_MODEL} -md {models.CHAT_MODEL} -c 8192",
+    f"{models.BIG_MODEL} -md {models.CHAT_MODEL}",
     "bert-base:q8_0",
     "mamba-130m:f16",
     "gemma-3-1b:q4_k_m",
@@ -132,6 +132,9 @@ def main() -> None:
         for case in options.cases:
             print(case, file=sys.stderr)
             model, *flags = shlex.split(case)
+            if "-md" in flags:
+                at = flags.index("-md") + 1
+                flags[at] = str(models.gguf_of(flags[at]))
             arguments = ["--model", str(models.gguf_of(model)), *flags]
             env = {"FITSERVE_CACHE_DIR": cache}
             shown = shown_plan(*arguments, env=env)

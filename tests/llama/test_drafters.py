@@ -1,4 +1,4 @@
-"""Draft models and next-token heads on real llama.cpp: they guess from the right text, and change no reply."""
+"""Draft models and heads on real llama.cpp: they guess from the right text, and change no reply."""
 
 import asyncio
 import random
@@ -92,6 +92,14 @@ def test_a_draft_model_guesses_what_it_would_write_itself(kind, tmp_path, first_
             context.batch.add(0, 0, tokens + guesses[:-1], len(guesses))
             context.decode()
             assert context.logits(len(guesses))[:, :3].argmax(axis=1).tolist() == guesses
+
+
+@pytest.mark.parametrize("shape", [{"kind": "sliding"}, {"kind": "hybrid", "architecture": "lfm2"}])
+def test_a_window_and_a_rolled_back_state_take_wrong_guesses_back(shape, tmp_path):
+    path = tiny_model(tmp_path, **shape)
+    replies, stats = served(path, 0.9, draft=drafter(tiny_model(tmp_path)), n_rs_seq=3)
+    assert_same(replies, served(path, 0.9)[0])
+    assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_though_its_vocabulary_is_padded(tmp_path):

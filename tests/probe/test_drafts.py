@@ -1,14 +1,18 @@
 """A drafter in the plan, and then in the real server."""
 
+import asyncio
 from dataclasses import replace
 
 import openai
 import pytest
 
+from fitserve.core.cost import StepCost
 from fitserve.core.draft_traits import DraftTraits
 from fitserve.core.errors import ModelError
 from fitserve.core.options import MachineOptions, ModelOptions
+from fitserve.core.request import Request, Sampling
 from fitserve.core.sizes import GIB, MIB
+from fitserve.engine.speculative.ngram import NgramProposer
 from fitserve.planner.planner import make_plan, sized_of
 from fitserve.planner.problem import Draft
 from fitserve.planner.refusal import refusal_for
@@ -16,7 +20,8 @@ from fitserve.probe import jobs
 from fitserve.probe.drafts import Drafting, draft_file
 from tests.support import imagined
 from tests.support.checkpoints import write_checkpoint
-from tests.support.generated_models import tiny_model
+from tests.support.engine import generate, hosted
+from tests.support.generated_models import tensors, tiny_model
 from tests.support.server import running_server
 
 
@@ -87,6 +92,28 @@ def test_own_heads_are_used_unasked_and_a_recurrent_state_is_then_held_several_t
     assert (plan.model_draft, plan.n_rs_seq, plain.draft, plain.n_rs_seq) == ("heads", 3, None, 0)
     assert plan.memory.host.weights > plain.memory.host.weights
     assert plan.memory.host.kv_cache > plain.memory.host.kv_cache + plan.draft.kv_cache
+
+
+def test_a_file_of_heads_alone_drafts_for_its_own_kind_of_model(tmp_path, tiny_chat, monkeypatch):
+    whole, every = tiny_model(tmp_path, "glm", layers=3), tensors.tensors_of
+    monkeypatch.setattr(
+        tensors, "tensors_of", lambda shape: (t for t in every(shape) if t.layer in (None, 3))
+    )
+    heads = tiny_model(tmp_path, "glm", next_token_heads=1)
+    plan = planned(whole, model_draft=str(heads), ctx_size=512, threads=1)
+    assert plan.draft.settings.runs_heads and plan.draft.weights
+    draft = replace(plan.draft, cost=StepCost(((1, 1e-5), (512, 1e-4))))
+    request = Request([5, 6, 7], 20, Sampling(logit_bias={0: 50, 1: 50}, seed=0))
+
+    async def accepted():
+        async with hosted(whole, draft=draft) as model:
+            await generate(model, request)
+            return model.stats().accepted_draft_tokens
+
+    monkeypatch.setattr(NgramProposer, "proposals", lambda *_: iter(()))
+    assert asyncio.run(accepted())
+    with pytest.raises(ModelError, match="only next-token heads"):
+        planned(tiny_chat, model_draft=str(heads))
 
 
 def test_an_imported_draft_model_is_q8_0_unless_its_reference_says_otherwise(

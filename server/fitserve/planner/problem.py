@@ -26,6 +26,7 @@ class Draft:
     # Of another model, as the user named it.
     reference: str | None = None
     file_stamp: FileStamp = ()
+    precision_reason: str = ""
 
     @property
     def is_own(self) -> bool:

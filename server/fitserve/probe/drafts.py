@@ -16,14 +16,16 @@ from fitserve.planner.planner import is_comfortable, make_plan
 from fitserve.planner.problem import Draft, Problem
 from fitserve.planner.sizer import Sizer
 
-# A guess takes as long as reading the weights, and fewer bits cost more guesses than they save time.
 _PRECISION = "q8_0"
+_PRECISION_REASON = "It is quantized to q8_0, since a guess takes as long as reading the weights."
 
 
 @dataclass(frozen=True)
 class DraftFile:
     source: Source
     candidate: Candidate
+    # For the plan, if the precision is our choice.
+    reason: str = ""
 
     def build(self, threads: int, progress: Progress) -> None:
         self.source.build(self.candidate, threads, progress)
@@ -55,7 +57,7 @@ def draft_file(reference: str) -> DraftFile:
     is_gguf = isinstance(named.place, Path) and named.place.is_file() and named.place.suffix != ".safetensors"
     if candidate.precision in UNQUANTIZED and not (named.selector or is_gguf):
         source = replace(source, precision=_PRECISION)
-        candidate = next(source.candidates(Target()))
+        return DraftFile(source, next(source.candidates(Target())), _PRECISION_REASON)
     return DraftFile(source, candidate)
 
 
@@ -78,7 +80,7 @@ def drafting_for(
     if options.model_draft:
         file = draft_file(options.model_draft)
         draft_sizer = sizer_of(file.source, file.candidate)
-        return Drafting(_separate(options, model, sizer, draft_sizer, file.candidate.path), file, draft_sizer)
+        return Drafting(_separate(options, model, sizer, draft_sizer, file), file, draft_sizer)
     if not own.heads or options.draft_heads == "off":
         return without("the file has no next-token heads that llama.cpp runs")
     if not (asked or own.heads_are_tested):
@@ -89,13 +91,14 @@ def drafting_for(
 
 
 def _separate(
-    options: ModelOptions, model: ModelInfo, sizer: Sizer, draft_sizer: Sizer, path: Path | None
+    options: ModelOptions, model: ModelInfo, sizer: Sizer, draft_sizer: Sizer, file: DraftFile
 ) -> Draft:
     def refusal(cause: str) -> ModelError:
         return ModelError(f"{options.model_draft} cannot draft for {options.model}: {cause}.")
 
     if cause := sizer.draft_misfit(draft_sizer):
         raise refusal(cause)
+    path = file.candidate.path
     info, own = replace(draft_sizer.model, path=str(path or "")), sizer.draft_traits
     if info.task != "generate" or info.has_encoder:
         raise refusal("it is no decoder that generates")
@@ -104,4 +107,4 @@ def _separate(
     if traits.is_only_heads and not (traits.heads and is_twin):
         raise refusal("it holds only next-token heads, and none that fit this model")
     stamp = file_stamp(path) if path else ()
-    return Draft(info, draft_sizer.dry_run, traits, own.rolls_back, options.model_draft, stamp)
+    return Draft(info, draft_sizer.dry_run, traits, own.rolls_back, options.model_draft, stamp, file.reason)
