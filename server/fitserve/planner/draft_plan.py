@@ -62,10 +62,11 @@ def _reason(draft: Draft, part: DraftPlan, share: float, served: LlamaSettings) 
     who = f"{draft.reference} drafts" if draft.reference else "The model's own next-token heads draft"
     weights = f"{size_text(part.weights)} of weights and " if draft.reference else ""
     place = f" on {part.settings.devices[-1]}" if part.settings.devices and draft.reference else ""
-    copies = f" The recurrent state is held {served.n_rs_seq + 1} times, to take wrong guesses back."
-    return (
-        f"{who} up to {part.longest} tokens where that pays, each in about {share:.0%} of a token's time. "
-        f"That takes {weights}{size_text(part.kv_cache + part.compute)} of KV cache and compute{place}."
-        + copies
-        * bool(served.n_rs_seq)
+    copies = f"The recurrent state is held {served.n_rs_seq + 1} times, to take wrong guesses back."
+    sentences = (
+        f"{who} up to {part.longest} tokens where that pays, each in about {share:.0%} of a token's time.",
+        f"That takes {weights}{size_text(part.kv_cache + part.compute)} of KV cache and compute{place}.",
+        draft.precision_reason,
+        copies if served.n_rs_seq else "",
     )
+    return " ".join(filter(None, sentences))
