@@ -87,6 +87,18 @@ def test_a_long_prompt_is_read_only_for_a_long_reply_and_then_its_end_within_the
     assert max(rig.durations) < 0.17
 
 
+def test_catching_up_waits_for_another_prompt():
+    rig = DraftingRig(right_at(0.9))
+    rig.add(text(0, 100), 400)
+    rig.step()
+    long = rig.add(text(1, 600), 1)
+    while not rig.replies[long].finish:
+        rig.step()
+    assert not rig.drafter.passes
+    rig.step()
+    assert rig.drafter.passes
+
+
 @pytest.mark.parametrize("parting", [0, 100])
 def test_the_next_turn_reuses_what_was_read(parting):
     rig, first = DraftingRig(right_at(0.9)), text(0, 300)

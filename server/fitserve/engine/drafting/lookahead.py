@@ -164,6 +164,9 @@ class Lookahead:
         rows = self._views.align(stream.view, sequence.tokens, stream.first)
         if rows <= _FEW:
             return rows
+        # A prompt's chunk already fills the streams' gap.
+        if not all(each.reported.tokens for each in self._streams):
+            return 0
         # A reply that has outlasted the usual is expected to run as long again.
         written = sequence.reported.tokens
         ahead = min(max(self._reply_tokens - written, written), sequence.limit - len(sequence.tokens))
