@@ -9,6 +9,7 @@ from fitserve.core.plan import Plan
 from fitserve.core.request import Output
 from fitserve.core.runner import Runner
 from fitserve.engine.disk_cache.cache import DiskCache
+from fitserve.engine.drafting.lookahead import Lookahead
 from fitserve.engine.execution import execute, request_failure
 from fitserve.engine.sampling.verifier import Sampled
 from fitserve.engine.scheduling.gap import Gap
@@ -29,9 +30,11 @@ class GenerationWorker:
         patience_seconds: float,
         adapters: AdapterSwitch,
         disk: DiskCache | None = None,
+        lookahead: Lookahead | None = None,
     ) -> None:
         self._adapters = adapters
         self._disk = disk
+        self._lookahead = lookahead
         self._runner = runner
         self._scheduler = scheduler
         self._reply = reply
@@ -82,14 +85,19 @@ class GenerationWorker:
     def step(self, others_gap: Gap | None) -> None:
         started = time.perf_counter()
         try:
+            if self._lookahead and (gap := self.gap):
+                self._lookahead.prepare(self._scheduler.running, min(gap, others_gap or gap).seconds)
             step = self._scheduler.schedule(others_gap)
-            if self._unsent and started + step.expected_seconds > self._sent_at + _SEND_SECONDS:
+            if self._unsent and time.perf_counter() + step.expected_seconds > self._sent_at + _SEND_SECONDS:
                 self._send()
             elif self.stats.waiting:
                 self._scheduler.refresh_stats()
             if step.batches:
                 self._adapters.apply(step.adapters)
-            self._scheduler.update(execute(step, self._runner))
+            result = execute(step, self._runner)
+            self._scheduler.update(result)
+            if self._lookahead:
+                self._lookahead.observe(self._scheduler.running, result)
             if self._disk:
                 # A first token does not wait for the copies.
                 self._collect()

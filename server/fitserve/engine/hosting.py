@@ -14,6 +14,7 @@ from fitserve.core.runner import LoadedModel, Runner, Runners
 from fitserve.core.serving import EngineStats, ServedModel
 from fitserve.engine.disk_cache.cache import DiskCache
 from fitserve.engine.embedding import AdaptedEmbedder, EmbeddingWorker, QueuedEmbedder
+from fitserve.engine.drafting.lookahead import Lookahead
 from fitserve.engine.generation_worker import GenerationWorker
 from fitserve.engine.generator import QueuedGenerator
 from fitserve.engine.scheduling.batch_builder import BatchBuilder
@@ -56,11 +57,13 @@ class HostedModel:
         if runner is not None:
             if loaded.cells:
                 runner.capacity = replace(runner.capacity, slots=runner.capacity.slots - 1)
-            costs = CostModel(plan.cost)
+            costs, lookahead = CostModel(plan.cost), None
+            if loaded.drafter and plan.draft:
+                lookahead = Lookahead(loaded.drafter, plan.draft, runner.capacity, costs)
             scheduler = _scheduler(runner, plan, served.options, costs)
             self._disk = self._disk_cache(plan, runner, scheduler, costs)
             generation = GenerationWorker(
-                runner, scheduler, engine.reply, patience_seconds, loaded.adapters, self._disk
+                runner, scheduler, engine.reply, patience_seconds, loaded.adapters, self._disk, lookahead
             )
             generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
             self._workers.append(generation)

@@ -14,6 +14,7 @@ from fitserve.llama.description import own_sampling
 from fitserve.llama.locking import locked_weights
 from fitserve.llama.model import Model
 from fitserve.llama.runners.decoder import LlamaRunner
+from fitserve.llama.runners.drafter import open_drafter
 from fitserve.llama.runners.encoder import LlamaEncoder
 from fitserve.llama.runners.encoder_decoder import Seq2SeqRunner
 from fitserve.llama.thread_trial import ThreadTrial
@@ -42,6 +43,7 @@ def load(
         if plan.guessed_threads:
             calibrated = plan.n_threads, plan.n_threads_batch
             context.thread_trial = ThreadTrial(calibrated, plan.guessed_threads, overturned)
+        drafter = open_drafter(plan.draft.settings, context, opened, advanced) if plan.draft else None
         card = ModelCard(
             context_length=min(
                 plan.context_length, context.n_ctx if plan.task == "generate" else context.n_ubatch
@@ -61,11 +63,17 @@ def load(
             # So that warming up reserves the larger compute buffer, and a lack of memory shows now.
             adapters.apply(tuple((adapter, 1.0) for adapter in plan.adapters[:1]))
             if plan.task == "generate" and not model.has_encoder:
-                return LlamaRunner(context), None
+                runner = LlamaRunner(context)
+                if drafter:
+                    drafter.start()
+                return runner, None
             encoder = LlamaEncoder(context, plan.task, pooling_of(model, plan))
             return Seq2SeqRunner(context) if plan.task == "generate" else None, encoder
+
+        def native_seconds() -> float:
+            return context.native_seconds + (drafter.context.native_seconds if drafter else 0)
 
         # Of a file that was replaced meanwhile, nobody knows which was read.
         cells = LlamaCells(context, plan, files) if files and files == files_of(plan) else None
         close = opened.pop_all().close
-        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, close, adapters, cells)
+        return LoadedModel(card, tokenizer, start, native_seconds, close, adapters, cells, drafter)

@@ -11,6 +11,7 @@ from fitserve.core.model_info import ModelInfo
 from fitserve.core.plan import LlamaSettings, Plan
 from fitserve.core.sizes import size_text
 from fitserve.planner.disk_cache import disk_size
+from fitserve.planner.draft_plan import with_draft
 from fitserve.planner.memory import Sized, with_spare_ram_spent
 from fitserve.planner.problem import Problem
 from fitserve.planner.reasons import has_unasked_kv_type, notes_for, reasons_for
@@ -29,7 +30,7 @@ def make_plan(problem: Problem) -> Plan:
 def plan_of(problem: Problem, sized: Sized) -> Plan:
     model, settings = problem.model, sized.settings
     cost = step_cost(problem, sized)
-    return Plan(
+    plan = Plan(
         **vars(settings),
         fits=sized.fits,
         context_length=problem.kind.longest_request(settings),
@@ -46,6 +47,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         cache_disk=disk_size(problem, settings),
         adapters=tuple(each.adapter for each in problem.adapters),
     )
+    return with_draft(problem, sized, plan)
 
 
 def is_comfortable(problem: Problem, plan: Plan) -> bool:

@@ -89,6 +89,8 @@ class Service:
 
     async def _plan_if_replaced(self, name: str, plan: Plan, options: ModelOptions) -> Plan | None:
         stamps = {plan.path: plan.file_stamp} | {each.path: each.file_stamp for each in plan.adapters}
+        if plan.draft:
+            stamps.setdefault(plan.draft.settings.path, plan.draft.file_stamp)
         if await asyncio.to_thread(lambda: {path: file_stamp(Path(path)) for path in stamps}) == stamps:
             return None
         log.warning("The file of %s has changed, so it is planned again.", name)
