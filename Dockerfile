@@ -19,7 +19,8 @@ COPY native/ native/
 COPY server/ server/
 RUN /opt/fitserve/bin/pip install --no-cache-dir --constraint constraints.txt /wheels/*/*.whl .
 
-# Its C and C++ libraries are no newer than Debian's, so what is built here runs there.
+# Its C and C++ libraries are no newer than Debian's, so what is built here runs there. Only the CUDA
+# module is taken from it, so it leaves mtmd out.
 FROM nvidia/cuda:12.8.1-devel-ubuntu22.04 AS cuda-build
 RUN apt-get update \
  && apt-get install -y --no-install-recommends python3-venv \
@@ -27,7 +28,7 @@ RUN apt-get update \
 WORKDIR /source
 COPY constraints.txt ./
 COPY scripts/ scripts/
-RUN CMAKE_ARGS="-DGGML_CUDA=ON -DGGML_CUDA_NCCL=OFF" /opt/build/bin/python scripts/llama_wheel.py --portable --cache /wheels \
+RUN CMAKE_ARGS="-DGGML_CUDA=ON -DGGML_CUDA_NCCL=OFF -DLLAVA_BUILD=OFF" /opt/build/bin/python scripts/llama_wheel.py --portable --cache /wheels \
  && python3 -m zipfile --extract /wheels/*/*.whl /wheel \
  && mkdir /cuda \
  && cp -P /usr/local/cuda/lib64/libcudart.so.* /usr/local/cuda/lib64/libcublas*.so.* /cuda/

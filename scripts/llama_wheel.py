@@ -52,7 +52,8 @@ def requirement() -> str:
 def recipe(portable: bool) -> tuple[str, list[str]]:
     """A name that differs whenever the wheel would, and the CMake options."""
     cuda = "" if portable else cuda_type()
-    options = ["-DGGML_RPC=ON", "-DLLAVA_BUILD=OFF"]
+    # LLAVA_BUILD is mtmd, the library that reads pictures. Its video support would start ffmpeg.
+    options = ["-DGGML_RPC=ON", "-DLLAVA_BUILD=ON", "-DMTMD_VIDEO=OFF"]
     options += PORTABLE if portable else []
     options += ["-DGGML_CUDA=ON"] if cuda else []
     options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
