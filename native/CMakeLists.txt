@@ -45,7 +45,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)
 endif()
 
-add_library(base MODULE base/cpu.cpp base/memory_breakdown.cpp)
+add_library(base MODULE base/cpu.cpp base/memory_breakdown.cpp base/projector_memory.cpp)
 install(TARGETS base DESTINATION fitserve/native)
 
 set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)

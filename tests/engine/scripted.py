@@ -126,13 +126,21 @@ class Rig:
     """A scheduler stepped by hand, on a machine whose steps take exactly what the cost model says."""
 
     def __init__(
-        self, cost: StepCost = EAGER_COST, script=mostly_cyclic, gap_seconds=None, policy=None, **capacity
+        self,
+        cost: StepCost = EAGER_COST,
+        script=mostly_cyclic,
+        gap_seconds=None,
+        policy=None,
+        tiles=None,
+        projector=None,
+        **capacity,
     ):
+        self.projector = projector
         self.capacity = Capacity(
             **{"cells": 4096, "slots": 8, "rows": 512, "outputs": 64, "token_bytes": 1} | capacity
         )
         self.runner = ScriptedRunner(self.capacity, script)
-        self._builder = BatchBuilder(self.capacity, CostModel(cost), gap_seconds)
+        self._builder = BatchBuilder(self.capacity, CostModel(cost), gap_seconds, tiles)
         self.policy = Policy(**{"parallel": self.capacity.slots} | (policy or {}))
         self.scheduler = Scheduler(self.capacity, self.policy, self._builder)
         self.replies = {}
@@ -155,7 +163,7 @@ class Rig:
 
     def step(self, share=None):
         step = self.scheduler.schedule(share)
-        result = execute(step, self.runner)
+        result = execute(step, self.runner, self.projector)
         for batch in result.batches:
             batch.seconds = self._builder.seconds(batch.chunks)
         self.scheduler.update(result)

@@ -15,6 +15,10 @@ class ModelError(FitserveError):
     """A model cannot be found, read, imported or loaded."""
 
 
+class NoMtmd(ModelError):
+    """llama.cpp was built without its library for pictures."""
+
+
 class DoesNotFit(FitserveError):
     """No plan keeps within the memory budgets."""
 

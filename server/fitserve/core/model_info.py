@@ -136,6 +136,20 @@ class ModelInfo:
         return {name: Buffers(weights[name], kv_cache[name]) for name in (HOST, *settings.devices)}
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProjectorInfo:
+    path: str = ""
+    # mtmd's name for its design.
+    kind: str
+    precision: str
+    weights: int
+    compute: int
+    tile_pixels: int
+    # The most that a tile may have, and whether they must pass through the model in one ubatch.
+    tile_cells: int
+    reads_tiles_whole: bool
+
+
 @dataclass(frozen=True)
 class Allocation:
     """What llama.cpp allocates for one `LlamaSettings`."""

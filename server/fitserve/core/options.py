@@ -72,6 +72,12 @@ def _on_or_off(value: Any) -> Any:
     return "off" if spelled in ("false", "no", "0", "disabled") else spelled
 
 
+def _projector(value: Any) -> Any:
+    """models.yaml may switch it on and off."""
+    spelled = str(value).lower()
+    return {"on": "auto", "auto": "auto", "off": "none", "none": "none"}.get(_on_or_off(spelled), value)
+
+
 def _has_a_share(shares: tuple[float, ...] | None) -> tuple[float, ...] | None:
     if shares is not None and not any(shares):
         raise ValueError("needs a share above 0")
@@ -154,6 +160,7 @@ Seconds = Annotated[float, Field(ge=0, le=86_400, allow_inf_nan=False)]
 Port = Annotated[int, Field(ge=0, le=65_535)]
 # The upper bounds are llama.cpp's: beyond them it wraps round or aborts.
 Tokens = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, _auto_for()]
+ImageTokens = Annotated[Annotated[int, Field(gt=0, le=16_384)] | None, _auto_for("-1")]
 Threads = Annotated[Annotated[int, Field(gt=0, le=512)] | None, _auto_for("-1", "0")]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 # A default must not take the samplers further than a request may, where their sums overflow.
@@ -290,6 +297,19 @@ class ModelOptions(ModelDefaults):
     tokenizer: Annotated[
         str | None, Flag("Folder or repository with the tokenizer of a lone safetensors file.", "REF")
     ] = None
+    mmproj: Annotated[
+        str,
+        Field(min_length=1),
+        BeforeValidator(_projector),
+        Flag(
+            "Projector for pictures; auto finds the model's own, and --no-mmproj takes none.", "REF", ("-mm",)
+        ),
+    ] = "auto"
+    mmproj_offload: Annotated[bool, Flag("Run the projector on a GPU that has room for it.")] = True
+    image_min_tokens: Annotated[
+        ImageTokens, Flag("Fewest tokens for a picture, where the projector scales it.", "N")
+    ] = None
+    image_max_tokens: Annotated[ImageTokens, Flag("The most; fewer are quicker and see less.", "N")] = None
     ctx_size: Annotated[
         Tokens, _auto_for("0"), Flag("Tokens in the KV cache, which all requests share.", "N", ("-c",))
     ] = None

@@ -77,11 +77,28 @@ class LlamaSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProjectorSettings:
+    """What turns pictures into the model's input."""
+
+    path: str
+    # Named by --mmproj, rather than found beside the model.
+    is_pinned: bool = False
+    # None is the CPU.
+    device: str | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    # For encoded tiles.
+    cache_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class MemoryUse:
     name: str = "host"
     weights: int = 0
     kv_cache: int = 0
     compute: int = 0
+    # Its weights and working buffer, one picture's pixels, and encoded tiles.
+    projector: int = 0
     prompt_cache: int = 0
     # Bodies, token lists, grammars and replies. All models of a server share the largest such line.
     requests: int = 0
@@ -135,6 +152,7 @@ class Plan(LlamaSettings):
     file_stamp: FileStamp = ()
     # How the model writes tool calls, in a few words. It is known once the model has been loaded.
     tool_format: str | None = None
+    projector: ProjectorSettings | None = None
     # Always 1. It stays for programs that read this key.
     rowwise_batch: int = 1
 

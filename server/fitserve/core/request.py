@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import FitserveError
+from fitserve.core.pictures import Tile, without_pictures
 
 Finish = Literal["stop", "length", "cancelled", "error"]
 SamplerName = Literal["top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
@@ -92,6 +93,13 @@ class Request:
     reuses_prefix: bool = True
     # Report the logprobs that `sampling.samplers` leave, instead of the model's own.
     sampled_logprobs: bool = False
+    # Of the pictures whose cells stand in the prompt, in order.
+    tiles: Sequence[Tile] = ()
+
+    @property
+    def prompt_ids(self) -> Sequence[int]:
+        """For whatever reads the prompt as text."""
+        return without_pictures(self.prompt) if self.tiles else self.prompt
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fitserve.core.pictures import Projector
 from fitserve.core.serving import ModelCard, Passage
 from fitserve.core.tokenizer import Tokenizer
 
@@ -28,6 +29,8 @@ class Capacity:
     window: int = 0
     # False when a prompt is read as a whole, so that its start is of no use to another.
     causal: bool = True
+    # Whether a picture may take fewer positions than cells. The runner counts in positions.
+    has_pictures: bool = False
     # The size of a saved state: fixed, per token, and per token in the window.
     state_bytes: int = 0
     token_bytes: int = 0
@@ -96,3 +99,4 @@ class LoadedModel:
     start: Callable[[], Runners]
     native_seconds: Callable[[], float]
     close: Callable[[], None]
+    projector: Projector | None = None

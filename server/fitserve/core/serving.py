@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.options import ModelOptions
+from fitserve.core.pictures import Vision
 from fitserve.core.plan import Plan, Pooling, Task
 from fitserve.core.request import Output, Request, Sampling
 from fitserve.core.sampler_order import with_only
@@ -101,6 +102,8 @@ class ServedModel:
     tokenizer: Tokenizer
     generator: Generator | None = None
     embedder: Embedder | None = None
+    # None for a model that reads no pictures.
+    vision: Vision | None = None
     # Whoever keeps something for this model adds a function that lets it go. The event loop calls it.
     on_unload: list[Callable[[], object]] = field(default_factory=list, compare=False)
 

@@ -7,22 +7,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError, FitserveError
+from fitserve.core.pictures import Projector
 from fitserve.core.runner import Runner
 from fitserve.engine.kv_cache.moves import Move, Reserve, Restore, Save, Share, Truncate
+from fitserve.engine.pictures import forward_with_pictures
 from fitserve.engine.sampling.verifier import Sampled
 from fitserve.engine.scheduling.step import BatchResult, Chunk, Step, StepResult
+from fitserve.engine.scheduling.tiles import TileJob
 
 log = logging.getLogger(__name__)
 
+# With nothing else to do, a step waits this long for its picture. Arrivals and other models wait with it.
+_IDLE_SECONDS = 0.02
 
-def execute(step: Step, runner: Runner) -> StepResult:
+
+def execute(step: Step, runner: Runner, projector: Projector | None = None) -> StepResult:
     """A move that fails costs only the slot or the snapshot that it was for."""
-    result = StepResult()
+    result = StepResult(tile=step.tile)
     while step.moves:
         _try_move(step.moves.popleft(), runner, result)
+    if step.tile and projector:
+        _encode(step.tile, projector, 0.0 if step.batches else _IDLE_SECONDS)
     for batch in step.batches:
         if chunks := [chunk for chunk in batch if chunk.slot not in result.lost_slots]:
-            result.batches.append(_compute(chunks, runner))
+            result.batches.append(_compute(chunks, runner, projector))
     return result
 
 
@@ -60,9 +68,19 @@ def _move(move: Move, runner: Runner) -> None:
             runner.restore(slot, snapshot.data, partial=snapshot.partial)
 
 
-def _compute(chunks: list[Chunk], runner: Runner) -> BatchResult:
+def _encode(job: TileJob, projector: Projector, patience_seconds: float) -> None:
+    """A failure here is this request's alone."""
     started = time.perf_counter()
-    logits = runner.forward(chunks)
+    try:
+        job.encoded = projector.encode(job.tile, patience_seconds)
+    except Exception as error:
+        job.error = request_failure(error)
+    job.seconds = time.perf_counter() - started
+
+
+def _compute(chunks: list[Chunk], runner: Runner, projector: Projector | None) -> BatchResult:
+    started = time.perf_counter()
+    logits = forward_with_pictures(chunks, runner, projector) if projector else runner.forward(chunks)
     result = BatchResult(chunks, [], time.perf_counter() - started)
     row = 0
     for chunk in chunks:
@@ -71,7 +89,8 @@ def _compute(chunks: list[Chunk], runner: Runner) -> BatchResult:
         result.sampled.append(sampled)
         if sampled.accepted < chunk.drafted:
             # At once: the next batch could recycle the window's cells that this falls back on.
-            runner.truncate(chunk.slot, chunk.start + len(chunk.tokens) - chunk.drafted + sampled.accepted)
+            kept = chunk.start + len(chunk.tokens) - chunk.drafted + sampled.accepted
+            runner.truncate(chunk.slot, chunk.sequence.position(kept))
     return result
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from fitserve.core.errors import EngineError, Unavailable
+from fitserve.core.pictures import Projector
 from fitserve.core.request import Output
 from fitserve.core.runner import Runner
 from fitserve.engine.execution import execute, request_failure
@@ -24,7 +25,9 @@ class GenerationWorker:
         scheduler: Scheduler,
         reply: Callable[[Callable[[], None]], None],
         patience_seconds: float,
+        projector: Projector | None = None,
     ) -> None:
+        self._projector = projector
         self._runner = runner
         self._scheduler = scheduler
         self._reply = reply
@@ -69,11 +72,13 @@ class GenerationWorker:
         started = time.perf_counter()
         try:
             step = self._scheduler.schedule(others_gap)
-            if self._unsent and started + step.expected_seconds > self._sent_at + _SEND_SECONDS:
+            if self._unsent and (
+                step.tile or started + step.expected_seconds > self._sent_at + _SEND_SECONDS
+            ):
                 self._send()
             elif self.stats.waiting:
                 self._scheduler.refresh_stats()
-            self._scheduler.update(execute(step, self._runner))
+            self._scheduler.update(execute(step, self._runner, self._projector))
         except Exception as error:
             # A fault of our own may lie with a waiting request, and would then recur for ever.
             self._scheduler.fail(request_failure(error), waiting_too=not isinstance(error, EngineError))

@@ -52,7 +52,9 @@ class QueuedGenerator:
             raise ContextOverflow(len(request.prompt), self._context_length)
         if request.prompt_logprobs and not self._worker.capacity.causal:
             raise RequestError("An encoder-decoder model gives no logprobs for its prompt.", "echo")
-        check_ids(request.prompt, self._tokenizer.vocabulary_size, "prompt")
+        if request.tiles and (request.prompt_logprobs or request.tiles[-1].end == len(request.prompt)):
+            raise RequestError("A prompt with pictures must end with text, and has no logprobs.", "prompt")
+        check_ids(request.prompt_ids, self._tokenizer.vocabulary_size, "prompt")
         check_ids(request.sampling.stop_token_ids, self._tokenizer.vocabulary_size, "stop_token_ids")
 
     def _sequence(self, request: Request, index: int, job: "QueuedJob") -> Sequence:
@@ -61,7 +63,7 @@ class QueuedGenerator:
         if request.max_tokens is not None:
             limit = min(limit, length + request.max_tokens)
         proposer = (
-            GrammarProposer(self._fields, self._tokenizer, request.prompt) if request.constraint else None
+            GrammarProposer(self._fields, self._tokenizer, request.prompt_ids) if request.constraint else None
         )
         verifier = Verifier(request, self._tokenizer.special, proposer, self._tokenizer.piece)
         tokens = list(request.prompt)

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from fitserve.core.options import ModelOptions
+from fitserve.core.pictures import Projector
 from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runner, Runners
 from fitserve.core.serving import EngineStats, ServedModel
@@ -13,9 +14,12 @@ from fitserve.engine.generator import QueuedGenerator
 from fitserve.engine.scheduling.batch_builder import BatchBuilder
 from fitserve.engine.scheduling.cost_model import CostModel
 from fitserve.engine.scheduling.scheduler import Policy, Scheduler
+from fitserve.engine.scheduling.tiles import TileCache
 from fitserve.engine.thread import EngineThread
 
 _CLOSING_SECONDS = 2.0
+# Some projectors encode megapixels in one call, which takes a small CPU minutes.
+_TILE_PATIENCE_SECONDS = 900
 
 
 async def host(
@@ -41,10 +45,11 @@ class HostedModel:
         self._workers: list[GenerationWorker | EmbeddingWorker] = []
         length = loaded.card.context_length
         patience_seconds = 60 + 10 * plan.cost.prefill_seconds(plan.n_batch, length)
+        patience_seconds += _TILE_PATIENCE_SECONDS if loaded.projector else 0
         generator = embedder = None
         if runner is not None:
-            scheduler = _scheduler(runner, plan, served.options)
-            generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds)
+            scheduler = _scheduler(runner, plan, served.options, loaded.projector)
+            generation = GenerationWorker(runner, scheduler, engine.reply, patience_seconds, loaded.projector)
             generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
             self._workers.append(generation)
         if encoder is not None:
@@ -55,7 +60,7 @@ class HostedModel:
         self._front_ends = [front_end for front_end in (generator, embedder) if front_end is not None]
         for worker in self._workers:
             engine.add(worker)
-        self.model = replace(served, generator=generator, embedder=embedder)
+        self.model = replace(served, generator=generator, embedder=embedder, vision=loaded.projector)
 
     def model_with(self, options: ModelOptions) -> ServedModel:
         """The same object, until the model's defaults change."""
@@ -86,8 +91,11 @@ class HostedModel:
             await asyncio.to_thread(self._loaded.close)
 
 
-def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
-    capacity = runner.capacity
+def _scheduler(runner: Runner, plan: Plan, options: ModelOptions, projector: Projector | None) -> Scheduler:
+    capacity, tiles = runner.capacity, None
+    if projector and plan.projector:
+        capacity = replace(capacity, has_pictures=True)
+        tiles = TileCache(plan.projector.cache_bytes, reads_whole=projector.reads_tiles_whole)
     policy = Policy(
         parallel=min(plan.n_parallel, capacity.slots),
         prompt_cache_bytes=plan.memory.host.prompt_cache,
@@ -95,4 +103,4 @@ def _scheduler(runner: Runner, plan: Plan, options: ModelOptions) -> Scheduler:
         continuous=options.cont_batching,
     )
     gap_seconds = options.target_gap_ms / 1000 if options.target_gap_ms else None
-    return Scheduler(capacity, policy, BatchBuilder(capacity, CostModel(plan.cost), gap_seconds))
+    return Scheduler(capacity, policy, BatchBuilder(capacity, CostModel(plan.cost), gap_seconds, tiles))

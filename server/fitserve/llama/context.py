@@ -163,11 +163,13 @@ class Batch:
         self._id_pointers = np.zeros(capacity, np.uintp)
         self._counting = np.arange(capacity, dtype=np.int32)
         self._vectors: NDArray[np.float32] | None = None
+        self._axes: NDArray[np.int32] | None = None
         integers = ctypes.POINTER(ctypes.c_int32)
         self._token_pointer = self._tokens.ctypes.data_as(integers)
+        self._position_pointer = self._positions.ctypes.data_as(integers)
         self.struct = native.llama_batch(
             token=self._token_pointer,
-            pos=self._positions.ctypes.data_as(integers),
+            pos=self._position_pointer,
             n_seq_id=self._ones.ctypes.data_as(integers),
             seq_id=self._id_pointers.ctypes.data_as(ctypes.POINTER(integers)),
             logits=self._wants_output.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
@@ -177,6 +179,7 @@ class Batch:
         self.struct.n_tokens = 0
         if self._vectors is not None:
             self.struct.token, self.struct.embd, self._vectors = self._token_pointer, None, None
+            self.struct.pos, self._axes = self._position_pointer, None
 
     def add(
         self, sequence: int, position: int, tokens: Sequence[int], outputs: int, silent: range = range(0)
@@ -193,8 +196,11 @@ class Batch:
             self._wants_output[start + silent.start : start + silent.stop] = 0
         self.struct.n_tokens = end
 
-    def replace_tokens(self, vectors: NDArray[np.float32]) -> None:
-        """Feed one input vector per row in place of its token's own."""
+    def replace_tokens(self, vectors: NDArray[np.float32], axes: NDArray[np.int32] | None = None) -> None:
+        """Feed one input vector per row in place of its token's own, and perhaps a position on each axis."""
+        if axes is not None:
+            self._axes = np.ascontiguousarray(axes, np.int32)
+            self.struct.pos = self._axes.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
         self._vectors = vectors
         self.struct.token = None
         self.struct.embd = vectors.ctypes.data_as(ctypes.POINTER(ctypes.c_float))

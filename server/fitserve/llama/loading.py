@@ -1,9 +1,11 @@
 """From a plan to a model in memory."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 
 from fitserve.core.calibration import ThreadSetting
+from fitserve.core.errors import ModelError
 from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runners
 from fitserve.core.serving import ModelCard
@@ -11,11 +13,14 @@ from fitserve.llama.context import Context, pooling_of
 from fitserve.llama.description import own_sampling
 from fitserve.llama.locking import locked_weights
 from fitserve.llama.model import Model
+from fitserve.llama.projector import LlamaProjector
 from fitserve.llama.runners.decoder import LlamaRunner
 from fitserve.llama.runners.encoder import LlamaEncoder
 from fitserve.llama.runners.encoder_decoder import Seq2SeqRunner
 from fitserve.llama.thread_trial import ThreadTrial
 from fitserve.llama.tokenizer import LlamaTokenizer
+
+log = logging.getLogger(__name__)
 
 
 def load(
@@ -34,6 +39,8 @@ def load(
             opened.enter_context(locked_weights(model))
         tokenizer = LlamaTokenizer(model)
         context = opened.enter_context(Context(model, plan))
+        if projector := _projector(context, plan, advanced):
+            opened.enter_context(projector)
         if plan.guessed_threads:
             calibrated = plan.n_threads, plan.n_threads_batch
             context.thread_trial = ThreadTrial(calibrated, plan.guessed_threads, overturned)
@@ -58,4 +65,18 @@ def load(
             encoder = LlamaEncoder(context, plan.task, pooling_of(model, plan))
             return Seq2SeqRunner(context) if plan.task == "generate" else None, encoder
 
-        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, opened.pop_all().close)
+        close = opened.pop_all().close
+        return LoadedModel(card, tokenizer, start, lambda: context.native_seconds, close, projector=projector)
+
+
+def _projector(context: Context, plan: Plan, advanced: Callable[[], bool] | None) -> LlamaProjector | None:
+    """Only now can mtmd tell whether it belongs to this model. One that nobody asked for need not."""
+    if plan.projector is None:
+        return None
+    try:
+        return LlamaProjector(context, plan, plan.projector, advanced)
+    except ModelError as error:
+        if plan.projector.is_pinned:
+            raise
+        log.warning("%s reads no pictures. %s", plan.model, error)
+        return None

@@ -104,6 +104,8 @@ def _add_sizes(writer: GGUFWriter, shape: Shape) -> None:
             writer.add_decoder_start_token_id(0)
         case "lfm2":
             writer.add_shortconv_l_cache(tensors.SHORT_CONVOLUTION_TAPS)
+        case "qwen2vl":
+            writer.add_rope_dimension_sections([shape.head_size // 8, *[3 * shape.head_size // 16] * 2, 0])
         case "granitemoe":
             writer.add_logit_scale(1.0)
     writer.add_layer_norm_rms_eps(1e-5)

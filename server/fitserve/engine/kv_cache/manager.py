@@ -12,6 +12,7 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fitserve.core.pictures import positions_in
 from fitserve.core.runner import Capacity
 from fitserve.core.sizes import MIB
 from fitserve.engine.kv_cache.moves import Move, Reserve, Restore, Save, Share, Truncate
@@ -139,7 +140,7 @@ class KvCacheManager:
             else:
                 slot = self._free.pop()
                 self._tree.fork(slot, source, length)
-                self._moves.append(Share(source, slot, length))
+                self._moves.append(Share(source, slot, self._position(slot)))
                 return slot
             if not is_cached:
                 return -1
@@ -245,4 +246,10 @@ class KvCacheManager:
 
     def _truncate(self, slot: int, length: int) -> None:
         self._tree.truncate(slot, length)
-        self._moves.append(Truncate(slot, length))
+        self._moves.append(Truncate(slot, self._position(slot)))
+
+    def _position(self, slot: int) -> int:
+        """Where the slot ends, as the runner counts."""
+        return (
+            positions_in(self._tree.tokens(slot)) if self._capacity.has_pictures else self._tree.length(slot)
+        )

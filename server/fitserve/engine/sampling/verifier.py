@@ -44,7 +44,7 @@ class Verifier:
         sampling, natural_ends = request.sampling, special.end_of_generation
         self._ends = natural_ends.union(sampling.stop_token_ids) if sampling.stop_token_ids else natural_ends
         banned = special.suppressed | natural_ends if sampling.ignore_eos else special.suppressed
-        self._sampler = Sampler(sampling, request.prompt, banned, self._ends, piece)
+        self._sampler = Sampler(sampling, request.prompt_ids, banned, self._ends, piece)
 
     def opening(self, room: int) -> Sampled:
         """What the grammar forces before anything is sampled. It is computed with the prompt."""

@@ -11,6 +11,7 @@ from fitserve.engine.scheduling.draft_budget import DraftBudget
 from fitserve.engine.scheduling.gap import Gap
 from fitserve.engine.scheduling.sequence import Sequence
 from fitserve.engine.scheduling.step import Chunk, shape_of
+from fitserve.engine.scheduling.tiles import TileCache
 
 # A stream with more tokens to catch up on than this, as after preemption, takes its turn with the prompts.
 _LONGEST_DECODE = 32
@@ -21,12 +22,19 @@ _rows = attrgetter("rows")
 
 
 class BatchBuilder:
-    def __init__(self, capacity: Capacity, costs: CostModel, gap_seconds: float | None = None) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        costs: CostModel,
+        gap_seconds: float | None = None,
+        tiles: TileCache | None = None,
+    ) -> None:
+        self.tiles = tiles or TileCache()
         self._capacity = capacity
         self._costs = costs
         self._drafts = DraftBudget(capacity, costs)
         self.gap = Gap(gap_seconds, is_pinned=True) if gap_seconds else Gap()
-        self._prefill = ChunkedPrefill(capacity, costs, self.gap)
+        self._prefill = ChunkedPrefill(capacity, costs, self.gap, self.tiles)
 
     def chunks(
         self, sequences: list[Sequence], with_drafts: bool, others_gap: Gap | None = None
@@ -36,9 +44,14 @@ class BatchBuilder:
         streams = [
             Chunk.of(each, each.pending)
             for each in sequences
-            if each.reported.tokens and each.pending <= longest
+            if each.reported.tokens and each.pending <= longest and not each.tiles_ahead
         ]
-        prompts = [each for each in sequences if not each.reported.tokens or each.pending > longest]
+        prompts = [
+            each
+            for each in sequences
+            if (not each.reported.tokens or each.pending > longest or each.tiles_ahead)
+            and self.tiles.readable_end(each) > each.computed
+        ]
         if with_drafts and streams:
             self._drafts.add_likely(streams)
             self._drafts.add_drafts(streams)

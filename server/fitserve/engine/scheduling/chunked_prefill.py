@@ -5,6 +5,7 @@ from fitserve.engine.scheduling.cost_model import BatchShape, CostModel, joined
 from fitserve.engine.scheduling.gap import Gap
 from fitserve.engine.scheduling.sequence import Sequence
 from fitserve.engine.scheduling.step import Chunk, shape_of
+from fitserve.engine.scheduling.tiles import TileCache
 
 # With no stream to disturb, a step may take this long. Arrivals and hang-ups wait for its end.
 _UNWATCHED_SECONDS = 2.0
@@ -18,7 +19,8 @@ _Lengths = list[tuple[Sequence, int]]
 
 
 class ChunkedPrefill:
-    def __init__(self, capacity: Capacity, costs: CostModel, gap: Gap) -> None:
+    def __init__(self, capacity: Capacity, costs: CostModel, gap: Gap, tiles: TileCache) -> None:
+        self._tiles = tiles
         self._capacity = capacity
         self._costs = costs
         self._gap = gap
@@ -52,7 +54,12 @@ class ChunkedPrefill:
         allowed = max(allowed, min(seconds[rows] for rows in seconds if speeds[rows] >= needed))
         # The largest, even if it is predicted to be slower: only running it can correct that prediction.
         rows = max(rows for rows in seconds if seconds[rows] <= allowed)
-        return [Chunk.of(sequence, length) for sequence, length in _fill(wanted, rows)]
+        return [self._chunk(sequence, length) for sequence, length in _fill(wanted, rows)]
+
+    def _chunk(self, sequence: Sequence, rows: int) -> Chunk:
+        chunk = Chunk.of(sequence, self._tiles.whole_rows(sequence, rows))
+        chunk.tiles = self._tiles.within(sequence, chunk.rows)
+        return chunk
 
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
         """Short prompts go first, but on every other step the oldest does, so that none starves."""
@@ -77,9 +84,9 @@ class ChunkedPrefill:
         return min(self._costs.seconds(joined(shapes)), sum(map(self._costs.seconds, shapes)))
 
     def _longest_chunk(self, sequence: Sequence) -> int:
-        """Up to the prompt's end, or to a length from which another request will start."""
+        """Up to the prompt's end, a length from which another request will start, or a tile to encode."""
         ahead = (at for at in sequence.sharing.boundaries if at > sequence.computed)
-        end = min(ahead, default=len(sequence.tokens))
+        end = min(self._tiles.readable_end(sequence), *ahead, len(sequence.tokens))
         rows = end - sequence.computed
         return min(rows, self._capacity.outputs) if sequence.is_scoring_prompt else rows
 

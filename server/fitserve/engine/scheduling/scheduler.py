@@ -23,6 +23,7 @@ from fitserve.engine.scheduling.batch_builder import BatchBuilder
 from fitserve.engine.scheduling.gap import Gap
 from fitserve.engine.scheduling.sequence import Sequence, Status
 from fitserve.engine.scheduling.step import Chunk, Step, StepResult
+from fitserve.engine.scheduling.tiles import TileQueue
 from fitserve.engine.speculative.ngram import AcceptanceRates, NgramProposer
 
 # Fewer tokens than this are not worth a wait for a leader, or a state snapshot.
@@ -52,6 +53,7 @@ class Scheduler:
         # A recurrent state cannot take a rejected draft back.
         self._speculates = policy.speculate and capacity.rewind != "none"
         self._acceptance = AcceptanceRates()
+        self._tiles = TileQueue(builder.tiles)
         self._clock = count()
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}
@@ -107,8 +109,11 @@ class Scheduler:
             if 0 < len(streams) < len(chunks) and not self.kv_cache.make_room_gradually(_rows(chunks)):
                 chunks = streams
             if self.kv_cache.make_room(_rows(chunks)):
-                batches = self._builder.batches(chunks)
-                return Step(self.kv_cache.take_moves(), batches, sum(map(self._builder.seconds, batches)))
+                tile = self._tiles.next_job(running, has_streams=bool(streams))
+                # A tile uses up the streams' gap.
+                batches = self._builder.batches(streams if tile and (streams or others_gap) else chunks)
+                seconds = sum(map(self._builder.seconds, batches))
+                return Step(self.kv_cache.take_moves(), batches, seconds, tile)
             if not with_drafts:
                 self._preempt(max(self._running, key=lambda sequence: sequence.priority.arrived))
             with_drafts = False
@@ -125,6 +130,9 @@ class Scheduler:
             self._builder.observe(batch.chunks, batch.seconds)
             for chunk, sampled in zip(batch.chunks, batch.sampled, strict=True):
                 self._advance(chunk, sampled)
+        self._tiles.observe(result.tile, sum(batch.seconds for batch in result.batches))
+        if (job := result.tile) and job.error and job.sequence.status is Status.RUNNING:
+            self._report(job.sequence, Sampled(error=job.error))
 
     def take_outputs(self) -> list[tuple[Sequence, Output]]:
         outputs, self._outputs = self._outputs, []

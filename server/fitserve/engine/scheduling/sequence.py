@@ -1,12 +1,18 @@
 """One request inside the engine."""
 
+from bisect import bisect_right
 from collections.abc import Callable
+from collections.abc import Sequence as Several
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 
+from fitserve.core.pictures import Tile
 from fitserve.core.request import Output, Request, TokenLogprobs
 from fitserve.engine.sampling.verifier import Verifier
 from fitserve.engine.speculative.proposer import Proposer
+
+_end = attrgetter("end")
 
 
 class Status(Enum):
@@ -86,6 +92,17 @@ class Sequence:
     def pending(self) -> int:
         """Known tokens that are not yet computed."""
         return len(self.tokens) - self.computed
+
+    @property
+    def tiles_ahead(self) -> Several[Tile]:
+        """Those with cells that are not yet computed."""
+        tiles = self.request.tiles
+        return tiles[bisect_right(tiles, self.computed, key=_end) :]
+
+    def position(self, place: int) -> int:
+        """Of a token, or of a tile's first cell. They differ only after a picture with multimodal RoPE."""
+        passed = bisect_right(self.request.tiles, place, key=_end)
+        return place - self.request.tiles[passed - 1].lag if passed else place
 
     @property
     def is_scoring_prompt(self) -> bool:

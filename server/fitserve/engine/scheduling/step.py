@@ -1,13 +1,16 @@
 """A step as the scheduler orders it, and its result."""
 
 from collections import deque
+from collections.abc import Sequence as Several
 from dataclasses import dataclass, field
 
+from fitserve.core.pictures import EncodedTile, Tile
 from fitserve.engine.kv_cache.moves import Move
 from fitserve.engine.kv_cache.snapshots import Snapshot
 from fitserve.engine.sampling.verifier import Sampled
 from fitserve.engine.scheduling.cost_model import BatchShape, joined
 from fitserve.engine.scheduling.sequence import Sequence
+from fitserve.engine.scheduling.tiles import TileJob
 
 
 @dataclass(slots=True)
@@ -22,6 +25,8 @@ class Chunk:
     prompt_length: int
     drafted: int = 0
     silent: range = range(0)
+    # Those that have cells among its tokens.
+    tiles: Several[tuple[Tile, EncodedTile]] = ()
 
     @staticmethod
     def of(sequence: Sequence, rows: int) -> "Chunk":
@@ -59,6 +64,8 @@ class Step:
     moves: deque[Move]
     batches: list[list[Chunk]]
     expected_seconds: float
+    # Encoded before the batches.
+    tile: TileJob | None = None
 
 
 @dataclass
@@ -71,6 +78,7 @@ class BatchResult:
 @dataclass
 class StepResult:
     batches: list[BatchResult] = field(default_factory=list)
+    tile: TileJob | None = None
     # After a move has failed: the slots that do not hold what the books say, and the snapshots to forget.
     lost_slots: set[int] = field(default_factory=set)
     lost_snapshots: set[Snapshot] = field(default_factory=set)

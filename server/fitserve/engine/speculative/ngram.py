@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from fitserve.core.pictures import without_pictures
 from fitserve.engine.speculative.proposer import Proposal
 
 _SHORTEST_MATCH = 2
@@ -33,7 +34,7 @@ class NgramProposer:
 
     def __init__(self, tokens: Sequence[int], rates: AcceptanceRates) -> None:
         # One character a token, so that str.rfind does the searching and no index is needed.
-        self._text = "".join(map(chr, tokens))
+        self._text = "".join(map(chr, without_pictures(tokens)))
         self._rates = rates
         self._guesses = [0.0] * len(_FIRST_RATES)
         self._right = [0.0] * len(_FIRST_RATES)

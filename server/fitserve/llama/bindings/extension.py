@@ -19,6 +19,7 @@ BINDING_RELEASE = "0.3.38"
 
 _FindSymbol = CFUNCTYPE(c_void_p, c_char_p)
 _ReportBuffer = CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, c_size_t)
+_ReportProjector = CFUNCTYPE(None, c_size_t, c_int, c_bool)
 
 
 class KernelLibrary:
@@ -79,6 +80,21 @@ def memory_breakdown(context: int) -> dict[int, tuple[int, int, int]] | None:
         sizes[buffer_type] = weights, kv_cache, compute
 
     return sizes if ask(_FindSymbol(_find_symbol), context, _ReportBuffer(report)) else None
+
+
+def projector_memory(
+    find: Callable[[bytes], int | None], path: bytes, params: int
+) -> tuple[int, int, bool] | None:
+    """Its bytes, its most tokens for a picture, and whether they attend both ways. None if it cannot say."""
+    try:
+        ask = _function(
+            _base(), "projector_memory", c_bool, _FindSymbol, c_char_p, c_void_p, _ReportProjector
+        )
+    except (KernelsUnavailable, AttributeError):
+        return None
+    reported: list[tuple[int, int, bool]] = []
+    ask(_FindSymbol(find), path, params, _ReportProjector(lambda *facts: reported.append(facts)))
+    return next(iter(reported), None)
 
 
 @functools.cache

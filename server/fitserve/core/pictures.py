@@ -1,0 +1,118 @@
+"""A picture in a prompt: its tiles, and the negative numbers that stand for their cells among the tokens.
+
+Those numbers come from the picture's content, so caches compare them like any token. No id is negative.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A larger picture is scaled down to this before the projector sees it. No projector reads more by default.
+MOST_SEEN_PIXELS = 2048 * 2048
+# With multimodal RoPE a tile takes fewer positions than cells. The cells past those lie just below this.
+_POSITIONLESS = -(2**62)
+_HASH_BITS = 61
+
+
+@dataclass(frozen=True)
+class Picture:
+    # A digest of its file.
+    key: bytes
+    width: int
+    height: int
+    # Decodes it to rows of RGB bytes. A picture whose cells are cached is never asked.
+    pixels: Callable[[], bytes] = field(compare=False)
+
+
+class TileShape(NamedTuple):
+    cells: int
+    positions: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """What the projector encodes at once: a whole picture, or one of the parts that it is cut into."""
+
+    picture: Picture
+    # Among its picture's tiles.
+    number: int
+    is_last: bool
+    # Its place in the prompt.
+    start: int
+    end: int
+    # By how much the positions after it trail their places, for this tile and those before it.
+    lag: int
+
+    @property
+    def key(self) -> tuple[bytes, int]:
+        return self.picture.key, self.number
+
+
+@dataclass(frozen=True)
+class EncodedTile:
+    vectors: NDArray[np.float32]
+    # One row for each axis of position. A cell stands at `offsets + slopes * the tile's position`.
+    offsets: NDArray[np.int32]
+    slopes: NDArray[np.int32]
+
+    @property
+    def size(self) -> int:
+        return self.vectors.nbytes + self.offsets.nbytes + self.slopes.nbytes
+
+
+class Vision(Protocol):
+    """How a model wants pictures in its prompt. Safe to call from any thread."""
+
+    # Differs between projectors, and between settings that change their output.
+    identity: bytes
+
+    def layout(self, width: int, height: int) -> Sequence[int | TileShape]:
+        """The tokens and tiles that stand for a picture of this size. Raises `RequestError`."""
+
+
+class Projector(Vision, Protocol):
+    """The engine thread's side. Failures raise `EngineError`."""
+
+    # A tile's cells all attend to each other, so no chunk may end among them.
+    reads_tiles_whole: bool
+
+    def encode(self, tile: Tile, patience_seconds: float) -> EncodedTile | None:
+        """None while another thread still decodes and cuts up its picture."""
+
+    def feed(self, slot: int, position: int, encoded: EncodedTile, cells: slice) -> None:
+        """Compute these cells of a tile that starts at `position`, as the slot's next ones."""
+
+
+def append_picture(tokens: MutableSequence[int], tiles: list[Tile], picture: Picture, vision: Vision) -> None:
+    layout = vision.layout(picture.width, picture.height)
+    count, first = sum(isinstance(part, TileShape) for part in layout), len(tiles)
+    for part in layout:
+        if isinstance(part, TileShape):
+            number, start = len(tiles) - first, len(tokens)
+            tokens.extend(_cells(b"%b%b%d" % (vision.identity, picture.key, number), part))
+            lag = (tiles[-1].lag if tiles else 0) + part.cells - part.positions
+            tiles.append(Tile(picture, number, number == count - 1, start, len(tokens), lag))
+        else:
+            tokens.append(part)
+
+
+def without_pictures(tokens: Iterable[int]) -> list[int]:
+    return [token for token in tokens if token >= 0]
+
+
+def positions_in(tokens: Iterable[int]) -> int:
+    """The position that follows these tokens."""
+    lowest = _POSITIONLESS - 2**_HASH_BITS
+    return sum(not lowest <= token < _POSITIONLESS for token in tokens)
+
+
+def _cells(seed: bytes, shape: TileShape) -> list[int]:
+    """Each fits a signed 64-bit integer, and lies below -2**61."""
+    words = np.frombuffer(hashlib.shake_128(seed).digest(8 * shape.cells), "<i8")
+    cells = _POSITIONLESS + (words & (2**_HASH_BITS - 1))
+    cells[shape.positions :] -= 2**_HASH_BITS
+    return list(cells.tolist())

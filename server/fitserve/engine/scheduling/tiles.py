@@ -1,0 +1,101 @@
+"""Which tile of a picture a step encodes, and how far a prompt can be read with those that are encoded.
+
+One picture is encoded at a time, a tile to a step. The prompt that it was encoded for reads a tile before
+the next is encoded, so no tile is dropped from the cache unread.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from fitserve.core.errors import FitserveError
+from fitserve.core.pictures import EncodedTile, Tile
+from fitserve.engine.scheduling.sequence import Sequence
+
+# After a tile, running streams get this much of its time before the next.
+_STREAMS_SHARE = 0.25
+
+
+@dataclass
+class TileJob:
+    """`execute` fills in the result or the error. Without either, the picture was not ready yet."""
+
+    sequence: Sequence
+    tile: Tile
+    encoded: EncodedTile | None = None
+    error: FitserveError | None = None
+    seconds: float = 0.0
+
+
+class TileCache:
+    """Encoded tiles, the least recently used first. It spares the projector where only the text differs."""
+
+    def __init__(self, budget_bytes: int = 0, *, reads_whole: bool = False) -> None:
+        self._budget_bytes = budget_bytes
+        self._reads_whole = reads_whole
+        self._encoded: OrderedDict[tuple[bytes, int], EncodedTile] = OrderedDict()
+        self._used_bytes = 0
+
+    def add(self, tile: Tile, encoded: EncodedTile) -> None:
+        while self._encoded and self._used_bytes + encoded.size > self._budget_bytes:
+            self._used_bytes -= self._encoded.popitem(last=False)[1].size
+        self._encoded[tile.key] = encoded
+        self._used_bytes += encoded.size
+
+    def readable_end(self, sequence: Sequence) -> int:
+        """The start of its first tile that is neither computed nor encoded, or else its length."""
+        ahead = (tile for tile in sequence.tiles_ahead if tile.key not in self._encoded)
+        return next((max(tile.start, sequence.computed) for tile in ahead), len(sequence.tokens))
+
+    def whole_rows(self, sequence: Sequence, rows: int) -> int:
+        """About `rows`, but ending inside no tile that must be read whole."""
+        end = sequence.computed + rows
+        for tile in sequence.tiles_ahead if self._reads_whole else ():
+            if tile.start < end < tile.end:
+                return (tile.start if tile.start > sequence.computed else tile.end) - sequence.computed
+        return rows
+
+    def within(self, sequence: Sequence, rows: int) -> list[tuple[Tile, EncodedTile]]:
+        """The tiles that its next rows reach into."""
+        tiles = [tile for tile in sequence.tiles_ahead if tile.start < sequence.computed + rows]
+        for tile in tiles:
+            self._encoded.move_to_end(tile.key)
+        return [(tile, self._encoded[tile.key]) for tile in tiles]
+
+
+class TileQueue:
+    def __init__(self, cache: TileCache) -> None:
+        self._cache = cache
+        # Whose picture is being encoded, and the latest tile that was asked for.
+        self._current: tuple[Sequence, Tile] | None = None
+        self._owed_seconds = 0.0
+
+    def next_job(self, running: list[Sequence], *, has_streams: bool) -> TileJob | None:
+        if self._current and self._current[0] not in running:
+            self._current = None
+        stopped = [each for each in running if each.request.tiles and self._is_stopped(each)]
+        if not stopped or (has_streams and self._owed_seconds > 0):
+            return None
+        previous, tile = self._current or (None, None)
+        if previous and tile and _is_within(previous, tile):
+            stopped = [each for each in stopped if each is previous]
+        # Requests take turns by the picture.
+        chosen = min(stopped, key=lambda each: (each is previous, each.priority.arrived), default=None)
+        if chosen is None:
+            return None
+        self._current = chosen, chosen.tiles_ahead[0]
+        return TileJob(*self._current)
+
+    def observe(self, job: TileJob | None, other_seconds: float) -> None:
+        self._owed_seconds -= other_seconds
+        if job and job.encoded:
+            self._cache.add(job.tile, job.encoded)
+            self._owed_seconds = _STREAMS_SHARE * job.seconds
+
+    def _is_stopped(self, sequence: Sequence) -> bool:
+        return bool(sequence.tiles_ahead) and self._cache.readable_end(sequence) == sequence.computed
+
+
+def _is_within(sequence: Sequence, tile: Tile) -> bool:
+    """Whether it has yet to read the end of this tile's picture."""
+    ahead = sequence.tiles_ahead
+    return bool(ahead) and ahead[0].picture == tile.picture and ahead[0].number >= tile.number

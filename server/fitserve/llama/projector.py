@@ -1,0 +1,200 @@
+"""A model's projector in mtmd: it lays a picture out, cuts it into tiles and encodes those."""
+
+import ctypes
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fitserve.core.errors import EngineError, ModelError, RequestError
+from fitserve.core.files import file_stamp
+from fitserve.core.pictures import EncodedTile, Picture, Tile, TileShape
+from fitserve.core.plan import Plan, ProjectorSettings
+from fitserve.llama.bindings.extension import using_kernels
+from fitserve.llama.bindings.library import native, return_freed_memory, transcript
+from fitserve.llama.bindings.mtmd import mtmd
+from fitserve.llama.context import Context, float_view
+from fitserve.llama.model import load_failure
+from fitserve.llama.placement import find_devices
+
+_REMEMBERED_SIZES = 64
+
+
+def projector_params(min_tokens: int | None, max_tokens: int | None) -> Any:
+    """For the CPU."""
+    params = mtmd().mtmd_context_params_default()
+    params.use_gpu = params.print_timings = False
+    params.image_min_tokens, params.image_max_tokens = min_tokens or -1, max_tokens or -1
+    return params
+
+
+class _Chunks:
+    """mtmd's form of one picture: runs of tokens, and tiles. Without pixels, only their sizes."""
+
+    def __init__(self, context: Any, width: int, height: int, pixels: bytes | None) -> None:
+        library = mtmd()
+        marker = library.mtmd_default_marker()
+        text = library.mtmd_input_text(marker, len(marker), False, True)
+        rows = ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
+        bitmap = library.mtmd_bitmap_init(width, height, rows)
+        self._handle = library.mtmd_input_chunks_init()
+        status = library.mtmd_tokenize(
+            context, self._handle, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1
+        )
+        library.mtmd_bitmap_free(bitmap)
+        if status:
+            self.close()
+            raise RequestError(f"This model's projector cannot read a picture of {width} x {height} pixels.")
+        count = library.mtmd_input_chunks_size(self._handle)
+        self._all = [library.mtmd_input_chunks_get(self._handle, at) for at in range(count)]
+        self.tiles = [chunk for chunk in self._all if library.mtmd_input_chunk_get_tokens_image(chunk)]
+
+    def parts(self) -> Iterator[int | TileShape]:
+        library, count = mtmd(), ctypes.c_size_t()
+        for chunk in self._all:
+            if chunk in self.tiles:
+                cells = library.mtmd_input_chunk_get_n_tokens(chunk)
+                yield TileShape(cells, library.mtmd_input_chunk_get_n_pos(chunk))
+            else:
+                yield from library.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))[: count.value]
+
+    def close(self) -> None:
+        mtmd().mtmd_input_chunks_free(self._handle)
+
+
+class LlamaProjector:
+    """Raises as `Model` does. It holds the pixels of one picture at a time, which the plan counts."""
+
+    def __init__(
+        self, context: Context, plan: Plan, settings: ProjectorSettings, advanced: Callable[[], bool] | None
+    ) -> None:
+        library, path = mtmd(), settings.path
+        params = projector_params(settings.min_tokens, settings.max_tokens)
+        params.n_threads = plan.n_threads_batch
+        if settings.device:
+            params.use_gpu, [params.device] = True, find_devices((settings.device,), plan.rpc)
+        if advanced is not None:
+            params.progress_callback = library.mtmd_progress_callback(lambda *_: advanced())
+        with transcript() as logged, using_kernels(*context.model.kernels):
+            self._handle: Any = library.mtmd_init_from_file(os.fsencode(path), context.model.handle, params)
+        if not self._handle:
+            raise load_failure(path, logged)
+        if not _has_its_markers(self._handle):
+            library.mtmd_free(self._handle)
+            raise ModelError(
+                f"{Path(path).name} is another model's: this one lacks its markers for pictures."
+            )
+        self._context = context
+        self._width: int = native.llama_model_n_embd_inp(context.model.handle)
+        self._has_axes: bool = library.mtmd_decode_use_mrope(self._handle)
+        self.reads_tiles_whole: bool = library.mtmd_decode_use_non_causal(self._handle, None)
+        origin = file_stamp(Path(path)), settings.min_tokens, settings.max_tokens
+        self.identity = hashlib.sha256(repr(origin).encode()).digest()
+        self._layouts = lru_cache(_REMEMBERED_SIZES)(self._lay_out)
+        self._cutter = ThreadPoolExecutor(1, "pictures")
+        self._open: tuple[bytes, Future[_Chunks]] | None = None
+
+    def close(self) -> None:
+        if self._handle:
+            self._let_go()
+            self._cutter.shutdown()
+            mtmd().mtmd_free(self._handle)
+            self._handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def layout(self, width: int, height: int) -> Sequence[int | TileShape]:
+        return self._layouts(width, height)
+
+    def encode(self, tile: Tile, patience_seconds: float) -> EncodedTile | None:
+        if self._open is None or self._open[0] != tile.picture.key:
+            self._let_go()
+            self._open = tile.picture.key, self._cutter.submit(self._cut, tile.picture)
+        cutting = self._open[1]
+        if not wait([cutting], patience_seconds).done:
+            return None
+        try:
+            return self._encoded(cutting.result().tiles[tile.number])
+        finally:
+            if tile.is_last or cutting.exception():
+                self._let_go()
+
+    def feed(self, slot: int, position: int, encoded: EncodedTile, cells: slice) -> None:
+        context, vectors = self._context, encoded.vectors[cells]
+        context.batch.clear()
+        context.batch.add(slot, 0, [0] * len(vectors), 0)
+        context.batch.replace_tokens(vectors, encoded.offsets[:, cells] + position * encoded.slopes[:, cells])
+        native.llama_set_causal_attn(context.handle, not self.reads_tiles_whole)
+        try:
+            context.decode()
+        finally:
+            native.llama_set_causal_attn(context.handle, True)
+
+    def _lay_out(self, width: int, height: int) -> tuple[int | TileShape, ...]:
+        with closing(_Chunks(self._handle, width, height, None)) as chunks:
+            parts = tuple(chunks.parts())
+        cells = max(part.cells for part in parts if isinstance(part, TileShape))
+        if self.reads_tiles_whole and cells > self._context.n_ubatch:
+            raise RequestError(
+                f"This model reads a picture's {cells:,} tokens at once. Serve it with --ubatch-size {cells}."
+            )
+        return parts
+
+    def _cut(self, picture: Picture) -> _Chunks:
+        """It computes on one thread, so it brings no second OpenMP team."""
+        chunks = _Chunks(self._handle, picture.width, picture.height, picture.pixels())
+        return_freed_memory()
+        if tuple(chunks.parts()) != self.layout(picture.width, picture.height):
+            chunks.close()
+            raise EngineError("This model's projector cut a picture up otherwise than it had announced.")
+        return chunks
+
+    def _let_go(self) -> None:
+        """On the cutter's thread, so that one picture is freed before the next is cut."""
+        if self._open and not self._open[1].cancel():
+            self._cutter.submit(_free, self._open[1])
+        self._open = None
+
+    def _encoded(self, chunk: Any) -> EncodedTile:
+        library, started = mtmd(), time.perf_counter()
+        status = library.mtmd_encode_chunk(self._handle, chunk)
+        self._context.native_seconds += time.perf_counter() - started
+        if status:
+            raise EngineError("llama.cpp could not encode a picture.")
+        cells = library.mtmd_input_chunk_get_n_tokens(chunk)
+        vectors = float_view(library.mtmd_get_output_embd(self._handle), cells, self._width).copy()
+        if not np.isfinite(vectors).all():
+            raise EngineError("The projector's output is not numbers. Its file may be damaged.")
+        if not self._has_axes:
+            return EncodedTile(vectors, np.arange(cells, dtype=np.int32)[None], np.ones((1, cells), np.int32))
+        tokens, locate = (
+            library.mtmd_input_chunk_get_tokens_image(chunk),
+            library.mtmd_image_tokens_get_decoder_pos,
+        )
+        # Some models count an axis from the tile's position, and others from 0.
+        places = ([locate(tokens, origin, cell) for cell in range(cells)] for origin in (0, 1))
+        at_0, at_1 = (np.array([(at.t, at.y, at.x, at.z) for at in each], np.int32).T for each in places)
+        return EncodedTile(vectors, at_0, at_1 - at_0)
+
+
+def _has_its_markers(context: Any) -> bool:
+    """mtmd writes -1 for a marker that the vocabulary lacks. A large picture needs them all."""
+    with closing(_Chunks(context, 1600, 1200, None)) as chunks:
+        return all(isinstance(part, TileShape) or part >= 0 for part in chunks.parts())
+
+
+def _free(cutting: Future[_Chunks]) -> None:
+    if not cutting.exception():
+        cutting.result().close()
+        return_freed_memory()
