@@ -12,9 +12,11 @@ from fitserve.core.options import ModelOptions
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.header import read_header
 from fitserve.llama.model import Model
+from fitserve.llama.projector_header import describe_projector
 from fitserve.models import Target, inventory, open_source
 from tests.support.checkpoints import write_checkpoint
 from tests.support.generated_models import TINY, write_model
+from tests.support.generated_models.projectors import tiny_projector
 from tests.support.real_models import imported
 
 REPOSITORY = "org/Tiny-GGUF"
@@ -164,3 +166,11 @@ def test_the_hub_s_refusals_are_one_line(hub, refusal, cause):
     with pytest.raises(ModelError, match=cause) as raised:
         serve("org/absent")
     assert "\n" not in str(raised.value)
+
+
+def test_a_repositorys_projector_is_sized_from_its_header_and_then_downloaded(hub, quantizations, tmp_path):
+    real = tiny_projector(quantizations / "mmproj-F16.gguf", "gemma3")
+    projector = best()[0].projector("q8_0")
+    assert describe_projector(projector.header(tmp_path), None, None) == describe_projector(real, None, None)
+    assert (projector.path, hub.downloads) == (None, [])
+    assert projector.build(1, lambda *_: None).read_bytes() == real.read_bytes()

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from fitserve.cli.models import app
 from fitserve.core.errors import ModelError
 from fitserve.models.other_programs import found_models
-from tests.support.real_models import imported
+from tests.support.real_models import imported, imported_projector
 
 pytestmark = pytest.mark.usefixtures("home", "cache")
 
@@ -207,3 +207,8 @@ def test_our_own_download_wins_over_a_copy(home, hub, gguf):
     ours = served("org/repo:Q8_0")
     shutil.copytree(hub.repository("org/repo"), home / ".lmstudio/models/org/repo")
     assert served("org/repo:Q8_0") == ours
+
+
+def test_ollamas_projector_layer_goes_with_its_model(store, gguf):
+    put(store / LIBRARY / "llava" / "latest", manifest(store, model=gguf, projector=b"GGUF projector"))
+    assert imported_projector("llava").read_bytes() == b"GGUF projector"

@@ -7,6 +7,7 @@ from fitserve.core.options import ModelOptions
 from fitserve.models import Target, open_source
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 FLAN_T5 = "google/flan-t5-small"
@@ -18,6 +19,12 @@ def imported(model: str | Path, precision: str = "f32", **options) -> Path:
     """The GGUF that `serve --model MODEL --precision PRECISION` would load on a CPU with room to spare."""
     source = open_source(ModelOptions(model=str(model), precision=precision, **options))
     return source.build(next(source.candidates(Target())), threads=os.cpu_count() or 1)
+
+
+def imported_projector(model: str | Path, precision: str = "f32") -> Path:
+    """The projector that goes with that GGUF."""
+    projector = open_source(ModelOptions(model=str(model))).projector(precision)
+    return projector.path or projector.build(os.cpu_count() or 1, lambda _task, _done: None)
 
 
 def smollm2(precision: str = "q8_0") -> Path:

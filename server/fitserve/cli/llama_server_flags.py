@@ -69,6 +69,7 @@ FOREIGN_FLAGS = {
     **_coder_preset("3B"),
     **_coder_preset("7B"),
     **_flags("-hfr= --hf-repo=", lambda value: ["--model", value]),
+    **_flags("--no-mmproj --no-mmproj-auto", lambda _: ["--mmproj", "none"]),
     **_flags("--cors-origins=", lambda value: ["--allow-origin", value]),
     **_flags("--sse-ping-interval=", lambda value: ["--sse-keep-alive", "0" if value == "-1" else value]),
     **_flags("--log-jsonl", lambda _: ["--log-format", "json"]),
@@ -92,8 +93,8 @@ FOREIGN_FLAGS = {
     # Always so.
     **_not_needed("""
         --jinja --no-jinja --metrics --props --slots --no-slots --rerank --reranking -kvu --kv-unified
-        --cache-prompt --prefill-assistant --no-skip-chat-parsing --no-context-shift --no-mmproj
-        --no-mmproj-auto --ui --webui -e --escape --models-autoload -no-ag --no-agent
+        --cache-prompt --prefill-assistant --no-skip-chat-parsing --no-context-shift --mmproj-auto
+        --ui --webui -e --escape --models-autoload -no-ag --no-agent
         --no-ui-mcp-proxy --no-webui-mcp-proxy --no-log-jsonl
     """),
     # The planner and the engine choose.
@@ -111,7 +112,6 @@ FOREIGN_FLAGS = {
     """),
     # They only tune what is refused below.
     **_not_needed("""
-        --mmproj-auto --mmproj-offload --no-mmproj-offload --image-min-tokens= --image-max-tokens=
         --mtmd-batch-max-tokens= --media-path= --media-allow-private-urls --lora-init-without-apply
         --adaptive-decay= --reasoning-budget-message= -gaw= --grp-attn-w= --allow-unauthenticated-tools
         --ui-mcp-proxy-allow-private-urls
@@ -149,7 +149,7 @@ FOREIGN_FLAGS = {
         "drafts come from repeats in the text, and no draft model is loaded",
     ),
     **_lacking("--lora= --lora-scaled=", "merge the adapter into the model"),
-    **_lacking("-mm= --mmproj= -mmu= --mmproj-url=", "without it the model serves text"),
+    **_lacking("-mmu= --mmproj-url=", "--mmproj takes a file, or an address on the hub"),
     **_lacking(
         "--grammar= --grammar-file= -j= --json-schema= -jf= --json-schema-file=", "send it in requests"
     ),

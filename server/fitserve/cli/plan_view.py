@@ -17,6 +17,7 @@ BAR_WIDTH = 40
 _SHOWN = ["precision", *PINS, "pooling"]
 _SHOWN.insert(_SHOWN.index("n_batch"), "kernels")
 _FLAGS = {setting: flag_spelling(PINS.get(setting, setting)) for setting in _SHOWN}
+_FLAGS["projector"] = "--mmproj"
 # With fewer devices, these settings change nothing.
 _DEVICES_NEEDED = {"n_cpu_moe": 1, "tensor_split": 2, "split_mode": 2}
 # Each part has a sign as well as a colour, so that the bar reads in a log file too.
@@ -24,6 +25,7 @@ _PARTS = (
     ("weights", "weights", "#", "cyan"),
     ("kv_cache", "KV cache", "=", "green"),
     ("compute", "compute", "+", "yellow"),
+    ("projector", "projector", "o", "bright_red"),
     ("prompt_cache", "prompt cache", "~", "magenta"),
     ("requests", "requests", "*", "white"),
     ("other", "other", ":", "blue"),
@@ -92,6 +94,8 @@ def _settings(plan: Plan) -> Table:
 def _value(plan: Plan, name: str) -> str:
     if name in ("prompt_cache", "requests"):
         return size_text(getattr(plan.memory.host, name))
+    if name == "projector":
+        return size_text(sum(pool.projector for pool in (plan.memory.host, *plan.memory.devices)))
     match value := getattr(plan, name, None):
         case bool():
             return "on" if value else "off"

@@ -167,7 +167,13 @@ def _advice(name: str, known: Collection[str]) -> str:
 
 def _anchor(name: str, value: Any, folder: Path) -> Any:
     """Paths are relative to the file. A reference that is no path there names a repository."""
-    if not isinstance(value, str) or name not in ("model", "tokenizer", "chat_template", "api_key_file"):
+    if not isinstance(value, str) or name not in (
+        "model",
+        "tokenizer",
+        "mmproj",
+        "chat_template",
+        "api_key_file",
+    ):
         return value
     text = value.replace("\\", "/")
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)

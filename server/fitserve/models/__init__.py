@@ -1,7 +1,7 @@
 """From a reference to local GGUF files: the hub, checkpoint import, precision and the cache."""
 
-from fitserve.models.offers import Source
+from fitserve.models.offers import ProjectorOffer, Source
 from fitserve.models.reference import open_source
 from fitserve.models.source import Candidate, Target
 
-__all__ = ["Candidate", "Source", "Target", "open_source"]
+__all__ = ["Candidate", "ProjectorOffer", "Source", "Target", "open_source"]

@@ -66,7 +66,7 @@ class Entry:
     def is_whole(self, precision: str) -> bool:
         """Whether that GGUF is there and can be read. Its header is read again only if the file changes."""
         path = self.gguf(precision)
-        if not path.is_file() or self._verified().get(precision) == str(file_stamp(path)):
+        if not path.is_file() or self.is_unchanged(precision):
             return path.is_file()
         from fitserve.llama.header import read_header
 
@@ -76,6 +76,10 @@ class Entry:
             return False
         self.note_whole(precision)
         return True
+
+    def is_unchanged(self, precision: str) -> bool:
+        """Since it was last found whole."""
+        return self._verified().get(precision) == str(file_stamp(self.gguf(precision)))
 
     def note_whole(self, precision: str) -> None:
         stamp = str(file_stamp(self.gguf(precision)))

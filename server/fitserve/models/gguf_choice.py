@@ -43,7 +43,7 @@ def tag_of(name: str) -> str | None:
     return re.sub(r"^(b?)fp", r"\1f", tags[-1]) if tags else None
 
 
-def _model_of(name: str) -> str:
+def model_of(name: str) -> str:
     """The name less its quantization."""
     return re.sub(r"[\W_]+", "", _TAG.sub("", without_shard_number(PurePosixPath(name).name).lower()))
 
@@ -66,7 +66,7 @@ def choice_among(files: Files, names: list[str], *, one_model: bool) -> "GgufCho
     """A repository has `one_model`, so its odd files are passed over; a folder may be a whole collection."""
     groups = defaultdict(list)
     for name in names:
-        groups[_model_of(name)].append(name)
+        groups[model_of(name)].append(name)
     main, *others = sorted(groups.values(), key=len, reverse=True)
     if others and (not one_model or len(others[0]) == len(main)):
         listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")

@@ -1,12 +1,24 @@
 """Turns the forms in which a model can be had into the planner's candidates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from fitserve.models.cache import Entry
 from fitserve.models.source import Candidate, Progress, Target
+
+
+class ProjectorOffer(Protocol):
+    """A projector's GGUF that exists somewhere, or one that can be converted."""
+
+    @property
+    def path(self) -> Path | None:
+        """The GGUF, if nothing is left to download or convert."""
+
+    def header(self, folder: Path) -> Path: ...
+
+    def build(self, threads: int, progress: Progress) -> Path: ...
 
 
 class Offer(Protocol):
@@ -50,6 +62,8 @@ class Source:
 
     weights: Weights
     precision: str
+    # The one that goes with the model at this precision, if there is any.
+    projector: Callable[[str], ProjectorOffer | None] = lambda _: None
 
     def candidates(self, target: Target) -> Iterator[Candidate]:
         """What the options allow, best first and at least one. Stop at the first that fits."""

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -10,13 +11,15 @@ from fitserve.core.errors import ModelError
 from fitserve.core.options import ModelOptions
 from fitserve.models import other_programs
 from fitserve.models.checkpoint.location import Checkpoint, holds_checkpoint, refuse_pickles
+from fitserve.models.checkpoint.projector import CheckpointProjector
 from fitserve.models.checkpoint.weights import CheckpointWeights
 from fitserve.models.files import Files, LocalFiles, Subfolder, read_part, shards_of
 from fitserve.models.gguf_choice import GgufChoice, choice_among, gguf_names, select, tag_of
 from fitserve.models.gguf_model import MAGIC, GgufModel, require_gguf
 from fitserve.models.hub import open_repository, stored_repository
-from fitserve.models.offers import Source, Weights
+from fitserve.models.offers import ProjectorOffer, Source, Weights
 from fitserve.models.precision import PRECISIONS
+from fitserve.models.projectors import named_projector, projector_beside
 
 _HUB_SITE = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?)/?(:(?P<selector>.+))?", re.ASCII)
@@ -31,6 +34,8 @@ class Reference:
     place: Path | str
     # What follows the colon: a quantization or a file.
     selector: str | None = None
+    # The one that another program keeps for the model.
+    projector: Path | None = None
 
 
 def parse_reference(text: str) -> Reference:
@@ -69,7 +74,27 @@ def open_source(options: ModelOptions) -> Source:
         weights = _lone_file(reference.place, options)
     else:
         weights, precision = _collection(_files_at(reference.place), reference.selector, options)
-    return Source(weights, precision)
+    return Source(weights, precision, partial(_projector, options.mmproj, reference, weights))
+
+
+def _projector(wanted: str, model: Reference, weights: Weights, precision: str) -> ProjectorOffer | None:
+    if wanted == "none":
+        return None
+    if wanted != "auto" or model.projector:
+        named = (
+            Reference(model.projector) if wanted == "auto" and model.projector else parse_reference(wanted)
+        )
+        if isinstance(named.place, Path) and not named.place.is_dir():
+            require_gguf(str(named.place), read_part(named.place, 0, 256))
+            return GgufModel(
+                LocalFiles(named.place.parent, frozenset([named.place.name])), (named.place.name,)
+            )
+        return named_projector(_files_at(named.place), named.selector, precision)
+    if isinstance(weights, CheckpointWeights):
+        return CheckpointProjector.of(weights.checkpoint, precision)
+    assert isinstance(weights, GgufChoice)
+    files, name = weights.models[0].files, weights.models[0].weight_files[0]
+    return projector_beside(files, name, precision, one_model=not isinstance(files, LocalFiles))
 
 
 def _locate(text: str) -> Reference:
@@ -83,12 +108,12 @@ def _locate(text: str) -> Reference:
                 raise ModelError(
                     f"{model.program}'s {model.name} cannot be served: {model.obstacle}."
                 ) from None
-            return Reference(model.path)
+            return Reference(model.path, projector=model.projector)
         if _BARE_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
             raise _unknown_name(name) from None
         raise
     model = None if _is_at_hand(reference) else other_programs.find(text)
-    return Reference(model.path) if model and not model.obstacle else reference
+    return Reference(model.path, projector=model.projector) if model and not model.obstacle else reference
 
 
 def _is_at_hand(reference: Reference) -> bool:

@@ -1,5 +1,6 @@
 """From llama.cpp's buffers to the resident memory of all our processes."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from fitserve.core.plan import GRAMMAR_HELPER_BYTES, LEAST_REQUEST_BYTES, LlamaS
 from fitserve.core.sizes import GIB, MIB
 from fitserve.hardware.budgets import PROBE, PROCESSES
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import projector_memory
 
 # For each entry of the vocabulary and each merge rule.
 _PER_TOKEN, _PER_MERGE = 190, 80
@@ -103,7 +105,7 @@ def calibrating_peak(problem: Problem, sized: Sized) -> int:
     """The probe holds the model with a short context, while the launcher and the server wait."""
     host = sized.memory.host
     timed = min(TIMED_CELLS / sized.settings.n_ctx, 1) if problem.kind.has_kv_cache else 1
-    later = host.prompt_cache + host.requests + _grammar(problem) + _grammar_helper(problem)
+    later = host.prompt_cache + host.requests + host.projector + _grammar(problem) + _grammar_helper(problem)
     return host.total + PROBE - later - int(host.kv_cache * (1 - timed))
 
 
@@ -156,12 +158,15 @@ def _largest_host_layer(problem: Problem, settings: LlamaSettings) -> int:
 def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers]) -> Sized:
     """Add to llama.cpp's buffers all else that each memory pool must hold."""
     in_ram, other, devices = pools[HOST], _host_other(problem, settings), []
+    projector = Counter(projector_memory(problem, settings))
     for device in problem.hardware.devices:
         used = device.name in settings.devices
         buffers = pools.get(device.name, Buffers())
-        devices.append(_use(device.name, buffers, runtime(problem, device) if used else 0, device.budget))
+        own = runtime(problem, device) if used else 0
+        devices.append(_use(device.name, buffers, own, device.budget, projector=projector[device.name]))
         if device.kind == "shared":
             in_ram, other = in_ram + buffers, other + devices[-1].other
+            projector[HOST] += projector[device.name]
     has_driver = any(problem.device(name).kind in ("gpu", "imagined") for name in settings.devices)
     processes = PROCESSES + _grammar_helper(problem) + has_driver * _DRIVER_RAM
     cache = int(problem.options.cache_ram or 0) * problem.kind.has_kv_cache
@@ -173,6 +178,7 @@ def _sized(problem: Problem, settings: LlamaSettings, pools: dict[str, Buffers])
     host = _use(
         HOST, in_ram, other + processes, problem.hardware.ram_budget, prompt_cache=cache, requests=requests
     )
+    host = _totalled(replace(host, projector=projector[HOST]))
     if settings.load_mode == "mmap":
         resident = max(host.budget - (host.total - host.weights), _PAGING_WINDOW)
         host = _totalled(replace(host, weights=min(host.weights, resident)))
@@ -218,5 +224,5 @@ def _use(name: str, buffers: Buffers, other: int, budget: int, **filling: int) -
 
 
 def _totalled(use: MemoryUse) -> MemoryUse:
-    buffers = use.weights + use.kv_cache + use.compute
+    buffers = use.weights + use.kv_cache + use.compute + use.projector
     return replace(use, total=buffers + use.prompt_cache + use.requests + use.other)

@@ -13,6 +13,7 @@ from fitserve.core.hardware import Device
 from fitserve.core.plan import LlamaSettings
 from fitserve.planner.memory import Sized, device_compute, estimate, on_host, runtime
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import projector_room
 from fitserve.planner.shapes import pinned_cpu_moe
 from fitserve.planner.speed import tokens_per_s
 
@@ -124,7 +125,7 @@ def _spread(
     held = [0] * len(group)
     for at, device in reversed(list(enumerate(group))):
         room = device.budget - runtime(problem, device) - device_compute(problem, offloaded, device)
-        room -= problem.model.overridden_in(device.name)
+        room -= problem.model.overridden_in(device.name) + projector_room(problem, device)
         while sizes and sizes[-1] <= room:
             room -= sizes.pop()
             held[at] += 1

@@ -12,6 +12,7 @@ from fitserve.core.plan import LlamaSettings, Plan
 from fitserve.core.sizes import size_text
 from fitserve.planner.memory import Sized, with_spare_ram_spent
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import projector_settings
 from fitserve.planner.reasons import has_unasked_kv_type, notes_for, reasons_for
 from fitserve.planner.search import search
 from fitserve.planner.shapes import check_pins, floor_context
@@ -42,6 +43,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         model_summary=_summary(model),
         machine_summary=problem.hardware.summary,
         precision=model.precision,
+        projector=projector_settings(problem, settings),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from fitserve.core.hardware import Device, Hardware
-from fitserve.core.model_info import HOST, DryRun, ModelInfo
+from fitserve.core.model_info import HOST, DryRun, ModelInfo, ProjectorInfo
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Overrides
 from fitserve.planner.kinds import ModelKind, kind_of
@@ -20,6 +20,7 @@ class Problem:
     dry_run: DryRun
     # Take no more than the floor context needs, so that other models have room.
     frugal: bool = False
+    projector: ProjectorInfo | None = None
 
     @property
     def kind(self) -> ModelKind:

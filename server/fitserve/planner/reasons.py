@@ -11,6 +11,7 @@ from fitserve.planner.memory import Sized, estimate, on_host
 from fitserve.planner.overrides import override_notes
 from fitserve.planner.placement import pinned_layers
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import projector_reasons
 from fitserve.planner.rope import rope_notes
 from fitserve.planner.speed import DISK_BYTES_PER_S, tokens_per_s
 
@@ -51,6 +52,7 @@ def reasons_for(problem: Problem, sized: Sized) -> dict[str, str]:
         else "Read once into memory; mapping the file would hold repacked weights twice.",
     }
     chosen |= problem.kind.own_reasons(settings)
+    chosen |= projector_reasons(problem, settings)
     if not sized.fits:
         chosen["n_ctx"] = "The smallest that is chosen unasked."
     overruled = _overruled(problem, sized)

@@ -1,6 +1,7 @@
 """Why a model does not fit, and what would."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from fitserve.core.model_info import HOST
 from fitserve.core.options import ModelOptions, flag_spelling
@@ -44,6 +45,8 @@ def _other_flags(problem: Problem, sized: Sized) -> Iterator[str]:
     context = largest_context(unpaged, min(sized.settings.n_ctx, 4 * problem.model.trained_context))
     if context and context < sized.settings.n_ctx:
         yield f"--ctx-size {context}"
+    if problem.projector and search(replace(unpaged, projector=None)).fits:
+        yield "--no-mmproj"
     defaults = {name: ModelOptions.model_fields[name].default for name in _COSTLY}
     pins = {name: default for name, default in defaults.items() if getattr(problem.options, name) != default}
     enough = [name for name, default in pins.items() if search(unpaged.with_options(**{name: default})).fits]

@@ -9,6 +9,7 @@ from fitserve.core.model_info import HOST
 from fitserve.core.plan import KvType, LlamaSettings
 from fitserve.planner.kinds import AIM_CONTEXT, MOST_SEQUENCES, round_up
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import least_ubatch
 from fitserve.planner.rope import rope_for
 
 # Dense layers leave the GPU before the context goes under the floor.
@@ -92,7 +93,7 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
         # llama.cpp reads quantized values only with flash attention.
         type_v=type_v if flash_attn or type_v in PLAIN_TYPES else "f16",
     )
-    return problem.kind.with_batches(base, shape.parallel, shape.ubatch)
+    return problem.kind.with_batches(base, shape.parallel, max(shape.ubatch, least_ubatch(problem)))
 
 
 def has_own_attention(settings: LlamaSettings) -> bool:

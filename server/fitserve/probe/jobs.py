@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain, dropwhile, tee
 from typing import Self
 
-from fitserve.core.errors import DoesNotFit
+from fitserve.core.errors import DoesNotFit, ModelError
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.plan import Plan, PrecisionOption
 from fitserve.hardware.budgets import PROBE, PROCESSES
@@ -66,15 +66,16 @@ def beside(
         subjects: dict[str, Subject] = {}
         for name, options in models.items():
             subjects |= job.choose({name: options}, prefer_built=name in kept)
-        missing = {
-            name: each.candidate.precision for name, each in subjects.items() if not each.candidate.path
-        }
+        missing = {name: each.candidate.precision for name, each in subjects.items() if not each.is_built}
         return _fitting(job.plan(subjects)), missing
 
 
 def fetch(options: ModelOptions, precision: str, report: Reporter) -> None:
     report.doing(f"converting {options.model}")
-    open_source(options).weights.offer(precision).build(usable_cores().threads, report.progress)
+    source, threads = open_source(options), usable_cores().threads
+    source.weights.offer(precision).build(threads, report.progress)
+    if (projector := source.projector(precision)) and not projector.path:
+        projector.build(threads, report.progress)
 
 
 def each_precision(options: ModelOptions, machine: MachineOptions, report: Reporter) -> list[PrecisionOption]:
@@ -129,7 +130,7 @@ class _Job:
 
     def build(self, subjects: dict[str, Subject]) -> dict[str, Subject]:
         """Download and convert, but only once every model is known to fit."""
-        missing = {name: subject for name, subject in subjects.items() if subject.candidate.path is None}
+        missing = {name: subject for name, subject in subjects.items() if not subject.is_built}
         if missing:
             _fitting(self.plan(subjects))
         built = dict(subjects)
@@ -137,8 +138,23 @@ class _Job:
             options = subject.problem.options
             self._report.doing(f"converting {options.model}")
             path = subject.source.build(subject.candidate, self._survey.cores.threads, self._report.progress)
-            built[name] = self.subjects.of(options, subject.source, replace(subject.candidate, path=path))
+            subject = self._with_projector_built(subject)
+            fresh = self.subjects.of(options, subject.source, replace(subject.candidate, path=path))
+            if subject.projector is None:
+                problem = replace(fresh.problem, projector=None)
+                fresh = replace(fresh, problem=problem, projector=None, notes=subject.notes)
+            built[name] = fresh
         return built
+
+    def _with_projector_built(self, subject: Subject) -> Subject:
+        try:
+            if subject.projector and not subject.projector.path:
+                subject.projector.build(self._survey.cores.threads, self._report.progress)
+        except ModelError as error:
+            if subject.problem.options.mmproj != "auto":
+                raise
+            return subject.text_only(error)
+        return subject
 
     def plan(self, subjects: dict[str, Subject], *, may_calibrate: bool = False) -> dict[str, Plan]:
         self._report.doing(

@@ -10,13 +10,14 @@ from fitserve.core.files import FileStamp, file_stamp
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan
 from fitserve.hardware.survey import Survey
-from fitserve.models import Candidate, Source, Target
+from fitserve.models import Candidate, ProjectorOffer, Source, Target
 from fitserve.planner.overrides import overrides_for
 from fitserve.planner.planner import is_comfortable, make_plan, sized_of
 from fitserve.planner.problem import Problem
 from fitserve.planner.refusal import refusal_for
 from fitserve.planner.rope import stretched
 from fitserve.planner.sizer import Sizer
+from fitserve.probe.projector import no_pictures, with_projector
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,21 @@ class Subject:
     sizer: Sizer
     problem: Problem
     file_stamp: FileStamp
+    projector: ProjectorOffer | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_built(self) -> bool:
+        return bool(self.candidate.path and (self.projector is None or self.projector.path))
+
+    def text_only(self, cause: object) -> "Subject":
+        problem = replace(self.problem, projector=None)
+        return replace(self, problem=problem, projector=None, notes=(no_pictures(cause),))
 
     def finished(self, plan: Plan) -> Plan:
         """With what only the source knows: why this precision, and which others there are."""
         plan = replace(plan, reasons={"precision": self.candidate.reason} | plan.reasons)
-        plan = replace(plan, file_stamp=self.file_stamp)
+        plan = replace(plan, file_stamp=self.file_stamp, notes=(*plan.notes, *self.notes))
         if plan.fits:
             return plan
         return replace(plan, refusal=refusal_for(self.problem, sized_of(plan), self._smaller_precisions()))
@@ -62,6 +73,9 @@ class Subjects:
             subject = self.of(options, source, candidate)
             if is_comfortable(subject.problem, make_plan(subject.problem)):
                 break
+        if subject.projector and options.mmproj == "auto" and not make_plan(subject.problem).fits:
+            without = subject.text_only("Its projector does not fit beside it.")
+            return without if make_plan(without.problem).fits else subject
         return subject
 
     def of(self, options: ModelOptions, source: Source, candidate: Candidate) -> Subject:
@@ -80,4 +94,8 @@ class Subjects:
         if (options.embeddings or options.pooling) and model.task == "generate" and not model.has_encoder:
             model = replace(model, task="embed")
         hardware = replace(self._survey.hardware(model.tensor_types, options.threads), ram_budget=self._ram)
-        return Subject(source, candidate, sizer, Problem(model, hardware, options, sizer.dry_run), stamp)
+        problem = Problem(model, hardware, options, sizer.dry_run)
+        problem, projector, notes = with_projector(
+            problem, source, candidate.precision, self._survey.store, self._new_folder
+        )
+        return Subject(source, candidate, sizer, problem, stamp, projector, notes)

@@ -113,6 +113,8 @@ class Service:
         loaded = await load_watched(partial(load, plan, overturned), engine if is_remote else None, patience)
         hosted = await host(engine, name, loaded, plan, options)
         plan = await asyncio.to_thread(with_tool_format, name, plan, loaded.card, options)
+        if loaded.projector is None:
+            plan = replace(plan, projector=None)
         return Resident(hosted.model_with, plan, hosted.stats, hosted.unload)
 
 

@@ -28,6 +28,8 @@ class ModelFamily:
     renamed: Mapping[str, str] = field(default_factory=dict)
     # Config values that llama.cpp has no other way to compute.
     requires: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    # Where the language model is one part of the checkpoint.
+    text_config: Callable[[Config], Config] = lambda config: config
     describe: Callable[[Config, Tensors, GGUFWriter], None]
     adjust: Callable[[Config, Tensors], None]
 
@@ -72,6 +74,21 @@ def _adjust_llama(config: Config, tensors: Tensors) -> None:
     _change(tensors, r"\.attn_[qk]\.", interleaved_head_size=_head_size(config))
     if (divisors := frequency_divisors(config, _head_size(config))) is not None:
         tensors["rope_freqs.weight"] = ComputedVector(divisors)
+
+
+def _inner_llama(config: Config) -> Config:
+    """Such a config leaves out what equals transformers' defaults."""
+    defaults = {
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    }
+    outer = {key: config[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if key in config}
+    inner = {"model_type": "llama", **defaults, **config["text_config"], **outer}
+    if inner["model_type"] != "llama":
+        raise ModelError(f"This model's language part is a {inner['model_type']!r}, not a Llama. {CONVERTER}")
+    return inner
 
 
 def _describe_gpt2(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
@@ -152,6 +169,10 @@ _LLAMA = ModelFamily(
     describe=_describe_decoder,
     adjust=_adjust_llama,
 )
+# Its projector is imported apart.
+_IDEFICS3 = replace(
+    _LLAMA, ignored=rf"{_LLAMA.ignored}|(^|\.)(vision_model|connector)\.", text_config=_inner_llama
+)
 T5 = ModelFamily(
     architecture=MODEL_ARCH.T5,
     anchor="encoder.block.0.layer.0.SelfAttention.q.weight",
@@ -171,6 +192,8 @@ FAMILIES = {
     "qwen3": replace(
         _LLAMA, architecture=MODEL_ARCH.QWEN3, renamed={"score": "cls.output"}, adjust=_adjust_decoder
     ),
+    "idefics3": _IDEFICS3,
+    "smolvlm": _IDEFICS3,
     "gpt2": ModelFamily(
         architecture=MODEL_ARCH.GPT2,
         anchor="wte.weight",

@@ -103,6 +103,7 @@ class Importer:
             )
         self._refuse_unknown(config)
         family = FAMILIES[config.get("model_type", "t5")]
+        config = family.text_config(config)
         for key, allowed in family.requires.items():
             if config.get(key) not in (None, *allowed):
                 raise ModelError(

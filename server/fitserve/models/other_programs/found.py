@@ -26,6 +26,8 @@ class Found:
     short_names: tuple[str, ...] = ()
     # Why it cannot be served, as a clause.
     obstacle: str | None = None
+    # Where its name would not tell.
+    projector: Path | None = None
 
 
 def folder_from(variable: str) -> Path | None:

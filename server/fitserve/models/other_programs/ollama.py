@@ -48,7 +48,10 @@ def _model(store: Path, path: Path) -> Found:
     if "/" not in name:
         # With a slash, the name alone means a repository on the hub.
         short_names += [name, f"{namespace}/{model}:{tag}"]
-    return Found(f"{name}:{tag}", "Ollama", weights, precision or None, tuple(short_names), obstacle)
+    projector = next(iter(_layers(store, manifest, "projector")), None)
+    return Found(
+        f"{name}:{tag}", "Ollama", weights, precision or None, tuple(short_names), obstacle, projector
+    )
 
 
 def _with_gguf(store: Path, manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -8,6 +8,7 @@ from fitserve.core.plan import Plan
 from fitserve.planner.memory import Sized, measure, with_host
 from fitserve.planner.planner import noted, plan_of, sized_of
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import least_ubatch
 from fitserve.planner.reasons import is_pinned
 from fitserve.planner.shapes import PLAIN_TYPES, has_own_attention
 from fitserve.planner.speed import predict
@@ -27,7 +28,7 @@ def choices_for(problem: Problem, plan: Plan) -> Alternatives:
     ubatches = [
         rows
         for rows in _UBATCHES
-        if is_open and rows != plan.n_ubatch and plan.n_outputs_max <= rows <= most_rows
+        if is_open and rows != plan.n_ubatch and _least_rows(problem, plan) <= rows <= most_rows
         if rows < plan.n_ubatch or all(_within(problem, plan, rows, each) for each in attention)
     ]
     uses_cpu = plan.n_gpu_layers < len(problem.model.layers) or plan.n_cpu_moe > 0
@@ -65,6 +66,10 @@ def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan |
     )
 
 
+def _least_rows(problem: Problem, plan: Plan) -> int:
+    return max(plan.n_outputs_max, least_ubatch(problem))
+
+
 def _attentions(problem: Problem, plan: Plan) -> list[Attention]:
     options = problem.options
     # Our own kernel beats every other way to attend.
@@ -88,7 +93,7 @@ def _within(problem: Problem, plan: Plan, n_ubatch: int, attention: Attention) -
     """The plan with these settings, if no pool's total grows. The prompt cache gives way to them."""
     planned = sized_of(plan)
     if n_ubatch != plan.n_ubatch and (
-        not problem.kind.reads_in_chunks or not plan.n_outputs_max <= n_ubatch <= plan.n_ctx
+        not problem.kind.reads_in_chunks or not _least_rows(problem, plan) <= n_ubatch <= plan.n_ctx
     ):
         return None
     n_batch = plan.n_batch if n_ubatch == plan.n_ubatch else problem.options.batch_size or n_ubatch

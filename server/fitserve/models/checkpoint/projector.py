@@ -1,0 +1,126 @@
+"""A projector that is made from a checkpoint, and kept in the cache."""
+
+import struct
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fitserve.core.errors import ModelError
+from fitserve.models.cache import Entry
+from fitserve.models.checkpoint.location import Checkpoint
+from fitserve.models.conversion import scratch_folder
+from fitserve.models.disk import replacing, require_space, write_hollow, writing_to
+from fitserve.models.precision import UNQUANTIZED
+from fitserve.models.source import Progress
+
+if TYPE_CHECKING:
+    from fitserve.models.checkpoint.vision import VisionTensor
+    from fitserve.models.retyping import Layout
+
+_PREPROCESSOR = "preprocessor_config.json"
+_QUANTIZED_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class CheckpointProjector:
+    checkpoint: Checkpoint
+    precision: str
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, model_precision: str) -> "CheckpointProjector | None":
+        """Beside a quantized model it is q8_0: a vision encoder loses much below that, and is small."""
+        folder = checkpoint.folder
+        if _PREPROCESSOR not in folder or "vision_config" not in folder.json("config.json"):
+            return None
+        return cls(checkpoint, model_precision if model_precision in UNQUANTIZED else "q8_0")
+
+    @cached_property
+    def entry(self) -> Entry:
+        model, own = self.checkpoint.entry, [self.checkpoint.folder.prefix + _PREPROCESSOR]
+        return replace(
+            model, revision=f"{model.revision}+{self.checkpoint.files.revision(own)}", part="mmproj"
+        )
+
+    @property
+    def path(self) -> Path | None:
+        return self._target if self.entry.is_unchanged(self._name) else None
+
+    def header(self, folder: Path) -> Path:
+        return write_hollow(folder / self._target.name, self._layout.header, self._layout.size)
+
+    def build(self, threads: int, progress: Progress) -> Path:
+        from fitserve.models.retyping import write_weights
+
+        entry, files = self.entry, self.checkpoint.files
+        task = f"Converting the projector of {entry.model} to {self.precision}"
+        with entry.writing(lambda: progress(f"Waiting for another process that imports {entry.model}", 0)):
+            if not self.path:
+                downloads = files.to_download(self.checkpoint.weight_files)
+                require_space(downloads | {entry.folder: self._layout.size}, task)
+                files.fetch(self.checkpoint.weight_files)
+                with replacing(self._target) as file:
+                    sources = self._tensors.__getitem__
+                    write_weights(file, self._layout, sources, threads, lambda done: progress(task, done))
+                entry.note_whole(self._name)
+        return self._target
+
+    @property
+    def _name(self) -> str:
+        return f"mmproj-{self.precision}"
+
+    @property
+    def _target(self) -> Path:
+        return self.entry.gguf(self._name)
+
+    @cached_property
+    def _tensors(self) -> dict[str, "VisionTensor"]:
+        from fitserve.models.checkpoint.safetensors import read_tensors
+        from fitserve.models.checkpoint.vision import vision_tensors
+
+        shards = (read_tensors(self.checkpoint.files, file) for file in self.checkpoint.weight_files)
+        return vision_tensors(
+            self.entry.model, {name: each for shard in shards for name, each in shard.items()}
+        )
+
+    @cached_property
+    def _layout(self) -> "Layout":
+        import numpy as np
+        from gguf import GGMLQuantizationType, GGUFWriter
+
+        from fitserve.llama.bindings.tensor_types import row_size, type_numbers
+        from fitserve.llama.quantize import FILE_TYPES
+        from fitserve.models.checkpoint.vision import describe_vision
+        from fitserve.models.retyping import Layout, PlannedTensor
+
+        small_files, planned = self.checkpoint.folder, []
+        with scratch_folder() as folder, writing_to(folder):
+            writer = GGUFWriter(folder / "header", "clip")
+            writer.add_file_type(FILE_TYPES[self.precision])
+            for name, tensor in self._tensors.items():
+                *outer, length = shape = tensor.stored.shape
+                kind = type_numbers()[self._type_of(name, shape)]
+                size = prod(outer) * row_size(kind, length)
+                planned.append(PlannedTensor(name, kind, length, prod(outer), size))
+                writer.add_tensor_info(name, shape, np.dtype(np.float32), size, GGMLQuantizationType(kind))
+            try:
+                config, preprocessor = map(small_files.json, ("config.json", _PREPROCESSOR))
+                describe_vision(config, preprocessor, self._tensors, writer)
+                writer.write_header_to_file()
+                writer.write_kv_data_to_file()
+                writer.write_ti_data_to_file()
+            except (KeyError, TypeError, ValueError, AttributeError, struct.error) as error:
+                raise ModelError(
+                    f"The vision encoder of {self.entry.model} is malformed: {error!r}."
+                ) from None
+            finally:
+                writer.close()
+            header = (folder / "header").read_bytes()
+        return Layout(header + bytes(-len(header) % writer.data_alignment), tuple(planned))
+
+    def _type_of(self, name: str, shape: tuple[int, ...]) -> str:
+        """Only the matrices of products get the precision."""
+        if len(shape) != 2 or "_embd." in name:
+            return "f32"
+        return "f16" if self.precision == "q8_0" and shape[-1] % _QUANTIZED_BLOCK else self.precision
