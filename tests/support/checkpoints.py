@@ -51,7 +51,7 @@ def write_checkpoint(folder, kind="llama3", *, dtype="F32", shards=1, **changes)
     config.setdefault("architectures", [f"{config['model_type'].title()}ForCausalLM"])
     shutil.copytree(TOKENIZERS / tokenizer, folder, dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    shapes = _shapes(config)
+    shapes = llama_shapes(config)
     # Unlike numpy's newer generators, this one gives the same numbers in every release.
     random = np.random.RandomState(0)
 
@@ -86,7 +86,7 @@ def write_safetensors(path, shapes, values, dtype="F32"):
     return path
 
 
-def _shapes(config):
+def llama_shapes(config):
     width, inner, words = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     head = config.get("head_dim", width // config["num_attention_heads"])
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]

@@ -78,11 +78,19 @@ class Exchange:
     _stream: Callable[[Generation, Writer], Response]
     _held: AsyncExitStack
 
+    @property
+    def sees(self) -> bool:
+        """Whether the model reads pictures."""
+        return self.model.vision is not None
+
     async def prepare(self, conversation: Conversation) -> PreparedChat:
         return await self.chat.prepare(self._with_defaults(conversation))
 
     async def prompt_tokens(self, conversation: Conversation) -> Sequence[int]:
         return await self.chat.prompt_tokens(self._with_defaults(conversation))
+
+    async def text_of(self, conversation: Conversation, for_pictures: str) -> str:
+        return await self.chat.text_of(self._with_defaults(conversation), for_pictures)
 
     def at_end(self, callback: Callable[[], object]) -> None:
         """However the reply ends."""

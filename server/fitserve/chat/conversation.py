@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fitserve.limits.pictures import Attachment
+
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -90,3 +92,5 @@ class Conversation:
     reasoning_effort: str | None = None
     # False ends the prompt with the last turn, closed, whoever spoke it.
     add_generation_prompt: bool = True
+    # By the mark that stands for each in the messages' texts.
+    pictures: Mapping[str, Attachment] = field(default_factory=dict)

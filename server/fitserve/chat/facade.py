@@ -1,6 +1,6 @@
 """What the API uses of this folder: a conversation in; tokens, constraints, readers and checks out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,14 +14,18 @@ from fitserve.chat.grammars.helper_terms import Schemas
 from fitserve.chat.grammars.repeats import GUARD_BYTES, RepeatGuard
 from fitserve.chat.parsing.reader import ReplyReader
 from fitserve.chat.reply_check import Ending, ReplyCheck
+from fitserve.chat.templates.pictures import MarkedPictures
 from fitserve.chat.templates.prompt import Prompt, PromptWriter, uses_tools, writing_bytes
 from fitserve.chat.templates.summary import spelled_by
 from fitserve.chat.value_finder import ValueFinder
 from fitserve.core.errors import RequestError
+from fitserve.core.pictures import Tile
 from fitserve.core.request import Constraint
 from fitserve.core.serving import ServedModel
+from fitserve.core.tokenizer import TOKEN_BREAK
 from fitserve.limits.account import current_reservation
 from fitserve.limits.offload import INLINE_SIZE, offload
+from fitserve.limits.pictures import Attachment, PictureReader
 
 if TYPE_CHECKING:
     from fitserve.chat.grammars.constraint import Compiler
@@ -43,6 +47,7 @@ class PreparedChat:
     constraint_bytes: int = 0
     # Each choice needs its own check too, which must see its events before the client does.
     new_check: Callable[[], ReplyCheck | None] = lambda: None
+    tiles: Sequence[Tile] = ()
 
 
 class Chat:
@@ -56,6 +61,7 @@ class Chat:
         self._model = model
         self._writers: dict[str | None, PromptWriter] = {}
         self._grammars = grammars or GrammarCache()
+        self._pictures = PictureReader()
 
     def close(self) -> None:
         self._grammars.forget(self)
@@ -66,7 +72,7 @@ class Chat:
         reply = prompt.reply
         drop_first_space = self._spaces_words and reply.start != "continuation" and reply.output is None
         prepared = await self._prepared(reply, conversation.output_param, drop_first_space=drop_first_space)
-        return replace(prepared, tokens=prompt.tokens, stable_prefix=prompt.stable_prefix)
+        return replace(prepared, tokens=prompt.tokens, stable_prefix=prompt.stable_prefix, tiles=prompt.tiles)
 
     async def prepare_plain(
         self, prompts: Sequence[Sequence[int]], output: OutputFormat | None, param: str
@@ -80,17 +86,38 @@ class Chat:
         """However many they are, and without compiling any grammar."""
         return (await self._written(conversation, None)).tokens
 
+    async def text_of(self, conversation: Conversation, for_pictures: str) -> str:
+        """The prompt of a conversation that has pictures, with this text in the place of each."""
+        text = (await self._written(conversation, self._model.card.context_length)).text
+        for mark in conversation.pictures:
+            text = text.replace(mark, for_pictures)
+        return text.replace(TOKEN_BREAK, "")
+
+    async def encode_with_pictures(
+        self, text: str, attachments: Mapping[str, Attachment], param: str
+    ) -> tuple[Sequence[int], Sequence[Tile]]:
+        """For a prompt without a template, which holds the attachments' marks."""
+        model, pictures = self._model, await self._marked(attachments)
+        encode = partial(pictures.encode, text, model.tokenizer, model.card.context_length, param)
+        return await offload(INLINE_SIZE + 1 + len(text), encode)
+
+    async def _marked(self, attachments: Mapping[str, Attachment]) -> MarkedPictures:
+        assert self._model.vision is not None
+        pictures = await self._pictures.read(list(attachments.values()))
+        return MarkedPictures(dict(zip(attachments, pictures, strict=True)), self._model.vision)
+
     async def _find_hidden(self) -> None:
         if "_hidden" not in vars(self):
             await offload(INLINE_SIZE + 1, lambda: self._hidden)
 
     async def _written(self, conversation: Conversation, context_length: int | None) -> Prompt:
         reservation = current_reservation()
+        parsed = max(reservation.size - sum(len(each.data) for each in conversation.pictures.values()), 0)
         # Always on a thread, since the first call compiles the template.
-        size = INLINE_SIZE + 1 + reservation.size // 2
-        working = writing_bytes(conversation, reservation.size)
+        size, working = INLINE_SIZE + 1 + parsed // 2, writing_bytes(conversation, parsed)
+        pictures = await self._marked(conversation.pictures) if conversation.pictures else None
         await reservation.grow(working)
-        prompt = await offload(size, partial(self._write, conversation, context_length))
+        prompt = await offload(size, partial(self._write, conversation, context_length, pictures))
         reservation.shrink(max(working - 4 * len(prompt.tokens), 0))
         return prompt
 
@@ -118,13 +145,15 @@ class Chat:
             lambda: ReplyCheck(schemas, param) if has_documents else None,
         )
 
-    def _write(self, conversation: Conversation, context_length: int | None) -> Prompt:
+    def _write(
+        self, conversation: Conversation, context_length: int | None, pictures: MarkedPictures | None
+    ) -> Prompt:
         card = self._model.card
         for_tools = card.tool_chat_template if uses_tools(conversation) else None
         source = self._own_template or for_tools or card.chat_template
         if source not in self._writers:
             self._writers[source] = PromptWriter(source, self._model.tokenizer)
-        return self._writers[source].write(conversation, context_length)
+        return self._writers[source].write(conversation, context_length, pictures)
 
     @cached_property
     def _compiler(self) -> "Compiler":

@@ -157,6 +157,10 @@ def _chat(
     context: typer.Context,
     reference: Annotated[str | None, typer.Argument(metavar="[REF]", show_default=False)] = None,
     words: Annotated[list[str] | None, typer.Argument(metavar="[MESSAGE]...", show_default=False)] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option("--image", metavar="FILE", help="A picture for the first message. Repeat for more."),
+    ] = None,
     **flags: Any,
 ) -> None:
     """Talk to a model, through the server at --host and --port if that has it, else through one of its own.
@@ -170,7 +174,7 @@ def _chat(
         given["model"] = [message.pop(0)]
     if len(given.get("model", ())) > 1:
         raise SettingsError("A chat has one model. Give one --model.")
-    chat(given, " ".join(message))
+    chat(given, " ".join(message), image or [])
 
 
 @app.command("ps", cls=Command, short_help="Show what a running server has loaded, and how busy it is.")

@@ -93,6 +93,7 @@ def _request(prompt: PreparedChat, number: int, params: GenerationParams) -> Req
         top_logprobs=params.top_logprobs,
         prompt_logprobs=params.prompt_logprobs,
         stable_prefix=prompt.stable_prefix,
+        tiles=prompt.tiles,
         reuses_prefix=params.reuses_prefix,
         sampled_logprobs=params.sampled_logprobs,
     )

@@ -28,7 +28,8 @@ class Stats:
 
 def stats_of(source: ModelSource) -> Stats:
     models = list(source.statuses())
-    options = {setting: PINS.get(setting, setting) for model in models for setting in model.plan.reasons}
+    pins = PINS | {"projector": "mmproj"}
+    options = {setting: pins.get(setting, setting) for model in models for setting in model.plan.reasons}
     flags = {setting: flag_spelling(option) for setting, option in options.items() if option in ALL_FLAGS}
     loaded = [model.plan for model in models if model.stats is not None]
     return Stats(source.health(), models, _totals(loaded), flags)

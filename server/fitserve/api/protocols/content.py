@@ -12,11 +12,28 @@ from fitserve.core.errors import RequestError
 log = logging.getLogger(__name__)
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
+_PICTURE_TYPES = ("image_url", "input_image", "image", "computer_screenshot")
+
+
+class PictureSource(Wire):
+    """OpenAI's `image_url`, or Anthropic's `source`."""
+
+    url: str = ""
+    data: str | None = None
 
 
 class ContentPart(Wire):
     type: str = "text"
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
+    image_url: str | PictureSource = Field("", validation_alias=AliasChoices("image_url", "source"))
+
+    @property
+    def picture(self) -> str | None:
+        """Its data or its address. None for a part of another kind."""
+        if self.type not in _PICTURE_TYPES:
+            return None
+        source = self.image_url
+        return source if isinstance(source, str) else source.data or source.url
 
     @model_validator(mode="after")
     def _text_parts_have_text(self) -> Self:
@@ -58,9 +75,11 @@ def warn_of_skipped(kinds: Collection[str]) -> None:
 
 def text_only(kind: str, param: str) -> RequestError:
     message = f"{param} is of type {kind[:100]!r}, but the model reads text only: no image, audio or file."
+    if kind in _PICTURE_TYPES:
+        message += " Pictures need a model with a projector (--mmproj); if it has one, see the server's log."
     return RequestError(message, param, "unsupported_content")
 
 
-def placeholder(kind: str) -> str:
+def placeholder(kind: str, *, sees: bool = False) -> str:
     noun = kind.removeprefix("input_").removesuffix("_url")[:100]
-    return f"[{noun} omitted: the model reads text only]"
+    return f"[{noun} omitted]" if sees else f"[{noun} omitted: the model reads text only]"

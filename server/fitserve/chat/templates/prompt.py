@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 from fitserve.chat.conversation import Conversation, Message, Tool
@@ -12,7 +13,9 @@ from fitserve.chat.formats.reply import Reply, Start, expected_reply, offered_to
 from fitserve.chat.templates.dialect import dialect_of
 from fitserve.chat.templates.history import History, alternating, split_thinking
 from fitserve.chat.templates.jinja import REMEDY, TemplateRefusal
+from fitserve.chat.templates.pictures import MarkedPictures, picture_spelling
 from fitserve.core.errors import ContextOverflow, RequestError
+from fitserve.core.pictures import Tile
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
 from fitserve.limits.encoding import ALWAYS_COUNTED, encode_stretches, encode_within
 from fitserve.limits.offload import stop_if_abandoned
@@ -35,6 +38,9 @@ class Prompt:
     tokens: Sequence[int]
     stable_prefix: int
     reply: Reply
+    tiles: Sequence[Tile] = ()
+    # Only with pictures, where the tokens cannot be turned back into it. It has their marks.
+    text: str = ""
 
 
 def uses_tools(conversation: Conversation) -> bool:
@@ -77,7 +83,9 @@ class PromptWriter:
                 family = replace(family, calls=tuple(form.stopping_at(end) for form in family.calls))
         self._support = replace(self.dialect.tools, family=family)
 
-    def write(self, conversation: Conversation, context_length: int | None) -> Prompt:
+    def write(
+        self, conversation: Conversation, context_length: int | None, pictures: MarkedPictures | None = None
+    ) -> Prompt:
         """With `context_length`, a text that is far too long is refused before all of it is tokenized."""
         if not conversation.messages:
             raise RequestError("A chat needs at least one message.", "messages")
@@ -94,16 +102,22 @@ class PromptWriter:
         support = self._support if uses_tools(conversation) else None
         history = messages or [Message("user")]
         inviting = {"add_generation_prompt": conversation.add_generation_prompt}
-        text, support = self._render(history, offered_tools(conversation), support, variables | inviting)
+        text, support = self._render(
+            history, offered_tools(conversation), support, variables | inviting, pictures
+        )
         thinking, start = self._start(text)
         invitation = self.dialect.invitation(variables)
         prefill, start = self._prefill(begun, thinking, start) if begun else ("", start)
-        tokens = self._encode(text + prefill, context_length)
+        tokens, tiles = (
+            pictures.encode(text + prefill, self._tokenizer, context_length, "messages")
+            if pictures
+            else (self._encode(text + prefill, context_length), [])
+        )
         fleeting = (invitation if text.endswith(invitation) else "") + prefill
         reply = expected_reply(conversation, support, thinking, start)
         stable_prefix = self._count_before(tokens, fleeting)
         tokens.extend(self._trailing)
-        return Prompt(tokens, stable_prefix, reply)
+        return Prompt(tokens, stable_prefix, reply, tiles, text + prefill if pictures else "")
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         for name in _RESERVED:
@@ -128,6 +142,7 @@ class PromptWriter:
         tools: Sequence[Tool],
         support: ToolSupport | None,
         variables: Mapping[str, Any],
+        pictures: MarkedPictures | None,
     ) -> tuple[str, ToolSupport | None]:
         """Try the history as it is, then in strict turns, then with all about tools written as text."""
         reasons = []
@@ -136,13 +151,20 @@ class PromptWriter:
             history = History(self.dialect, attempt, self._guard)
             turns = history.turns(messages, tools)
             listed = history.tools(tools) if attempt and attempt.lists_tools else ()
+            render = partial(self.dialect.renderer.render, tools=listed, variables=variables)
             for arrange in (list, alternating):
                 try:
-                    return self.dialect.renderer.render(arrange(turns), listed, variables), attempt
+                    if pictures:
+                        return pictures.rendered(arrange(turns), self._picture_spelling, render), attempt
+                    return render(arrange(turns)), attempt
                 except TemplateRefusal as refusal:
                     reasons.append(str(refusal))
         remedy = "" if self.dialect.renders_plain_chat({}) else f" {REMEDY}"
         raise RequestError(f"The chat template failed: {reasons[0].rstrip('.')}.{remedy}", "messages")
+
+    @cached_property
+    def _picture_spelling(self) -> str:
+        return picture_spelling(self.dialect.renderer.probe)
 
     def _start(self, text: str) -> tuple[Thinking, Start]:
         thinking, end = self.dialect.thinking, text.rstrip()
@@ -209,7 +231,7 @@ class PromptWriter:
         """How many tokens lie wholly before the text that the prompt ends with."""
         size = len(suffix.replace(TOKEN_BREAK, "").encode(errors="replace"))
         count = len(tokens)
-        while size > 0 and count:
+        while size > 0 and count and tokens[count - 1] >= 0:
             count -= 1
             size -= len(self._tokenizer.piece(tokens[count]))
         return count

@@ -96,7 +96,7 @@ class Renderer:
     def _shaped(self, turn: Turn, variables: Mapping[str, Any]) -> Turn:
         if self._needs_reasoning and turn["role"] == "assistant":
             turn = {"reasoning_content": "", "thinking": "", **turn}
-        if turn["role"] in self._in_parts:
+        if turn["role"] in self._in_parts and not isinstance(turn["content"], list):
             languages = {key: variables.get(key, "en") for key in _LANGUAGES if key in self.template.source}
             turn = {**turn, "content": [{"type": "text", "text": turn["content"] or "", **languages}]}
         return turn

@@ -2,37 +2,40 @@
 
 import codecs
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from fitserve.cli.chat.connection import connected
+from fitserve.cli.chat.pictures import data_url, read_picture, user_turn
 from fitserve.cli.chat.reply import show_reply
 from fitserve.cli.client import system_turns
 from fitserve.core.errors import SettingsError
 
 
-def chat(flags: dict[str, Any], question: str) -> None:
+def chat(flags: dict[str, Any], question: str, picture_files: Sequence[str] = ()) -> None:
     is_typed = sys.stdin is not None and sys.stdin.isatty()
-    message = "\n\n".join(filter(None, ["" if is_typed else _piped_text(), question.strip()]))
-    if not message and not is_typed:
+    pictures = list(map(read_picture, picture_files))
+    piped = sys.stdin.buffer.read() if sys.stdin and not is_typed else b""
+    if url := data_url(piped):
+        pictures, piped = [url, *pictures], b""
+    message = "\n\n".join(filter(None, [_as_text(piped), question.strip()]))
+    if not (message or pictures or is_typed):
         raise SettingsError(
             "Nothing was piped in. Pipe in a message, add one after the model, or use a terminal."
         )
     # Sent with each request, so that it counts on a running server too.
     system = system_turns(flags.pop("system", None))
     with connected(flags) as (client, model):
-        if message:
-            if show_reply(
-                client.chat(model, [*system, {"role": "user", "content": message}])
-            ).was_interrupted:
+        if message or not is_typed:
+            if show_reply(client.chat(model, [*system, user_turn(message, pictures)])).was_interrupted:
                 raise KeyboardInterrupt
         else:
             from fitserve.cli.chat.session import Session
 
-            Session(client, model, system).run()
+            Session(client, model, system, pictures=pictures).run()
 
 
-def _piped_text() -> str:
-    content = sys.stdin.buffer.read() if sys.stdin else b""
+def _as_text(content: bytes) -> str:
     # PowerShell and Notepad save UTF-16.
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return (

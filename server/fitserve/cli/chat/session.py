@@ -7,13 +7,15 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from fitserve.cli.chat.pictures import read_picture, user_turn
 from fitserve.cli.chat.reply import show_reply
 from fitserve.cli.client import Client, Json, system_turns
 from fitserve.cli.terminal import console, printable
-from fitserve.core.errors import RequestError
+from fitserve.core.errors import RequestError, SettingsError
 
 _HELP = """\
 /clear        Start a new conversation
+/image FILE   Add a picture to the next message
 /system TEXT  Set the system prompt; without TEXT, remove it
 /bye          Leave, as Ctrl-D does
 Alt-Enter starts a new line, and Ctrl-C stops a reply."""
@@ -27,6 +29,8 @@ class Session:
     model: str
     system: list[Json]
     turns: list[Json] = field(default_factory=list)
+    # For the next message.
+    pictures: list[str] = field(default_factory=list)
 
     def run(self) -> None:
         keys = KeyBindings()
@@ -46,15 +50,25 @@ class Session:
             case ("bye" | "exit" | "quit", None):
                 raise EOFError
             case ("clear", None):
-                self.turns.clear()
+                self.turns, self.pictures = [], []
                 _note("A new conversation starts.")
+            case ("image", str(name)):
+                self._attach(name)
             case ("system", text):
                 self.system = system_turns(text)
                 _note(f"The system prompt is {'set' if text else 'removed'}.")
             case (_, None):
                 _note(_HELP)
             case _ if line:
-                self._ask({"role": "user", "content": line})
+                message, self.pictures = user_turn(line, self.pictures), []
+                self._ask(message)
+
+    def _attach(self, name: str) -> None:
+        try:
+            self.pictures.append(read_picture(name))
+            _note("The picture goes with your next message.")
+        except SettingsError as error:
+            _note(f"error: {error}", "red")
 
     def _ask(self, message: Json) -> None:
         try:

@@ -3,6 +3,7 @@
 import { byId, setText } from "./dom.js";
 import { recordPromptRate } from "./live.js";
 import { modelLabel } from "./models.js";
+import { setPictures, startPictures, waitingPictures, withPictures } from "./pictures.js";
 import { Refusal, chatChunks } from "./server.js";
 import { keep } from "./tab.js";
 import { addChunk, newTurn, turnView } from "./turn.js";
@@ -21,6 +22,7 @@ let isAtEnd = true;
 export function setPartner(model) {
   partner = model;
   byId("chat").hidden = !model;
+  byId("attach").hidden = !model?.plan.projector;
   if (model) setText(byId("partner"), modelLabel(model));
 }
 
@@ -41,6 +43,7 @@ function interrupt(turn, why) {
   if (turn.answer) return;
   turns.pop();
   byId("message").value = [turn.question, byId("message").value].filter(Boolean).join("\n\n");
+  setPictures([...(turn.pictures ?? []), ...waitingPictures()]);
 }
 
 function problemText(error) {
@@ -52,15 +55,16 @@ function problemText(error) {
 function history() {
   return turns
     .filter(({ answer }) => answer)
-    .flatMap(({ question, answer }) => [
-      { role: "user", content: question },
+    .flatMap(({ question, pictures, answer }) => [
+      { role: "user", content: withPictures(question, pictures) },
       { role: "assistant", content: answer },
     ]);
 }
 
-async function send(question) {
-  const request = { model: partner.name, messages: [...history(), { role: "user", content: question }] };
-  const turn = newTurn(question, partner);
+async function send(question, pictures) {
+  const message = { role: "user", content: withPictures(question, pictures) };
+  const request = { model: partner.name, messages: [...history(), message] };
+  const turn = newTurn(question, pictures, partner);
   const { node, draw } = turnView(turn);
   const redraw = () => {
     draw();
@@ -89,7 +93,8 @@ async function send(question) {
 }
 
 function restore() {
-  const kept = keep("chat", () => ({ turns, draft: byId("message").value }));
+  const kept = keep("chat", () => ({ turns, draft: byId("message").value, pictures: waitingPictures() }));
+  setPictures(kept?.pictures ?? []);
   turns = kept?.turns ?? [];
   byId("message").value = kept?.draft ?? "";
   const last = turns.at(-1);
@@ -100,15 +105,17 @@ function restore() {
 export function startChat() {
   const [form, box, log] = [byId("chat-form"), byId("message"), byId("turns")];
   restore();
+  startPictures();
   log.onscroll = () => (isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40);
   new ResizeObserver(follow).observe(log);
   form.onsubmit = (event) => {
     event.preventDefault();
     box.focus();
-    const question = box.value;
-    if (running || !question.trim()) return;
+    const [question, pictures] = [box.value, waitingPictures()];
+    if (running || !(question.trim() || pictures.length)) return;
     box.value = "";
-    send(question);
+    setPictures([]);
+    send(question, pictures);
   };
   // A refusal can put the text back between the two clicks of a double click.
   byId("send").onclick = (event) => {

@@ -6,6 +6,7 @@ const MEMORY_PARTS = {
   weights: "weights",
   kv_cache: "KV cache",
   compute: "compute",
+  projector: "projector",
   prompt_cache: "prompt cache",
   requests: "requests",
   other: "other",
@@ -13,6 +14,7 @@ const MEMORY_PARTS = {
 
 /** As its flag takes it. */
 function value(plan, name) {
+  if (name === "projector") return plan.projector?.path.split(/[\\/]/).at(-1) ?? "none";
   const chosen = name in MEMORY_PARTS ? size(plan.memory.host[name]).replace(/[ ,]/g, "") : plan[name];
   if (typeof chosen === "boolean") return chosen ? "on" : "off";
   if (Array.isArray(chosen)) return chosen.map((each) => each.toLocaleString("en")).join(",");

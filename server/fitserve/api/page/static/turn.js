@@ -3,10 +3,12 @@
 import { element, number, setText, update } from "./dom.js";
 import { markdownBlocks } from "./markdown.js";
 import { modelLabel } from "./models.js";
+import { thumbnail } from "./pictures.js";
 
-export function newTurn(question, model) {
+export function newTurn(question, pictures, model) {
   const reply = { thinking: "", answer: "", finish: null, usage: null, timings: null };
-  return { question, model: modelLabel(model), context: model.plan.context_length, sent: Date.now(), ...reply };
+  const asked = { question, pictures, sent: Date.now() };
+  return { ...asked, model: modelLabel(model), context: model.plan.context_length, ...reply };
 }
 
 export function addChunk(turn, chunk) {
@@ -60,5 +62,6 @@ export function turnView(turn) {
     setText(parts.figures, figures(turn));
   };
   draw();
-  return { node: element("div", "turn", element("div", "user", turn.question), reply), draw };
+  const asked = element("div", "user", ...(turn.pictures ?? []).map(thumbnail), turn.question);
+  return { node: element("div", "turn", asked, reply), draw };
 }

@@ -11,14 +11,14 @@ from fitserve.api.wire import dump, json_response
 
 async def create(request: ChatRequest, exchange: Exchange) -> Response:
     params = request.params(exchange.model)
-    prompt = await exchange.prepare(request.conversation())
+    prompt = await exchange.prepare(request.conversation(exchange.sees))
     return await exchange.generate(
         [prompt], params, ChatWriter(request, exchange.model), stream=request.stream
     )
 
 
 async def count_tokens(request: ChatRequest, exchange: Exchange) -> Response:
-    count = len(await exchange.prompt_tokens(request.conversation()))
+    count = len(await exchange.prompt_tokens(request.conversation(exchange.sees)))
     return json_response(dump({"object": "response.input_tokens", "input_tokens": count}))
 
 

@@ -7,7 +7,8 @@ from pydantic import AliasChoices, Field
 from fitserve.api.generation.fields import MaxTokens, TopLogprobs
 from fitserve.api.generation.run import GenerationParams
 from fitserve.api.protocols.choices import ChoicesRequest
-from fitserve.api.protocols.content import Content, newest_turn, text_of, with_placeholders
+from fitserve.api.protocols.content import Content, newest_turn, with_placeholders
+from fitserve.api.protocols.gallery import Gallery
 from fitserve.api.protocols.tools import Effort, Function, History, ReasoningOptions, Tools, only_allowed
 from fitserve.api.wire import Items, Json, JsonText, Name, Neutral, Schema, Wire, dump
 from fitserve.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall, ToolChoice
@@ -41,13 +42,15 @@ class ChatMessage(Wire):
     tool_calls: Items[ChatToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
 
-    def message(self, param: str, is_newest: bool) -> Message:
+    def message(self, gallery: Gallery, param: str, is_newest: bool) -> Message:
         if self.content is None and self.role not in ("assistant", "tool"):
             raise RequestError(f"{param} is required.", param)
         content = self.content or ""
         return Message(
             role="system" if self.role == "developer" else self.role,
-            text=text_of(content, param) if is_newest else with_placeholders(content),
+            text=with_placeholders(content)
+            if self.role == "assistant"
+            else gallery.text(content, param, is_newest=is_newest),
             reasoning=self.reasoning_content,
             tool_calls=[call.call() for call in self.tool_calls],
             tool_call_id=self.tool_call_id,
@@ -120,13 +123,15 @@ class ChatRequest(ChoicesRequest):
         top_logprobs = self.top_logprobs if self.logprobs else None
         return self.params_with(self.sampling(model), self.max_completion_tokens, top_logprobs)
 
-    def conversation(self) -> Conversation:
+    def conversation(self, sees: bool = False) -> Conversation:
         tools, tool_choice = self._tools()
         output, output_param = self.output()
         newest = newest_turn([each.role for each in self.messages])
+        gallery = Gallery(sees)
         return Conversation(
             messages=[
-                each.message(f"messages[{at}].content", at == newest) for at, each in enumerate(self.messages)
+                each.message(gallery, f"messages[{at}].content", at == newest)
+                for at, each in enumerate(self.messages)
             ],
             tools=tools,
             tool_choice=tool_choice,
@@ -136,6 +141,7 @@ class ChatRequest(ChoicesRequest):
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort or (self.reasoning.effort if self.reasoning else None),
             add_generation_prompt=self.add_generation_prompt or self.continue_final_message,
+            pictures=gallery.pictures,
         )
 
     def _tools(self) -> tuple[list[Tool], ToolChoice]:

@@ -1,6 +1,7 @@
 """`/completion`, `/infill` and `/apply-template`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from starlette.responses import Response
 
@@ -10,11 +11,19 @@ from fitserve.api.inputs import decoded_bytes, encode_each, encode_text, too_lon
 from fitserve.api.protocols.chat_completions.request import ChatRequest
 from fitserve.api.protocols.completions.prompts import NO_INFILL, can_infill
 from fitserve.api.protocols.completions.request import check_size
+from fitserve.api.protocols.gallery import Gallery
 from fitserve.api.protocols.llama_server.infill import CHARACTERS_PER_TOKEN, infill_prompt
 from fitserve.api.protocols.llama_server.reply import LlamaWriter
-from fitserve.api.protocols.llama_server.request import LlamaCompletion, LlamaGeneration, LlamaInfill
+from fitserve.api.protocols.llama_server.request import (
+    LlamaCompletion,
+    LlamaGeneration,
+    LlamaInfill,
+    Pictured,
+)
+from fitserve.api.protocols.raw_pictures import MEDIA_MARKER, at_media_markers
 from fitserve.api.wire import dump, json_response
 from fitserve.core.errors import RequestError
+from fitserve.core.pictures import Tile, without_pictures
 from fitserve.core.serving import ServedModel
 from fitserve.core.tokenizer import check_ids
 from fitserve.limits.account import current_reservation
@@ -30,8 +39,16 @@ _SETTINGS_BYTES, _BIAS_BYTES = 4_096, 100
 async def complete(request: LlamaCompletion, exchange: Exchange) -> Response:
     model = exchange.model
     params = request.params(model)
-    tokens = await encode_each(request.prompt, "prompt", lambda parts, param: _joined(model, parts, param))
-    return await _generate(request, exchange, params, tokens)
+    plain = [[] if isinstance(each, Pictured) else each for each in request.prompt]
+    tokens = await encode_each(plain, "prompt", lambda parts, param: _joined(model, parts, param))
+    gallery, tiles = Gallery(exchange.sees), {}
+    for at, each in enumerate(request.prompt):
+        if isinstance(each, Pictured):
+            param, earlier = f"prompt[{at}]", set(gallery.pictures)
+            text = at_media_markers(each.prompt_string, each.multimodal_data, gallery, param)
+            own = {mark: file for mark, file in gallery.pictures.items() if mark not in earlier}
+            tokens[at], tiles[at] = await exchange.chat.encode_with_pictures(text, own, param)
+    return await _generate(request, exchange, params, tokens, tiles)
 
 
 async def infill(request: LlamaInfill, exchange: Exchange) -> Response:
@@ -50,19 +67,26 @@ async def infill(request: LlamaInfill, exchange: Exchange) -> Response:
     read = min(sum(map(len, texts)), 2 * CHARACTERS_PER_TOKEN * model.card.context_length)
     await current_reservation().grow(_LISTED_BYTES * read)
     tokens = await offload(read, lambda: infill_prompt(model, request, params.max_tokens))
-    return await _generate(request, exchange, params, [tokens])
+    return await _generate(request, exchange, params, [tokens], {})
 
 
 async def apply_template(request: ChatRequest, exchange: Exchange) -> Response:
     """Without the start token, which `/completion` adds."""
     tokenizer = exchange.model.tokenizer
-    tokens = (await exchange.prompt_tokens(request.conversation()))[len(tokenizer.special.leading) :]
+    conversation = request.conversation(exchange.sees)
+    if conversation.pictures:
+        return json_response(dump({"prompt": await exchange.text_of(conversation, MEDIA_MARKER)}))
+    tokens = (await exchange.prompt_tokens(conversation))[len(tokenizer.special.leading) :]
     await current_reservation().settle(_ECHO_BYTES * await decoded_bytes(tokenizer, [tokens]))
     return json_response(await offload(len(tokens), lambda: dump({"prompt": tokenizer.decode(tokens)})))
 
 
 async def _generate(
-    request: LlamaGeneration, exchange: Exchange, params: GenerationParams, tokens: Sequence[Sequence[int]]
+    request: LlamaGeneration,
+    exchange: Exchange,
+    params: GenerationParams,
+    tokens: Sequence[Sequence[int]],
+    tiles: Mapping[int, Sequence[Tile]],
 ) -> Response:
     check_size(tokens, params)
     output, param = request.output()
@@ -74,10 +98,12 @@ async def _generate(
         + _BIAS_BYTES * len(params.sampling.logit_bias)
         + _ECHO_BYTES * sum(map(len, params.stops))
     )
-    echoed = _ECHO_BYTES * await decoded_bytes(tokenizer, tokens) + settings * len(tokens)
+    ids = [without_pictures(each) if at in tiles else each for at, each in enumerate(tokens)]
+    echoed = _ECHO_BYTES * await decoded_bytes(tokenizer, ids) + settings * len(tokens)
     await current_reservation().grow(echoed * params.n)
-    texts = await offload(sum(map(len, tokens)), lambda: list(map(tokenizer.decode, tokens)))
+    texts = await offload(sum(map(len, tokens)), lambda: list(map(tokenizer.decode, ids)))
     prompts = await exchange.chat.prepare_plain(tokens, output, param)
+    prompts = [replace(prompt, tiles=tiles.get(at, ())) for at, prompt in enumerate(prompts)]
     writer = LlamaWriter(request, exchange.model, params, texts)
     return await exchange.generate(prompts, params, writer, stream=request.stream)
 

@@ -11,13 +11,18 @@ from fitserve.api.inputs import Several
 from fitserve.api.limits import MAX_INPUTS
 from fitserve.api.protocols.choices import ChoicesRequest
 from fitserve.api.protocols.llama_server.line_limits import LineLimits
-from fitserve.api.wire import Items, Name, Neutral, Wire, unsupported
+from fitserve.api.wire import Items, Name, Neutral, Wire
 from fitserve.core.options import ModelOptions
 from fitserve.core.request import LLAMA_CPP_ORDER, Sampling
 from fitserve.core.serving import ServedModel
 
 # Texts and token ids, to be joined.
 Mixed = Items[str | Annotated[int, Field(strict=True, ge=0)]]
+
+
+class Pictured(Wire):
+    prompt_string: str
+    multimodal_data: Items[str]
 
 
 def default_sampling(own: Sampling, options: ModelOptions) -> Sampling:
@@ -28,7 +33,7 @@ def default_sampling(own: Sampling, options: ModelOptions) -> Sampling:
 def _as_mixed(prompt: Any) -> Any:
     if isinstance(prompt, dict):
         if prompt.get("multimodal_data"):
-            raise unsupported("multimodal_data", "The model reads text only.")
+            return prompt
         prompt = prompt.get("prompt_string")
     return [prompt] if isinstance(prompt, str) else prompt
 
@@ -69,7 +74,10 @@ class LlamaGeneration(ChoicesRequest):
 
 class LlamaCompletion(LlamaGeneration):
     prompt: Annotated[
-        Several[Mixed], BeforeValidator(_as_several, json_schema_input_type=str | Mixed | list[str | Mixed])
+        Several[Mixed | Pictured],
+        BeforeValidator(
+            _as_several, json_schema_input_type=str | Mixed | Pictured | list[str | Mixed | Pictured]
+        ),
     ]
 
 

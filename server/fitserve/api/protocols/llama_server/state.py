@@ -8,6 +8,7 @@ from starlette.responses import Response
 from fitserve.api.exchange import Shared
 from fitserve.api.protocols.llama_server.reply import settings_of
 from fitserve.api.protocols.llama_server.request import default_sampling
+from fitserve.api.protocols.raw_pictures import MEDIA_MARKER
 from fitserve.api.protocols.status import named
 from fitserve.api.wire import dump, json_response
 from fitserve.core.errors import Unavailable
@@ -30,7 +31,8 @@ def install_state(app: FastAPI, shared: Shared) -> None:
             "model_alias": status.name,
             "model_ftype": plan.precision,
             "model_path": plan.path,
-            "modalities": {"vision": False, "video": False, "audio": False},
+            "modalities": {"vision": plan.projector is not None, "video": False, "audio": False},
+            "media_marker": MEDIA_MARKER,
             "endpoint_slots": True,
             "endpoint_props": False,
             "endpoint_metrics": True,

@@ -14,14 +14,14 @@ from fitserve.core.errors import ContextOverflow
 
 async def create(request: MessagesRequest, exchange: Exchange) -> Response:
     params = GenerationParams(request.sampling(exchange.model), request.max_tokens, request.stop_sequences)
-    prompt = await exchange.prepare(request.conversation())
+    prompt = await exchange.prepare(request.conversation(exchange.sees))
     return await exchange.generate(
         [prompt], params, MessageWriter(exchange.model.name), stream=request.stream
     )
 
 
 async def count_tokens(request: MessagesRequest, exchange: Exchange) -> Response:
-    count = len(await exchange.prompt_tokens(request.conversation()))
+    count = len(await exchange.prompt_tokens(request.conversation(exchange.sees)))
     return json_response(dump({"input_tokens": count}))
 
 

@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fitserve.api.protocols.content import Content, placeholder, text_only, with_placeholders
+from fitserve.api.protocols.content import Content, PictureSource
+from fitserve.api.protocols.gallery import Gallery
 from fitserve.api.wire import Items, Json, Name, Schema, Wire, dump
 from fitserve.chat.conversation import Message, ToolCall
 
@@ -14,17 +15,16 @@ _REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("too
 _HOSTED_ENDINGS = ("redacted_thinking", "_tool_use", "_tool_result")
 _ATTACHMENTS = ("image", "document", "audio", "video", "container_upload")
 TOOL_CHANGES = ("tool_addition", "tool_removal")
-_KNOWN = (*_REQUIRED, *TOOL_CHANGES, "thinking", "tool_reference", "search_result", "document")
+_KNOWN = (*_REQUIRED, *TOOL_CHANGES, "thinking", "tool_reference", "search_result", "document", "image")
 
 
-class DocumentSource(Wire):
-    type: str
-    data: str | None = None
+class DocumentSource(PictureSource):
+    type: str = "base64"
     content: Content | None = None
 
-    def text(self) -> str | None:
+    def text(self, gallery: Gallery, param: str) -> str | None:
         if self.content is not None:
-            return with_placeholders(self.content)
+            return gallery.text(self.content, f"{param}.source.content")
         return self.data if self.type == "text" else None
 
 
@@ -83,26 +83,41 @@ class Block(Wire):
                 raise ValueError(f"needs the field {name}")
         return self
 
-    def readable(self) -> str | None:
+    @property
+    def picture(self) -> str | None:
+        if self.type != "image":
+            return None
+        return self.source.data or self.source.url if isinstance(self.source, DocumentSource) else ""
+
+    def readable(self, gallery: Gallery, param: str) -> str | None:
         """The text that stands for this block, if it has one."""
         match self.type:
             case "tool_reference":
                 return self.tool_name
             case "search_result":
-                return _lines(self.title, self.source if isinstance(self.source, str) else None, self.inner())
+                return _lines(
+                    self.title,
+                    self.source if isinstance(self.source, str) else None,
+                    self.inner(gallery, param),
+                )
             case "document" if (
-                isinstance(self.source, DocumentSource) and (text := self.source.text()) is not None
+                isinstance(self.source, DocumentSource)
+                and (text := self.source.text(gallery, param)) is not None
             ):
                 return _lines(self.title, self.context, text)
         return None if self.type.endswith(_HOSTED_ENDINGS) else self.text
 
-    def inner(self) -> str:
+    def inner(self, gallery: Gallery, param: str) -> str:
         if isinstance(self.content, str):
             return self.content
         if isinstance(self.content, dict):
             return dump(self.content).decode()
-        texts = ((block.readable(), block.type) for block in self.content)
-        return "\n".join(placeholder(kind) if text is None else text for text, kind in texts)
+        texts = []
+        for index, block in enumerate(self.content):
+            place = f"{param}.content[{index}]"
+            text = block.readable(gallery, place)
+            texts.append(gallery.attachment(block.type, block.picture, place) if text is None else text)
+        return gallery.joined(texts)
 
 
 class Turn(Wire):
@@ -117,7 +132,7 @@ class Turn(Wire):
     def speaker(self) -> str:
         return "tool" if any(block.type == "tool_result" for block in self.blocks) else self.role
 
-    def messages(self, param: str, is_newest: bool, skipped: set[str]) -> Iterator[Message]:
+    def messages(self, gallery: Gallery, param: str, is_newest: bool, skipped: set[str]) -> Iterator[Message]:
         """Tool results are messages of their own, ahead of what else the turn says."""
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
@@ -125,24 +140,24 @@ class Turn(Wire):
         texts, thoughts, calls = [], [], []
         has_results = False
         for index, block in enumerate(self.content):
+            place = f"{param}[{index}]"
             if block.type == "tool_result":
                 has_results = True
-                result = f"Error: {block.inner()}" if block.is_error else block.inner()
+                result = "Error: " * block.is_error + block.inner(gallery, place)
                 yield Message("tool", result, tool_call_id=block.tool_use_id)
             elif block.type == "tool_use":
                 calls.append(ToolCall(block.id or "", block.name or "", dump(block.input).decode()))
             elif block.type == "thinking":
                 thoughts.append(block.thinking)
-            elif (text := block.readable()) is not None:
+            elif (text := block.readable(gallery, place)) is not None:
                 texts.append(text)
             elif block.type.removesuffix("_url") in _ATTACHMENTS:
-                if is_newest:
-                    raise text_only(block.type, f"{param}[{index}]")
-                texts.append(placeholder(block.type))
+                shown = None if self.role == "assistant" else block.picture
+                texts.append(gallery.attachment(block.type, shown, place, is_newest=is_newest))
             elif not block.type.endswith((*_HOSTED_ENDINGS, *TOOL_CHANGES)):
                 skipped.add(block.type)
         if texts or calls or (self.role != "system" and not has_results):
-            yield Message(self.role, "\n".join(texts), "\n".join(thoughts), calls)
+            yield Message(self.role, gallery.joined(texts), "\n".join(thoughts), calls)
 
 
 def _lines(*texts: str | None) -> str:

@@ -9,12 +9,14 @@ from starlette.responses import Response
 from fitserve.api.exchange import Exchange, Shared
 from fitserve.api.inputs import encode_each
 from fitserve.api.protocols.completions.prompts import encode_prompt
-from fitserve.api.protocols.content import text_only
+from fitserve.api.protocols.gallery import Gallery
 from fitserve.api.protocols.ollama.reply import OllamaWriter, empty_reply
 from fitserve.api.protocols.ollama.request import OllamaChat, OllamaGenerate, OllamaGeneration
+from fitserve.api.protocols.raw_pictures import at_numbered_tags
 from fitserve.api.protocols.status import named
-from fitserve.api.wire import dump, json_response
+from fitserve.api.wire import dump, json_response, unsupported
 from fitserve.chat.facade import PreparedChat
+from fitserve.core.pictures import without_pictures
 from fitserve.core.tokenizer import check_ids
 from fitserve.limits.account import current_reservation
 
@@ -35,7 +37,7 @@ async def chat(request: OllamaChat, exchange: Exchange) -> Response:
     if request.is_empty:
         return json_response(dump(empty_reply(request, exchange.model.name, "load")))
     params = request.params(exchange.model)
-    prompt = await exchange.prepare(request.conversation())
+    prompt = await exchange.prepare(request.conversation(exchange.sees))
     return await exchange.generate([prompt], params, OllamaWriter(request, exchange), stream=request.stream)
 
 
@@ -43,18 +45,26 @@ async def generate(request: OllamaGenerate, exchange: Exchange) -> Response:
     request.keep(exchange)
     if request.is_empty:
         return json_response(dump(empty_reply(request, exchange.model.name, "load")))
-    if request.images:
-        raise text_only("image", "images")
+    if request.images and request.suffix:
+        raise unsupported("images", "A request with a suffix holds text only.")
     params = request.params(exchange.model)
-    if request.raw or request.template or request.suffix:
+    if request.images and (request.raw or request.template):
+        gallery = Gallery(exchange.sees)
+        text = at_numbered_tags(request.prompt, request.images, gallery)
+        tokens, tiles = await exchange.chat.encode_with_pictures(text, gallery.pictures, "prompt")
+        [prompt] = await exchange.chat.prepare_plain([tokens], request.output(), "format")
+        prompt, writer = replace(prompt, tiles=tiles), OllamaWriter(request, exchange)
+    elif request.raw or request.template or request.suffix:
         encode = partial(encode_prompt, exchange.model, suffix=request.suffix or None)
-        tokens = await encode_each([request.prompt], "prompt", encode, besides=len(request.suffix))
-        [prompt] = await exchange.chat.prepare_plain(tokens, request.output(), "format")
+        texts = await encode_each([request.prompt], "prompt", encode, besides=len(request.suffix))
+        [prompt] = await exchange.chat.prepare_plain(texts, request.output(), "format")
         writer = OllamaWriter(request, exchange)
     else:
-        prompt = _after_context(request, exchange, await exchange.prepare(request.conversation()))
+        prompt = _after_context(
+            request, exchange, await exchange.prepare(request.conversation(exchange.sees))
+        )
         await current_reservation().grow(_CONTEXT_BYTES * len(prompt.tokens))
-        writer = OllamaWriter(request, exchange, context=array("i", prompt.tokens))
+        writer = OllamaWriter(request, exchange, context=array("i", without_pictures(prompt.tokens)))
     return await exchange.generate([prompt], params, writer, stream=request.stream)
 
 
@@ -64,6 +74,8 @@ def _after_context(request: OllamaGenerate, exchange: Exchange, prompt: Prepared
         return prompt
     tokenizer = exchange.model.tokenizer
     check_ids(request.context, tokenizer.vocabulary_size, "context")
-    tokens = array("i", request.context)
-    tokens.extend(prompt.tokens[len(tokenizer.special.leading) :])
-    return replace(prompt, tokens=tokens, stable_prefix=0)
+    tokens = array("q", request.context)
+    tokens.extend(iter(prompt.tokens[len(tokenizer.special.leading) :]))
+    by = len(tokens) - len(prompt.tokens)
+    tiles = [replace(tile, start=tile.start + by, end=tile.end + by) for tile in prompt.tiles]
+    return replace(prompt, tokens=tokens, stable_prefix=0, tiles=tiles)

@@ -129,7 +129,10 @@ def _residence(model: ModelDescription) -> Json:
     host = plan.memory.host
     return {
         # Its share on devices is shown as "100% GPU", so what any model needs in RAM stays out of a card's.
-        "size": on_devices + host.weights + host.kv_cache + (0 if on_devices else host.compute),
+        "size": on_devices
+        + host.weights
+        + host.kv_cache
+        + (0 if on_devices else host.compute + host.projector),
         "size_vram": on_devices,
         "expires_at": timestamp(
             datetime.fromtimestamp(end, UTC) if end and end < _NEVER.timestamp() else _NEVER
@@ -153,4 +156,5 @@ async def _capabilities(model: ModelDescription) -> list[str]:
         return ["embedding"] if model.status.plan.task == "embed" else []
     thinks = (await asyncio.to_thread(summarize_format, model.chat_template)).thinks
     # A model whose template knows no tools calls them in our generic format.
-    return ["completion", "tools", *["insert"] * model.infills, *["thinking"] * thinks]
+    sees = model.status.plan.projector is not None
+    return ["completion", "tools", *["vision"] * sees, *["insert"] * model.infills, *["thinking"] * thinks]

@@ -12,7 +12,9 @@ from fitserve.api.generation.fields import SamplingFields, Stop, Stops, TopLogpr
 from fitserve.api.generation.run import GenerationParams
 from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_MESSAGES
 from fitserve.api.protocols.chat_completions.request import ChatTool, ChatToolCall
-from fitserve.api.protocols.content import newest_turn, placeholder, text_only
+from fitserve.api.protocols.content import newest_turn
+from fitserve.api.protocols.gallery import Gallery
+from fitserve.api.protocols.raw_pictures import at_numbered_tags
 from fitserve.api.protocols.tools import Effort, Tools
 from fitserve.api.wire import Items, ModelRequest, Neutral, Schema, TokenIds, Wire
 from fitserve.chat.conversation import Conversation, JsonObject, JsonSchema, Message, OutputFormat
@@ -86,7 +88,9 @@ class OllamaGeneration(OllamaRequest):
             return JsonObject() if self.format else None
         return JsonSchema(self.format) if self.format else JsonObject()
 
-    def conversation_of(self, messages: Sequence[Message], tools: Sequence[ChatTool] = ()) -> Conversation:
+    def conversation_of(
+        self, messages: Sequence[Message], gallery: Gallery, tools: Sequence[ChatTool] = ()
+    ) -> Conversation:
         efforts: dict[object, str] = {True: "medium", False: "none"}
         return Conversation(
             messages,
@@ -94,6 +98,7 @@ class OllamaGeneration(OllamaRequest):
             output=self.output(),
             output_param="format",
             reasoning_effort=self.think if isinstance(self.think, str) else efforts.get(self.think),
+            pictures=gallery.pictures,
         )
 
 
@@ -104,13 +109,14 @@ class OllamaMessage(Wire):
     ]
     content: str = ""
     thinking: str = ""
-    images: Items[Any] = Field(default_factory=list)
+    images: Items[str] = Field(default_factory=list)
     tool_calls: Items[ChatToolCall] = Field(default_factory=list)
     tool_name: str | None = None
     tool_call_id: str | None = None
 
-    def message(self) -> Message:
-        text = "\n".join(filter(None, [placeholder("image") * bool(self.images), self.content]))
+    def message(self, gallery: Gallery, param: str, is_newest: bool) -> Message:
+        shown = gallery.each(self.images, param, is_newest=is_newest) if self.role != "assistant" else []
+        text = gallery.joined(filter(None, [*shown, self.content]))
         calls = [call.call() for call in self.tool_calls]
         return Message(self.role, text, self.thinking, calls, self.tool_call_id, self.tool_name)
 
@@ -123,11 +129,13 @@ class OllamaChat(OllamaGeneration):
     def is_empty(self) -> bool:
         return not self.messages
 
-    def conversation(self) -> Conversation:
-        newest = newest_turn([each.role for each in self.messages])
-        if newest is not None and self.messages[newest].images:
-            raise text_only("image", f"messages[{newest}].images")
-        return self.conversation_of([each.message() for each in self.messages], self.tools)
+    def conversation(self, sees: bool = False) -> Conversation:
+        newest, gallery = newest_turn([each.role for each in self.messages]), Gallery(sees)
+        messages = [
+            each.message(gallery, f"messages[{at}].images", at == newest)
+            for at, each in enumerate(self.messages)
+        ]
+        return self.conversation_of(messages, gallery, self.tools)
 
 
 class OllamaGenerate(OllamaGeneration):
@@ -139,12 +147,14 @@ class OllamaGenerate(OllamaGeneration):
     template: str = Field("", description="Only `{{ .Prompt }}`, which is the same as `raw`.")
     raw: bool = False
     context: Annotated[TokenIds, Field(max_length=MAX_INPUT_TOKENS)] = Field(default_factory=list)
-    images: Items[Any] = Field(default_factory=list)
+    images: Items[str] = Field(default_factory=list)
 
     @property
     def is_empty(self) -> bool:
         return not (self.prompt or self.suffix or self.images)
 
-    def conversation(self) -> Conversation:
+    def conversation(self, sees: bool = False) -> Conversation:
+        gallery = Gallery(sees)
+        prompt = at_numbered_tags(self.prompt, self.images, gallery)
         system = [Message("system", self.system)] if self.system else []
-        return self.conversation_of([*system, Message("user", self.prompt)])
+        return self.conversation_of([*system, Message("user", prompt)], gallery)

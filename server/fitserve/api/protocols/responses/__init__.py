@@ -16,7 +16,7 @@ async def create(request: ResponsesRequest, exchange: Exchange) -> Response:
     params = request.params(exchange.model)
     history = await history_of(request, exchange.shared.responses)
     toolbox = request.toolbox(history)
-    prompt = await exchange.prepare(request.conversation(history, toolbox))
+    prompt = await exchange.prepare(request.conversation(history, toolbox, exchange.sees))
     keep = await keeper(request, history, exchange.shared.responses)
     echoed = request.echoed(params.sampling) | {"store": keep is not None}
     writer = ResponseWriter(echoed, exchange.model, toolbox, keep)
@@ -30,7 +30,8 @@ async def create(request: ResponsesRequest, exchange: Exchange) -> Response:
 
 async def count_tokens(request: ResponsesRequest, exchange: Exchange) -> Response:
     history = await history_of(request, exchange.shared.responses)
-    count = len(await exchange.prompt_tokens(request.conversation(history, request.toolbox(history))))
+    conversation = request.conversation(history, request.toolbox(history), exchange.sees)
+    count = len(await exchange.prompt_tokens(conversation))
     return json_response(dump({"object": "response.input_tokens", "input_tokens": count}))
 
 

@@ -9,11 +9,10 @@ from pydantic import ConfigDict, Discriminator, Tag
 from fitserve.api.protocols.content import (
     Content,
     newest_turn,
-    placeholder,
-    text_of,
     warn_of_skipped,
     with_placeholders,
 )
+from fitserve.api.protocols.gallery import Gallery
 from fitserve.api.protocols.responses.toolbox import ResponseTool, as_arguments, flat_name
 from fitserve.api.protocols.tools import Tools
 from fitserve.api.wire import Json, JsonText, Name, Wire, dump
@@ -116,16 +115,19 @@ Item = Annotated[
 ]
 
 
-def messages_of(items: Sequence[Item], earlier: int) -> list[Message]:
+def messages_of(items: Sequence[Item], gallery: Gallery, earlier: int) -> list[Message]:
     """One assistant turn arrives as several items: its reasoning, its text and each of its calls.
 
     The first `earlier` items are from stored responses.
     """
     answered = {item.answers for item in items if isinstance(item, OtherItem)}
-    found = [_message(item, answered) for item in items]
+    params = [
+        f"input[{at - earlier}]" if at >= earlier else "previous_response_id" for at in range(len(items))
+    ]
+    found = [_message(item, answered, gallery, param) for item, param in zip(items, params, strict=True)]
     newest = newest_turn([message.role if message else "" for message in found])
     if newest is not None and newest >= earlier and isinstance(turn := items[newest], MessageItem):
-        text_of(turn.content, f"input[{newest - earlier}].content")
+        gallery.check(turn.content, f"{params[newest]}.content")
     warn_of_skipped(
         [item.type for item, one in zip(items, found, strict=True) if isinstance(item, OtherItem) and not one]
     )
@@ -145,14 +147,16 @@ def _one_turn(parts: Sequence[Message]) -> Message:
     )
 
 
-def _message(item: Item, answered: set[str | None]) -> Message | None:
+def _message(item: Item, answered: set[str | None], gallery: Gallery, param: str) -> Message | None:
     match item:
+        case MessageItem(role="assistant"):
+            return Message("assistant", with_placeholders(item.content))
         case MessageItem():
-            return Message(
-                "system" if item.role == "developer" else item.role, with_placeholders(item.content)
-            )
+            text = gallery.text(item.content, f"{param}.content")
+            return Message("system" if item.role == "developer" else item.role, text)
         case AgentMessageItem():
-            return Message("user", f"Message from {item.author}:\n{with_placeholders(item.content)}")
+            text = gallery.text(item.content, f"{param}.content")
+            return Message("user", f"Message from {item.author}:\n{text}")
         case ReasoningItem() if reasoning := with_placeholders(item.content or item.summary):
             return Message("assistant", reasoning=reasoning)
         case CallItem():
@@ -160,17 +164,19 @@ def _message(item: Item, answered: set[str | None]) -> Message | None:
             call = ToolCall(item.call_id, flat_name(item.name, item.namespace), arguments)
             return Message("assistant", tool_calls=[call])
         case ResultItem():
-            return Message("tool", with_placeholders(item.output), tool_call_id=item.call_id)
+            return Message("tool", gallery.text(item.output, f"{param}.output"), tool_call_id=item.call_id)
         case OtherItem():
-            return _other_message(item, answered)
+            return _other_message(item, answered, gallery, param)
     return None
 
 
-def _other_message(item: OtherItem, answered: set[str | None]) -> Message | None:
+def _other_message(
+    item: OtherItem, answered: set[str | None], gallery: Gallery, param: str
+) -> Message | None:
     """Shell commands, patches and their like come in pairs, and read as calls of a function."""
     fields = item.fields()
     if item.answers:
-        return Message("tool", _as_text(fields.get("output", "")), tool_call_id=item.answers)
+        return Message("tool", _as_text(fields.get("output", ""), gallery, param), tool_call_id=item.answers)
     if item.type.endswith("_call") and str(item.call_id) in answered:
         wrapped = next(iter(fields.values())) if len(fields) == 1 else None
         arguments = dump(wrapped if isinstance(wrapped, dict) else fields).decode()
@@ -178,20 +184,23 @@ def _other_message(item: OtherItem, answered: set[str | None]) -> Message | None
             "assistant", tool_calls=[ToolCall(str(item.call_id), item.type.removesuffix("_call"), arguments)]
         )
     if text := fields.get("content") or fields.get("text"):
-        return Message("assistant" if fields.get("role") == "assistant" else "user", _as_text(text))
+        return Message(
+            "assistant" if fields.get("role") == "assistant" else "user", _as_text(text, gallery, param)
+        )
     return None
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: Any, gallery: Gallery, param: str) -> str:
     match value:
         case str():
             return value
         case list():
-            return "\n".join(map(_as_text, value))
+            return gallery.joined(_as_text(each, gallery, param) for each in value)
         case {"text": str(text)}:
             return text
         case {"type": str(kind)} if any(
             word in kind for word in ("image", "screenshot", "audio", "video", "file")
         ):
-            return placeholder(kind)
+            url = value.get("image_url")
+            return gallery.attachment(kind, url if isinstance(url, str) else None, param)
     return dump(value).decode()

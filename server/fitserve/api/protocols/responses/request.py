@@ -8,6 +8,7 @@ from pydantic import Field
 from fitserve.api.generation.fields import GenerationRequest, MaxTokens, TopLogprobs
 from fitserve.api.generation.run import GenerationParams
 from fitserve.api.limits import MAX_MESSAGES
+from fitserve.api.protocols.gallery import Gallery
 from fitserve.api.protocols.output_formats import ResponseFormat
 from fitserve.api.protocols.responses.items import Item, MessageItem, ToolsItem, messages_of
 from fitserve.api.protocols.responses.toolbox import ResponseTool, Toolbox, flat_name
@@ -94,14 +95,15 @@ class ResponsesRequest(GenerationRequest):
         added = [tool for item in history if isinstance(item, ToolsItem) for tool in item.tools]
         return Toolbox([*self.tools, *added])
 
-    def conversation(self, history: Sequence[Item], toolbox: Toolbox) -> Conversation:
+    def conversation(self, history: Sequence[Item], toolbox: Toolbox, sees: bool = False) -> Conversation:
         """`history` ends with this request's own items."""
         if self.conversation_:
             raise unsupported("conversation", "Use previous_response_id, or send the whole history in input.")
         if not history:
             raise RequestError("input should have at least 1 item.", "input")
         messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += messages_of(history, earlier=len(history) - len(self.items()))
+        gallery = Gallery(sees)
+        messages += messages_of(history, gallery, earlier=len(history) - len(self.items()))
         tools, tool_choice = self._chosen(toolbox.tools)
         return Conversation(
             messages=messages,
@@ -112,6 +114,7 @@ class ResponsesRequest(GenerationRequest):
             output_param="text.format",
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning.effort,
+            pictures=gallery.pictures,
         )
 
     def echoed(self, sampling: Sampling) -> Json:

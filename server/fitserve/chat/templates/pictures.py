@@ -1,0 +1,74 @@
+"""Pictures in a prompt: shown to the template as it expects them, and then spliced into the tokens."""
+
+import re
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fitserve.core.errors import ContextOverflow
+from fitserve.core.pictures import Picture, Tile, Vision, append_picture
+from fitserve.core.tokenizer import Tokenizer
+from fitserve.limits.encoding import encode_within
+from fitserve.limits.offload import stop_if_abandoned
+
+_Turns = Sequence[dict[str, Any]]
+_BEFORE, _AFTER = "probebefore", "probeafter"
+_ANY_LENGTH = 2**31
+
+
+def picture_spelling(probe: Callable[[_Turns], str]) -> str:
+    """What a template writes for a part of type `image`, such as `<image>`. Empty if it knows none."""
+    parts = [{"type": "text", "text": _BEFORE}, {"type": "image"}, {"type": "text", "text": _AFTER}]
+    found = re.search(f"{_BEFORE}(.*){_AFTER}", probe([{"role": "user", "content": parts}]), re.DOTALL)
+    # One that takes only strings prints the list.
+    return found[1].strip() if found and "type" not in found[1] else ""
+
+
+@dataclass(frozen=True)
+class MarkedPictures:
+    # By the text that stands in for each.
+    pictures: Mapping[str, Picture]
+    vision: Vision
+
+    def rendered(self, turns: _Turns, spelling: str, render: Callable[[_Turns], str]) -> str:
+        """A template may word a turn with pictures otherwise. Its own sign for one is then dropped."""
+        if not spelling:
+            return render(turns)
+        shaped = [self._in_parts(turn) if turn["role"] == "user" else turn for turn in turns]
+        shown = sum(len(self._mark.findall(turn["content"])) for turn in turns if turn["role"] == "user")
+        text, found = re.subn(rf"{re.escape(spelling)}(\s*){self._mark.pattern}", r"\2\1", render(shaped))
+        return text if found == shown else render(turns)
+
+    def encode(
+        self, text: str, tokenizer: Tokenizer, context_length: int | None, param: str
+    ) -> tuple["array[int]", list[Tile]]:
+        """The tokens, from the model's start token on, and the tiles among them."""
+        most, leading = context_length or _ANY_LENGTH, tokenizer.special.leading
+        tokens, tiles, uncounted = array("q"), list[Tile](), 0
+        for at, piece in enumerate(self._mark.split(text)):
+            stop_if_abandoned()
+            if at % 2:
+                append_picture(tokens, tiles, self.pictures[piece], self.vision)
+                continue
+            encoded = encode_within(tokenizer, piece, max(most - len(tokens), 0))
+            if not at and tuple(encoded.tokens[: len(leading)]) != leading:
+                tokens.extend(leading)
+            tokens.extend(encoded.tokens)
+            uncounted += encoded.count - len(encoded.tokens)
+        if len(tokens) + uncounted > most:
+            raise ContextOverflow(len(tokens) + uncounted, most, param)
+        return tokens, tiles
+
+    @cached_property
+    def _mark(self) -> re.Pattern[str]:
+        return re.compile(f"({'|'.join(map(re.escape, self.pictures))})")
+
+    def _in_parts(self, turn: dict[str, Any]) -> dict[str, Any]:
+        """Each mark follows its part of type `image`, so that it can be found again."""
+        first, *rest = self._mark.split(turn["content"])
+        parts = [{"type": "text", "text": first}] if first else []
+        for mark, text in zip(rest[::2], rest[1::2], strict=True):
+            parts += [{"type": "image"}, {"type": "text", "text": mark + text}]
+        return {**turn, "content": parts} if rest else turn
