@@ -15,7 +15,7 @@ LLAMA := $(VENV)/.llama-$(shell CMAKE_ARGS="$(CMAKE_ARGS)" $(PYTHON) scripts/lla
 
 .PHONY: help install run test lint format pins page-check router-check install-check \
 	fuzz-check fuzz-parsers limits-check frameworks-install frameworks-check llama-server-check \
-	leak-check soak bench bench-scaling bench-plan bench-replicas \
+	leak-check soak pictures-check bench bench-pictures bench-scaling bench-plan bench-replicas \
 	bench-kernels bench-accuracy bench-calibration bench-precision bench-import sizing gpu-check
 
 help:
@@ -51,6 +51,9 @@ pins: $(BIN)/python ## Write constraints.txt from pyproject.toml; ARGS=--upgrade
 page-check: $(VENV)/.extra-dev $(VENV)/.extra-browser ## Use the page in a browser (needs Chromium)
 	$(BIN)/python -m pytest checks/test_page*.py $(ARGS)
 
+pictures-check: $(VENV)/.extra-dev ## Compare SmolVLM's answers and its projector with transformers
+	$(BIN)/python -m pytest checks/test_pictures.py $(ARGS)
+
 router-check: $(VENV)/.extra-dev ## Run two replicas behind the router (needs HAProxy)
 	$(BIN)/python -m pytest checks/test_router.py $(ARGS)
 
@@ -85,6 +88,9 @@ leak-check: $(VENV)/.extra-dev ## Load and unload models, and watch the memory
 
 bench: $(VENV)/.extra-dev ## Race llama-server
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-pictures: $(VENV)/.extra-dev ## Race llama-server to the first token about a picture
+	$(BIN)/python -m benchmarks.pictures $(ARGS)
 
 bench-kernels: $(VENV)/.extra-dev ## Time each CPU kernel beside llama.cpp's
 	$(HUGE_PAGES) $(BIN)/python -m benchmarks.kernels $(ARGS)
