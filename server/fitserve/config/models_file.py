@@ -192,6 +192,7 @@ def _anchor(name: str, value: Any, folder: Path) -> Any:
         "model",
         "model_draft",
         "tokenizer",
+        "mmproj",
         "chat_template",
         "api_key_file",
     ):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from fitserve.core.adapters import AdapterSwitch
 from fitserve.core.errors import EngineError, Unavailable
+from fitserve.core.pictures import Projector
 from fitserve.core.plan import Plan
 from fitserve.core.request import Output
 from fitserve.core.runner import Runner
@@ -31,7 +32,9 @@ class GenerationWorker:
         adapters: AdapterSwitch,
         disk: DiskCache | None = None,
         lookahead: Lookahead | None = None,
+        projector: Projector | None = None,
     ) -> None:
+        self._projector = projector
         self._adapters = adapters
         self._disk = disk
         self._lookahead = lookahead
@@ -88,13 +91,15 @@ class GenerationWorker:
             if self._lookahead and (gap := self.gap):
                 self._lookahead.prepare(self._scheduler.running, min(gap, others_gap or gap).seconds)
             step = self._scheduler.schedule(others_gap)
-            if self._unsent and time.perf_counter() + step.expected_seconds > self._sent_at + _SEND_SECONDS:
+            if self._unsent and (
+                step.tile or time.perf_counter() + step.expected_seconds > self._sent_at + _SEND_SECONDS
+            ):
                 self._send()
             elif self.stats.waiting:
                 self._scheduler.refresh_stats()
             if step.batches:
                 self._adapters.apply(step.adapters)
-            result = execute(step, self._runner)
+            result = execute(step, self._runner, self._projector)
             self._scheduler.update(result)
             if self._lookahead:
                 self._lookahead.observe(self._scheduler.running, result)

@@ -9,17 +9,19 @@ from functools import partial
 from fitserve.core.adapters import Mix, applied
 from fitserve.core.disk_cache import prompts_folder
 from fitserve.core.options import ModelOptions
+from fitserve.core.pictures import Projector
 from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runner, Runners
 from fitserve.core.serving import EngineStats, ServedModel
 from fitserve.engine.disk_cache.cache import DiskCache
-from fitserve.engine.embedding import AdaptedEmbedder, EmbeddingWorker, QueuedEmbedder
 from fitserve.engine.drafting.lookahead import Lookahead
+from fitserve.engine.embedding import AdaptedEmbedder, EmbeddingWorker, QueuedEmbedder
 from fitserve.engine.generation_worker import GenerationWorker
 from fitserve.engine.generator import QueuedGenerator
 from fitserve.engine.scheduling.batch_builder import BatchBuilder
 from fitserve.engine.scheduling.cost_model import CostModel
 from fitserve.engine.scheduling.scheduler import Policy, Scheduler
+from fitserve.engine.scheduling.tiles import TileCache
 from fitserve.engine.thread import EngineThread
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 _CLOSING_SECONDS = 2.0
 # How long unloading waits for prompts that are not yet on disk.
 _STORING_SECONDS = 5.0
+# Some projectors encode megapixels in one call, which takes a small CPU minutes.
+_TILE_PATIENCE_SECONDS = 900
 
 
 async def host(
@@ -52,6 +56,7 @@ class HostedModel:
         self._workers: list[GenerationWorker | EmbeddingWorker] = []
         length = loaded.card.context_length
         patience_seconds = 60 + 10 * plan.cost.prefill_seconds(plan.n_batch, length)
+        patience_seconds += _TILE_PATIENCE_SECONDS if loaded.projector else 0
         generator = embedder = None
         self._disk: DiskCache | None = None
         if runner is not None:
@@ -60,10 +65,17 @@ class HostedModel:
             costs, lookahead = CostModel(plan.cost), None
             if loaded.drafter and plan.draft:
                 lookahead = Lookahead(loaded.drafter, plan.draft, runner.capacity, costs)
-            scheduler = _scheduler(runner, plan, served.options, costs)
+            scheduler = _scheduler(runner, plan, served.options, costs, loaded.projector)
             self._disk = self._disk_cache(plan, runner, scheduler, costs)
             generation = GenerationWorker(
-                runner, scheduler, engine.reply, patience_seconds, loaded.adapters, self._disk, lookahead
+                runner,
+                scheduler,
+                engine.reply,
+                patience_seconds,
+                loaded.adapters,
+                self._disk,
+                lookahead,
+                loaded.projector,
             )
             generator = QueuedGenerator(engine, generation, loaded.tokenizer, length)
             self._workers.append(generation)
@@ -76,7 +88,7 @@ class HostedModel:
         for worker in self._workers:
             engine.add(worker)
         self._embedder = embedder
-        self.model = replace(served, generator=generator, embedder=embedder)
+        self.model = replace(served, generator=generator, embedder=embedder, vision=loaded.projector)
         self._by_name: dict[str, ServedModel] = {}
 
     def model_with(self, name: str, options: ModelOptions, adapters: Mix) -> ServedModel:
@@ -142,8 +154,13 @@ class HostedModel:
                         await asyncio.sleep(0.01)
 
 
-def _scheduler(runner: Runner, plan: Plan, options: ModelOptions, costs: CostModel) -> Scheduler:
-    capacity = runner.capacity
+def _scheduler(
+    runner: Runner, plan: Plan, options: ModelOptions, costs: CostModel, projector: Projector | None
+) -> Scheduler:
+    capacity, tiles = runner.capacity, None
+    if projector and plan.projector:
+        capacity = replace(capacity, has_pictures=True)
+        tiles = TileCache(plan.projector.cache_bytes, reads_whole=projector.reads_tiles_whole)
     policy = Policy(
         parallel=min(plan.n_parallel, capacity.slots),
         prompt_cache_bytes=plan.memory.host.prompt_cache,
@@ -151,4 +168,4 @@ def _scheduler(runner: Runner, plan: Plan, options: ModelOptions, costs: CostMod
         continuous=options.cont_batching,
     )
     gap_seconds = options.target_gap_ms / 1000 if options.target_gap_ms else None
-    return Scheduler(capacity, policy, BatchBuilder(capacity, costs, gap_seconds))
+    return Scheduler(capacity, policy, BatchBuilder(capacity, costs, gap_seconds, tiles))

@@ -21,7 +21,7 @@ _HEADER_BYTES = 8
 
 def files_of(plan: Plan) -> list[str]:
     """The fingerprints of the files that decide what is in a cell, adapters apart. Empty if one is gone."""
-    projector = getattr(plan, "projector", None)
+    projector = plan.projector
     try:
         pictures = (
             [f"{file_fingerprint(Path(projector.path))} {projector.min_tokens} {projector.max_tokens}"]

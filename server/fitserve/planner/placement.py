@@ -14,6 +14,7 @@ from fitserve.core.model_info import Buffers
 from fitserve.core.plan import LlamaSettings
 from fitserve.planner.memory import Sized, device_compute, draft_buffers, estimate, on_host, runtime
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import projector_room
 from fitserve.planner.shapes import pinned_cpu_moe
 from fitserve.planner.speed import tokens_per_s
 
@@ -125,7 +126,7 @@ def _spread(
     held = [0] * len(group)
     for at, device in reversed(list(enumerate(group))):
         room = device.budget - runtime(problem, device) - device_compute(problem, offloaded, device)
-        room -= problem.model.overridden_in(device.name)
+        room -= problem.model.overridden_in(device.name) + projector_room(problem, device)
         if device is group[-1]:
             drafting = draft_buffers(problem, replace(offloaded, devices=(device.name,)))
             room -= drafting.get(device.name, Buffers()).size

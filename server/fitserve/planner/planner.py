@@ -14,6 +14,7 @@ from fitserve.planner.disk_cache import disk_size
 from fitserve.planner.draft_plan import with_draft
 from fitserve.planner.memory import Sized, with_spare_ram_spent
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import projector_settings
 from fitserve.planner.reasons import has_unasked_kv_type, notes_for, reasons_for
 from fitserve.planner.search import search
 from fitserve.planner.shapes import check_pins, floor_context
@@ -46,6 +47,7 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         precision=model.precision,
         cache_disk=disk_size(problem, settings),
         adapters=tuple(each.adapter for each in problem.adapters),
+        projector=projector_settings(problem, settings),
     )
     return with_draft(problem, sized, plan)
 

@@ -7,7 +7,7 @@ from typing import Self
 from fitserve.core.draft_traits import DraftTraits
 from fitserve.core.files import FileStamp
 from fitserve.core.hardware import Device, Hardware
-from fitserve.core.model_info import HOST, AdapterInfo, DryRun, ModelInfo
+from fitserve.core.model_info import HOST, AdapterInfo, DryRun, ModelInfo, ProjectorInfo
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Overrides
 from fitserve.planner.kinds import ModelKind, kind_of
@@ -50,6 +50,7 @@ class Problem:
     draft: Draft | None = None
     # Why there is none, if the user should know.
     draft_note: str = ""
+    projector: ProjectorInfo | None = None
 
     @property
     def kind(self) -> ModelKind:

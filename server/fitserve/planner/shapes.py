@@ -10,6 +10,7 @@ from fitserve.core.plan import KvType, LlamaSettings
 from fitserve.planner.draft_shape import ready_for_drafts
 from fitserve.planner.kinds import AIM_CONTEXT, MOST_SEQUENCES, round_up
 from fitserve.planner.problem import Problem
+from fitserve.planner.projector import least_ubatch
 from fitserve.planner.rope import rope_for
 
 # Dense layers leave the GPU before the context goes under the floor.
@@ -93,7 +94,8 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
         # llama.cpp reads quantized values only with flash attention.
         type_v=type_v if flash_attn or type_v in PLAIN_TYPES else "f16",
     )
-    return ready_for_drafts(problem, problem.kind.with_batches(base, shape.parallel, shape.ubatch))
+    ubatch = max(shape.ubatch, least_ubatch(problem))
+    return ready_for_drafts(problem, problem.kind.with_batches(base, shape.parallel, ubatch))
 
 
 def has_own_attention(settings: LlamaSettings) -> bool:

@@ -40,7 +40,7 @@ class Sizer:
     @cached_property
     def draft_traits(self) -> DraftTraits:
         return self._store.remembered(
-            DraftTraits, self.identity, lambda: self._native().draft_traits(self.model, self._path)
+            DraftTraits, self.identity, lambda: self._native().draft_traits(self.model, self.path)
         )
 
     def draft_misfit(self, draft: "Sizer") -> str:
@@ -49,7 +49,7 @@ class Sizer:
         def compare() -> str:
             from fitserve.llama.draft_traits import misfit
 
-            return misfit(self._path, draft._path)
+            return misfit(self.path, draft._path)
 
         return self._store.remembered(str, ("draft", self.identity, draft.identity), compare)
 

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain, dropwhile, tee
 from typing import Self
 
-from fitserve.core.errors import DoesNotFit
+from fitserve.core.errors import DoesNotFit, ModelError
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.plan import Plan, PrecisionOption
 from fitserve.core.sharing import to_load
@@ -75,10 +75,13 @@ def beside(
 
 def fetch(options: ModelOptions, precision: str, report: Reporter) -> None:
     report.doing(f"converting {options.model}")
-    if not (offer := open_source(options).weights.offer(precision)).path:
-        offer.build(usable_cores().threads, report.progress)
+    source, threads = open_source(options), usable_cores().threads
+    if not (offer := source.weights.offer(precision)).path:
+        offer.build(threads, report.progress)
+    if (projector := source.projector(precision)) and not projector.path:
+        projector.build(threads, report.progress)
     if options.model_draft:
-        draft_file(options.model_draft).build(usable_cores().threads, report.progress)
+        draft_file(options.model_draft).build(threads, report.progress)
 
 
 def download_adapters(references: Collection[str], report: Reporter) -> None:
@@ -150,8 +153,23 @@ class _Job:
             if subject.drafting.file:
                 self._report.doing(f"converting {options.model_draft}")
                 subject.drafting.file.build(self._survey.cores.threads, self._report.progress)
-            built[name] = self.subjects.of(options, subject.source, replace(subject.candidate, path=path))
+            subject = self._with_projector_built(subject)
+            fresh = self.subjects.of(options, subject.source, replace(subject.candidate, path=path))
+            if subject.projector is None:
+                problem = replace(fresh.problem, projector=None)
+                fresh = replace(fresh, problem=problem, projector=None, notes=subject.notes)
+            built[name] = fresh
         return built
+
+    def _with_projector_built(self, subject: Subject) -> Subject:
+        try:
+            if subject.projector and not subject.projector.path:
+                subject.projector.build(self._survey.cores.threads, self._report.progress)
+        except ModelError as error:
+            if subject.problem.options.mmproj != "auto":
+                raise
+            return subject.text_only(error)
+        return subject
 
     def plan(self, subjects: dict[str, Subject], *, may_calibrate: bool = False) -> dict[str, Plan]:
         self._report.doing(

@@ -11,7 +11,7 @@ from fitserve.core.model_info import AdapterInfo
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Overrides, Plan
 from fitserve.hardware.survey import Survey
-from fitserve.models import Candidate, Source, Target
+from fitserve.models import Candidate, ProjectorOffer, Source, Target
 from fitserve.planner.adapters import with_adapters
 from fitserve.planner.overrides import overrides_for
 from fitserve.planner.planner import is_comfortable, make_plan, sized_of
@@ -20,6 +20,7 @@ from fitserve.planner.refusal import refusal_for
 from fitserve.planner.rope import stretched
 from fitserve.planner.sizer import Sizer
 from fitserve.probe.drafts import Drafting, drafting_for
+from fitserve.probe.projector import no_pictures, with_projector
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,26 @@ class Subject:
     problem: Problem
     file_stamp: FileStamp
     drafting: Drafting
+    projector: ProjectorOffer | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def is_built(self) -> bool:
         draft = self.drafting.file
-        return bool(self.candidate.path and (draft is None or draft.candidate.path))
+        return all(each.path for each in (self.candidate, draft and draft.candidate, self.projector) if each)
 
     def release(self) -> None:
         for sizer in filter(None, (self.sizer, self.drafting.sizer)):
             sizer.release()
 
+    def text_only(self, cause: object) -> "Subject":
+        problem = replace(self.problem, projector=None)
+        return replace(self, problem=problem, projector=None, notes=(no_pictures(cause),))
+
     def finished(self, plan: Plan) -> Plan:
         """With what only the source knows: why this precision, and which others there are."""
         plan = replace(plan, reasons={"precision": self.candidate.reason} | plan.reasons)
-        plan = replace(plan, file_stamp=self.file_stamp)
+        plan = replace(plan, file_stamp=self.file_stamp, notes=(*plan.notes, *self.notes))
         if plan.fits:
             return plan
         return replace(plan, refusal=refusal_for(self.problem, sized_of(plan), self._smaller_precisions()))
@@ -75,6 +82,9 @@ class Subjects:
             subject = self.of(options, source, candidate)
             if is_comfortable(subject.problem, make_plan(subject.problem)):
                 break
+        if subject.projector and options.mmproj == "auto" and not make_plan(subject.problem).fits:
+            without = subject.text_only("Its projector does not fit beside it.")
+            return without if make_plan(without.problem).fits else subject
         return subject
 
     def of(self, options: ModelOptions, source: Source, candidate: Candidate) -> Subject:
@@ -91,7 +101,12 @@ class Subjects:
         types = types.union(*(replace(model, layers=each.layers).tensor_types for each in adapters))
         hardware = replace(self._survey.hardware(types, options.threads), ram_budget=self._ram)
         problem = with_adapters(Problem(model, hardware, options, sizer.dry_run), adapters)
-        return Subject(source, candidate, sizer, drafting.added_to(problem), stamp, drafting)
+        problem, projector, notes = with_projector(
+            problem, source, candidate.precision, self._survey.store, self._new_folder
+        )
+        return Subject(
+            source, candidate, sizer, drafting.added_to(problem), stamp, drafting, projector, notes
+        )
 
     def _sizer(self, source: Source, candidate: Candidate) -> Sizer:
         path = candidate.path
