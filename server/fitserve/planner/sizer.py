@@ -49,7 +49,7 @@ class Sizer:
         def compare() -> str:
             from fitserve.llama.draft_traits import misfit
 
-            return misfit(self.path, draft._path)
+            return misfit(self.path, draft.path)
 
         return self._store.remembered(str, ("draft", self.identity, draft.identity), compare)
 

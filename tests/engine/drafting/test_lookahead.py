@@ -90,7 +90,6 @@ def test_a_long_prompt_is_read_only_for_a_long_reply_and_then_its_end_within_the
 def test_catching_up_waits_for_another_prompt():
     rig = DraftingRig(right_at(0.9))
     rig.add(text(0, 100), 400)
-    rig.step()
     long = rig.add(text(1, 600), 1)
     while not rig.replies[long].finish:
         rig.step()
