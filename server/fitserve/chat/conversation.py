@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from fitserve.limits.pictures import Attachment
+if TYPE_CHECKING:
+    # It imports numpy, which the grammar helper has no room for.
+    from fitserve.limits.pictures import Attachment
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -93,4 +95,4 @@ class Conversation:
     # False ends the prompt with the last turn, closed, whoever spoke it.
     add_generation_prompt: bool = True
     # By the mark that stands for each in the messages' texts.
-    pictures: Mapping[str, Attachment] = field(default_factory=dict)
+    pictures: Mapping[str, "Attachment"] = field(default_factory=dict)

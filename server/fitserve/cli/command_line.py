@@ -105,8 +105,9 @@ def _complaints(unknown: list[str], lacking: Mapping[str, list[str]], ours: Coll
 def _guess(flag: str, ours: Collection[str]) -> str:
     """Only for a slip of the fingers, or a flag cut short. `--no-x` and `--x` look alike, but are opposed."""
     alike = [each for each in ours if each.startswith("--no-") == flag.startswith("--no-")]
-    longer = [each for each in alike if each.startswith(flag + "-")]
-    close = longer if len(longer) == 1 else get_close_matches(flag, alike, n=1, cutoff=0.88)
+    longer = sorted(each for each in alike if each.startswith(flag + "-"))
+    is_clear = longer and all(each.startswith(longer[0]) for each in longer)
+    close = longer if is_clear else get_close_matches(flag, alike, n=1, cutoff=0.88)
     return f" (did you mean {close[0]}?)" if close else ""
 
 
