@@ -5,7 +5,7 @@ import base64
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from fitserve.core.errors import RequestError, RequestTooLarge
 from fitserve.core.pictures import MOST_SEEN_PIXELS
@@ -132,3 +132,29 @@ def test_only_the_largest_picture_stays_reserved_and_before_it_is_decoded(monkey
     monkeypatch.setattr(picture_files, "checked_size", lambda *_: pytest.fail("decoded without room"))
     with pytest.raises(RequestTooLarge):
         asyncio.run(reserved(16 * MIB, 1))
+
+
+def gif_with_a_huge_frame():
+    file = saved(Image.new("P", (1, 1)), "GIF", disposal=2, comment="a,b")
+    descriptor = b",\0\0\0\0\1\0\1\0"
+    assert descriptor in file
+    return file.replace(descriptor, b",\0\0\0\0" + 2 * (12_000).to_bytes(2, "little"))
+
+
+def png_with_much_text():
+    texts = PngImagePlugin.PngInfo()
+    for at in range(40):
+        texts.add_text(f"text {at}", "a" * 10**6, zip=True)
+    return saved(Image.new("L", (1, 1)), pnginfo=texts)
+
+
+@pytest.mark.parametrize("file", [gif_with_a_huge_frame, png_with_much_text])
+def test_what_opening_a_small_file_takes_is_reserved_first(monkeypatch, file):
+    async def reading(text):
+        with Account(lambda: 32 * MIB).reservation():
+            await PictureReader().read([Attachment(text, "image")])
+
+    text = encoded(file())
+    monkeypatch.setattr(Image, "open", lambda *_, **__: pytest.fail("opened without room"))
+    with pytest.raises(RequestTooLarge):
+        asyncio.run(reading(text))

@@ -12,6 +12,7 @@ from fitserve.core.pictures import Picture
 from fitserve.core.sizes import MIB, size_text
 from fitserve.limits.account import current_reservation
 from fitserve.limits.offload import INLINE_SIZE, offload
+from fitserve.limits.picture_headers import opening_bytes
 
 MAX_PICTURES, MAX_PICTURE_BYTES = 100, 20 * MIB
 _REMEMBERED = 1_024
@@ -38,7 +39,7 @@ class PictureReader:
         reservation, lengths = current_reservation(), [len(each.data) for each in attachments]
         await reservation.grow(sum(lengths) * 3 // 4)
         async with reservation.borrowing(3 * max(lengths)):
-            files = [await offload(_effort(len(each.data)), partial(_File.of, each)) for each in attachments]
+            files = [await _File.of(each) for each in attachments]
         await reservation.grow(max(file.working_bytes for file in files))
         return [await self._checked(file) for file in files]
 
@@ -61,15 +62,22 @@ class _File(NamedTuple):
     working_bytes: int
 
     @staticmethod
-    def of(attachment: Attachment) -> "_File":
-        # Imported here so that a server pays for Pillow only once a request needs it.
-        from fitserve.limits.picture_files import working_bytes
-
-        data, param = _decoded(attachment), attachment.param
+    async def of(attachment: Attachment) -> "_File":
+        effort, param = _effort(len(attachment.data)), attachment.param
+        data = await offload(effort, partial(_decoded, attachment))
         if len(data) > MAX_PICTURE_BYTES:
             message = f"{param} has {size_text(len(data))}, and the limit is {size_text(MAX_PICTURE_BYTES)}."
             raise RequestError(message, param, "invalid_image")
-        return _File(data, param, hashlib.sha256(data).digest(), working_bytes(data, param))
+        opening = await offload(effort, partial(opening_bytes, data))
+
+        def opened() -> _File:
+            # Imported here so that a server pays for Pillow only once a request needs it.
+            from fitserve.limits.picture_files import working_bytes
+
+            return _File(data, param, hashlib.sha256(data).digest(), opening + working_bytes(data, param))
+
+        async with current_reservation().borrowing(opening):
+            return await offload(effort, opened)
 
 
 def _decoded(attachment: Attachment) -> bytes:
