@@ -20,7 +20,7 @@ from tests.support.server import free_port
 # A smaller -b always shortens the gap, and slows the long prompt. `mixed` shows that price.
 _SHORT_GAPS = "-np 2 -c 16384 -b 12 -fa off"
 _DRAFTING = [
-    "-np 1 -lm none --spec-draft-n-max 3",
+    "-np 1 -lm none --spec-draft-n-max 15 --spec-draft-p-min 0.75",
     "-np 1 -lm none --spec-draft-n-max 7 --spec-draft-p-min 0.5",
 ]
 # The best flags known for each workload alone. Where there are several, all race and the best counts.
@@ -48,7 +48,7 @@ TUNED = {
         _DRAFTING[0],
         "-np 1 -lm none --spec-draft-n-max 3 --spec-draft-sampling probabilistic",
     ],
-    "draft-crowd": ["-np 16 -c 4096 -lm none --spec-draft-n-max 0"],
+    "draft-crowd": ["-np 16 -c 4096 -lm none --spec-draft-n-max 1"],
 }
 _CMAKE_OPTIONS = ("-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF")
 
