@@ -38,7 +38,8 @@ endif()
 
 # The loops that matter are unrolled by hand, so -O3 would only take longer.
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
-add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
+# Multiply-adds are fused only where the source says so: see `fused` in simd/isa.h.
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # Its own AVX-512 header sets these off.

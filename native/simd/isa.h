@@ -11,6 +11,7 @@
 #ifdef FITSERVE_NEON
 #ifdef FITSERVE_EMULATED
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <immintrin.h>
 #include <simde/arm/neon/cvt.h>
 #include <simde/arm/neon/ld1.h>
 #include <simde/arm/neon/st1.h>
@@ -70,6 +71,30 @@ FITSERVE_INLINE void store(void* to, T value) {
 // Subtracting zero changes no value, so the compiler makes it a plain broadcast.
 FITSERVE_INLINE Floats splat(float value) { return value - Floats{}; }
 FITSERVE_INLINE Words splat_word(uint32_t value) { return value - Words{}; }
+
+// a * b + c, rounded once. The compiler may not fuse by itself, since it would round two copies of one
+// formula differently, and a result would depend on which kernel computed it.
+FITSERVE_INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(FITSERVE_NEON) && !defined(FITSERVE_EMULATED)
+    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#elif FITSERVE_LANES == 4
+    return _mm_fmadd_ps(a, b, c);
+#elif FITSERVE_LANES == 8
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(FITSERVE_EMULATED)
+    __m256 halves[3][2];
+    store(halves[0], a);
+    store(halves[1], b);
+    store(halves[2], c);
+    for (int at = 0; at < 2; ++at) halves[2][at] = _mm256_fmadd_ps(halves[0][at], halves[1][at], halves[2][at]);
+    return load<Floats>(halves[2]);
+#else
+    return _mm512_fmadd_ps(a, b, c);
+#endif
+}
+
+FITSERVE_INLINE Floats fused(Floats a, float b, Floats c) { return fused(a, splat(b), c); }
+FITSERVE_INLINE Floats fused(Floats a, Floats b, float c) { return fused(a, b, splat(c)); }
 
 // Keeps a running sum in its register and in its place. Compilers regroup chains of integer additions,
 // and then run out of registers.

@@ -83,17 +83,17 @@ FITSERVE_INLINE Floats exponential(Floats x) {
     constexpr float kRounder = 0x1.8p23F;
 
     const Floats clamped = smaller(splat(kHighest), larger(splat(kLowest), x));
-    const Floats rounded = clamped * kLog2E + kRounder;
+    const Floats rounded = fused(clamped, kLog2E, splat(kRounder));
     const Floats power = rounded - kRounder;
-    const Floats r = clamped - power * kLn2High - power * kLn2Low;
+    const Floats r = fused(power, -kLn2Low, fused(power, -kLn2High, clamped));
     // Taylor's series, as |r| is at most 0.35.
     Floats series = splat(1.0F / 720);
-    series = series * r + 1.0F / 120;
-    series = series * r + 1.0F / 24;
-    series = series * r + 1.0F / 6;
-    series = series * r + 0.5F;
-    series = series * r + 1.0F;
-    series = series * r + 1.0F;
+    series = fused(series, r, 1.0F / 120);
+    series = fused(series, r, 1.0F / 24);
+    series = fused(series, r, 1.0F / 6);
+    series = fused(series, r, 0.5F);
+    series = fused(series, r, 1.0F);
+    series = fused(series, r, 1.0F);
     const Floats result = series * Floats((Words(rounded) + 127) << 23);
     return Floats(Ints(result) & ~(x < kLowest));
 }
