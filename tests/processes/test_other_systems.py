@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from fitserve.chat.grammars import growth
 from fitserve.core.children import signal_name
 from fitserve.core.sizes import MIB
+from fitserve.limits import growth
 from fitserve.processes import listener
 from tests.support.crowd import post
 from tests.support.server import running_server

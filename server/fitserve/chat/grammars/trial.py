@@ -13,13 +13,13 @@ from typing import Literal, TypeVar, cast
 from anyio.to_thread import run_sync
 
 from fitserve.chat.formats.reply import Reply
-from fitserve.chat.grammars.growth import killed_past
 from fitserve.chat.grammars.helper_terms import STACK_BYTES, Building, Judging, Tried, Verdict
 from fitserve.core.children import received, send, signal_name, small_pages_environment, start_child
 from fitserve.core.errors import RequestError, Unavailable
 from fitserve.core.plan import GRAMMAR_HELPER_BYTES
 from fitserve.core.sizes import MIB, size_text
 from fitserve.limits.account import current_reservation
+from fitserve.limits.growth import killed_past
 from fitserve.limits.offload import lane
 
 # A helper at rest. The plan holds one, with the quick lane's allowance.
