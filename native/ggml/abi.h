@@ -15,17 +15,30 @@ enum class Type : int32_t {
     f32 = 0,
     f16 = 1,
     q4_0 = 2,
+    q4_1 = 3,
     q5_0 = 6,
+    q5_1 = 7,
     q8_0 = 8,
+    q2_k = 10,
+    q3_k = 11,
     q4_k = 12,
     q5_k = 13,
     q6_k = 14,
+    iq2_xxs = 16,
+    iq2_xs = 17,
+    iq3_xxs = 18,
+    iq1_s = 19,
     iq4_nl = 20,
+    iq3_s = 21,
+    iq2_s = 22,
     iq4_xs = 23,
     i32 = 26,
     i64 = 27,
+    iq1_m = 29,
     bf16 = 30,
     mxfp4 = 39,
+    nvfp4 = 40,
+    q2_0 = 42,
 };
 
 // Our own numbering. ggml's is matched to it by name.
@@ -51,7 +64,7 @@ enum class Op : uint8_t {
 };
 
 enum class Status : int32_t { alloc_failed = -2, success = 0 };
-enum class Usage : int32_t { any = 0 };
+enum class Usage : int32_t { any = 0, weights = 1 };
 
 struct Buffer;
 struct Device;
