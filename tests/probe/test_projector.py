@@ -13,8 +13,8 @@ from fitserve.core.model_info import ProjectorInfo
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.sizes import GIB, MIB
 from fitserve.llama.bindings.mtmd import mtmd
+from fitserve.models.companions.projectors import projector_beside
 from fitserve.models.files import LocalFiles
-from fitserve.models.projectors import projector_beside
 from fitserve.planner.planner import make_plan
 from fitserve.probe import jobs
 from tests.support import imagined

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from fitserve.core.errors import ModelError
 from fitserve.core.files import without_shard_number
+from fitserve.models.companions.names import TAG, model_of, parameters, tag_of
 from fitserve.models.conversion import Conversion
 from fitserve.models.files import Files, shards_of
 from fitserve.models.gguf_model import GgufModel
@@ -21,31 +22,8 @@ from fitserve.models.precision import (
 )
 from fitserve.models.source import Target
 
-_TAG = re.compile(
-    r"(?<![a-z\d])(?:ud-)?([it]?q\d(?:_(?:\d|k|nl|p|x*[sml]))*|b?fp?(?:16|32)|(?:mx|nv)fp4)(?:_moe)?(?![a-z\d])"
-)
-# These are GGUF files too, and lie beside the models that they belong to.
-_ACCESSORY = re.compile(r"mmproj|(^|[._-])imatrix\.gguf$|^mtp-")
-
-
-def gguf_names(files: Files) -> list[str]:
-    """One name for each model, however many shards it has."""
-    found = {
-        without_shard_number(name): name
-        for name in sorted(files.names, reverse=True)
-        if name.lower().endswith(".gguf") and not _ACCESSORY.search(PurePosixPath(name).name.lower())
-    }
-    return sorted(found.values())
-
-
-def tag_of(name: str) -> str | None:
-    tags = _TAG.findall(name.lower())
-    return re.sub(r"^(b?)fp", r"\1f", tags[-1]) if tags else None
-
-
-def model_of(name: str) -> str:
-    """The name less its quantization."""
-    return re.sub(r"[\W_]+", "", _TAG.sub("", without_shard_number(PurePosixPath(name).name).lower()))
+# Estimates of one model's size from two of its quantizations differ by less.
+_ANOTHER_SIZE = 2
 
 
 def select(files: Files, names: list[str], selector: str) -> list[str]:
@@ -57,9 +35,19 @@ def select(files: Files, names: list[str], selector: str) -> list[str]:
         if {wanted, f"{wanted}.gguf"} & {name.lower(), PurePosixPath(name).name.lower()}
         and name.lower().endswith(".gguf")
     ]
-    return by_name[:1] or [
-        name for name in names if _TAG.fullmatch(wanted) and tag_of(name) == tag_of(wanted)
-    ]
+    if by_name:
+        return by_name[:1]
+    if not TAG.fullmatch(wanted):
+        # A publisher's own label, such as `AD-Q5_K`.
+        ending = re.compile(rf"[._-]{re.escape(wanted)}\.gguf$")
+        return [name for name in names if ending.search(without_shard_number(name).lower())]
+    tagged = [name for name in names if tag_of(name) == tag_of(wanted)]
+    # Some repositories have both Q4_K_M and UD-Q4_K_M.
+    return [name for name in tagged if _is_dynamic(name) == _is_dynamic(wanted)] or tagged
+
+
+def _is_dynamic(name: str) -> bool:
+    return any(match[0].startswith("ud-") for match in TAG.finditer(name.lower()))
 
 
 def choice_among(files: Files, names: list[str], *, one_model: bool) -> "GgufChoice":
@@ -67,8 +55,8 @@ def choice_among(files: Files, names: list[str], *, one_model: bool) -> "GgufCho
     groups = defaultdict(list)
     for name in names:
         groups[model_of(name)].append(name)
-    main, *others = sorted(groups.values(), key=len, reverse=True)
-    if others and (not one_model or len(others[0]) == len(main)):
+    main = _main_model(files, groups) if one_model or len(groups) == 1 else None
+    if main is None:
         listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
         example = f"{files.label}{':' if one_model else '/'}{names[0]}"
         raise ModelError(f"{files.label} holds several models ({listed}). Name one, as in {example}.")
@@ -80,7 +68,21 @@ def choice_among(files: Files, names: list[str], *, one_model: bool) -> "GgufCho
             failures.append(error)
     if not models:
         raise failures[0]
-    return GgufChoice(sorted(models, key=lambda model: -model.size()))
+    # Of two with one quantization: the one at hand, else the larger, which has the MTP heads.
+    ranked = sorted(models, key=lambda model: (not model.needs_network(), model.size()))
+    return GgufChoice(sorted({model.tag: model for model in ranked}.values(), key=lambda each: -each.size()))
+
+
+def _main_model(files: Files, groups: dict[str, list[str]]) -> list[str] | None:
+    """The one with the most quantizations, or else the one that the repository is named after."""
+    most, *others = sorted(groups.values(), key=len, reverse=True)
+    # What goes with a model is smaller than it, and may have more quantizations.
+    if all(
+        len(other) < len(most) and parameters(files, other) < _ANOTHER_SIZE * parameters(files, most)
+        for other in others
+    ):
+        return most
+    return groups.get(model_of(files.label.partition("@")[0] + ".gguf"))
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ from fitserve.models import other_programs
 from fitserve.models.checkpoint.location import Checkpoint, holds_checkpoint, refuse_pickles
 from fitserve.models.checkpoint.projector import CheckpointProjector
 from fitserve.models.checkpoint.weights import CheckpointWeights
+from fitserve.models.companions.names import gguf_names, tag_of
+from fitserve.models.companions.projectors import named_projector, projector_beside
 from fitserve.models.files import Files, LocalFiles, Subfolder, read_part, shards_of
-from fitserve.models.gguf_choice import GgufChoice, choice_among, gguf_names, select, tag_of
+from fitserve.models.gguf_choice import GgufChoice, choice_among, select
 from fitserve.models.gguf_model import MAGIC, GgufModel, require_gguf
 from fitserve.models.hub import open_repository, stored_repository
 from fitserve.models.offers import ProjectorOffer, Source, Weights
 from fitserve.models.precision import PRECISIONS
-from fitserve.models.projectors import named_projector, projector_beside
 
 _HUB_SITE = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?)/?(:(?P<selector>.+))?", re.ASCII)

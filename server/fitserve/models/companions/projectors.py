@@ -4,8 +4,8 @@ import re
 from pathlib import PurePosixPath
 
 from fitserve.core.errors import ModelError
+from fitserve.models.companions.names import gguf_names, model_of, tag_of
 from fitserve.models.files import Files
-from fitserve.models.gguf_choice import gguf_names, model_of, tag_of
 from fitserve.models.gguf_model import GgufModel
 from fitserve.models.precision import UNQUANTIZED
 

@@ -1,0 +1,1 @@
+"""The GGUF files that publishers keep beside a model: projectors, drafters, importance matrices."""
