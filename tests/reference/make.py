@@ -1,9 +1,10 @@
-"""Computes the reference values in float32: `python -m tests.reference.make`.
+"""Computes the reference values in float32: `python -m tests.reference.make [GENERATED KIND]...`.
 
 Needs torch, transformers, sentence-transformers and ml_dtypes, which the tests themselves do not.
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -123,9 +124,11 @@ def reranker(source):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for kind in KINDS:
+    for kind in sys.argv[1:] or KINDS:
         with tempfile.TemporaryDirectory() as folder:
             save(f"generated-{kind}", decoder(write_checkpoint(Path(folder), kind)))
+    if sys.argv[1:]:
+        sys.exit()
     # AutoTokenizer would split numbers as GPT-2 does, not as the model's own tokenizer.json says.
     save("smollm2", decoder("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.PreTrainedTokenizerFast))
     save("gpt2", decoder("openai-community/gpt2"))

@@ -29,6 +29,10 @@ _LLAMA3_SCALING = {
     "original_max_position_embeddings": 64,
 }  # fmt: skip
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+_GRANITE = {
+    "embedding_multiplier": 6.0, "attention_multiplier": 0.4, "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}  # fmt: skip
 
 # Each one's tokenizer, and what its config adds.
 KINDS = {
@@ -41,6 +45,11 @@ KINDS = {
     "nemo": ("tekken", {"model_type": "mistral", "head_dim": 32, "sliding_window": None}),
     "qwen2": ("qwen", {"model_type": "qwen2", "tie_word_embeddings": True, "sliding_window": 64}),
     "qwen3": ("qwen", {"model_type": "qwen3", "head_dim": 32, "rope_parameters": _YARN}),
+    "granite": ("qwen", {"model_type": "granite", **_GRANITE}),
+    "granitemoe": (
+        "qwen",
+        {"model_type": "granitemoe", "num_local_experts": 5, "num_experts_per_tok": 2, **_GRANITE},
+    ),
 }
 
 
@@ -48,7 +57,7 @@ def write_checkpoint(folder, kind="llama3", *, dtype="F32", shards=1, **changes)
     """`changes` are keys of config.json."""
     tokenizer, particular = KINDS[kind]
     config = _SMALL | particular | changes
-    config.setdefault("architectures", [f"{config['model_type'].title()}ForCausalLM"])
+    config.setdefault("architectures", [f"{config['model_type'].title().replace('moe', 'Moe')}ForCausalLM"])
     shutil.copytree(TOKENIZERS / tokenizer, folder, dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     shapes = llama_shapes(config)
@@ -96,13 +105,18 @@ def llama_shapes(config):
     layer |= {f"self_attn.{name}_proj.bias": attention[name][:1] for name in biased}
     if config["model_type"] == "qwen3":
         layer |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-    layer |= {
-        "mlp.gate_proj.weight": (inner, width),
-        "mlp.up_proj.weight": (inner, width),
-        "mlp.down_proj.weight": (width, inner),
-        "input_layernorm.weight": (width,),
-        "post_attention_layernorm.weight": (width,),
-    }
+    if experts := config.get("num_local_experts"):
+        layer |= {
+            "block_sparse_moe.router.layer.weight": (experts, width),
+            "block_sparse_moe.input_linear.weight": (experts, 2 * inner, width),
+            "block_sparse_moe.output_linear.weight": (experts, width, inner),
+        }
+    else:
+        mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        layer |= {f"mlp.{name}_proj.weight": shape for name, shape in mlp.items()}
+        if config.get("mlp_bias"):
+            layer |= {f"mlp.{name}_proj.bias": shape[:1] for name, shape in mlp.items()}
+    layer |= {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
     shapes = {"model.embed_tokens.weight": (words, width), "model.norm.weight": (width,)}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}

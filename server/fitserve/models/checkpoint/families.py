@@ -9,7 +9,7 @@ from gguf import MODEL_ARCH, GGUFWriter, PoolingType
 
 from fitserve.core.errors import ModelError
 from fitserve.models.checkpoint.rotary import describe_rotary, frequency_divisors
-from fitserve.models.checkpoint.tensors import ComputedVector, ImportedTensor, Tensors
+from fitserve.models.checkpoint.tensors import ComputedVector, ExpertHalves, ImportedTensor, Tensors
 
 Config = Mapping[str, Any]
 CONVERTER = "If llama.cpp runs it, serve a GGUF of it: one from the hub, or from its convert_hf_to_gguf.py."
@@ -24,7 +24,7 @@ class ModelFamily:
     known_prefix: str = ""
     # Buffers, copies, and heads for other tasks.
     ignored: str
-    # Names that the gguf package maps otherwise, or not at all.
+    # Names that the gguf package maps otherwise, or not at all. `{}` stands for a layer's number.
     renamed: Mapping[str, str] = field(default_factory=dict)
     # Config values that llama.cpp has no other way to compute.
     requires: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
@@ -74,6 +74,29 @@ def _adjust_llama(config: Config, tensors: Tensors) -> None:
     _change(tensors, r"\.attn_[qk]\.", interleaved_head_size=_head_size(config))
     if (divisors := frequency_divisors(config, _head_size(config))) is not None:
         tensors["rope_freqs.weight"] = ComputedVector(divisors)
+
+
+def _describe_granite(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
+    _describe_decoder(config, tensors, writer)
+    writer.add_embedding_scale(float(config.get("embedding_multiplier", 1)))
+    writer.add_attention_scale(float(config.get("attention_multiplier", 1)))
+    writer.add_residual_scale(float(config.get("residual_multiplier", 1)))
+    writer.add_logit_scale(float(config.get("logits_scaling", 1)))
+
+
+def _describe_granite_moe(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
+    _describe_granite(config, tensors, writer)
+    writer.add_expert_count(config["num_local_experts"])
+    writer.add_expert_used_count(config["num_experts_per_tok"])
+
+
+def _adjust_granite_moe(config: Config, tensors: Tensors) -> None:
+    _adjust_llama(config, tensors)
+    for name in [name for name in tensors if ".ffn_gate_up_exps." in name]:
+        fused = tensors.pop(name)
+        assert isinstance(fused, ImportedTensor)
+        for half, projection in enumerate(("gate", "up")):
+            tensors[name.replace("gate_up", projection)] = ExpertHalves(fused.stored, half)
 
 
 def _inner_llama(config: Config) -> Config:
@@ -191,6 +214,14 @@ FAMILIES = {
     "qwen2": replace(_LLAMA, architecture=MODEL_ARCH.QWEN2, adjust=_adjust_decoder),
     "qwen3": replace(
         _LLAMA, architecture=MODEL_ARCH.QWEN3, renamed={"score": "cls.output"}, adjust=_adjust_decoder
+    ),
+    "granite": replace(_LLAMA, architecture=MODEL_ARCH.GRANITE, describe=_describe_granite),
+    "granitemoe": replace(
+        _LLAMA,
+        architecture=MODEL_ARCH.GRANITE_MOE,
+        renamed={"layers.{}.block_sparse_moe.input_linear": "blk.{}.ffn_gate_up_exps"},
+        describe=_describe_granite_moe,
+        adjust=_adjust_granite_moe,
     ),
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,

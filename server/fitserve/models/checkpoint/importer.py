@@ -134,8 +134,9 @@ class Importer:
                 continue
             module, _, parameter = name.rpartition(".")
             parameter = _PARAMETERS.get(parameter, parameter)
+            layer = re.findall(r"\d+", module)
             target = (
-                family.renamed.get(module)
+                family.renamed.get(re.sub(r"\d+", "{}", module), "").format(*layer)
                 or known.get_name(family.known_prefix + module)
                 or known.get_name(module)
             )
@@ -143,7 +144,8 @@ class Importer:
                 raise ModelError(
                     f"{self._label} has a tensor that {self.architecture} does not: {full_name}. {CONVERTER}"
                 )
-            if tensor.dtype not in FLOAT_TYPES or len(tensor.shape) not in (1, 2) or not all(tensor.shape):
+            ranks = (3,) if target.endswith("_exps") else (1, 2)
+            if tensor.dtype not in FLOAT_TYPES or len(tensor.shape) not in ranks or not all(tensor.shape):
                 raise ModelError(
                     f"{self._label}: cannot import {full_name}, which is {tensor.dtype} {list(tensor.shape)}."
                 )

@@ -75,4 +75,31 @@ class PickedRows:
         return None
 
 
-Tensors = dict[str, ImportedTensor | ComputedVector | PickedRows]
+@dataclass(frozen=True)
+class ExpertHalves:
+    """The first or the second half of each expert's rows, where one tensor holds two projections."""
+
+    stored: SafeTensor
+    half: int
+    rows_together: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, rows, length = self.stored.shape
+        return experts, rows // 2, length
+
+    def rows(self, start: int, count: int) -> NDArray[np.float32]:
+        each, end, parts = self.shape[1], start + count, []
+        while start < end:
+            expert, row = divmod(start, each)
+            parts.append(
+                self.stored.read((2 * expert + self.half) * each + row, min(each - row, end - start))
+            )
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def verbatim(self, kind: int, start: int, count: int) -> None:
+        return None
+
+
+Tensors = dict[str, ImportedTensor | ComputedVector | PickedRows | ExpertHalves]
