@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from benchmarks.stand_ins import STAND_INS, stand_in
 from fitserve.core.files import cache_dir
 from fitserve.llama.header import read_header
 from tests.support.generated_models import REAL, write_model
@@ -11,7 +12,8 @@ CHAT_MODEL = f"{SMOLLM2}:q8_0"
 BIG_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:q4_k_m"
 EMBEDDING_MODEL = f"{MINILM}:f32"
 MODEL_HELP = (
-    f"a GGUF, org/repo:PRECISION, or SHAPE:PRECISION for generated weights (shapes: {', '.join(REAL)})"
+    f"a GGUF, org/repo:PRECISION, a stand-in ({', '.join(STAND_INS)}), "
+    f"or SHAPE:PRECISION for generated weights (shapes: {', '.join(REAL)})"
 )
 
 
@@ -19,6 +21,8 @@ def gguf_of(reference: str, *, hollow: bool = False) -> Path:
     """With `hollow`, a generated model is only good for planning, and takes little disk."""
     if Path(reference).is_file():
         return Path(reference).absolute()
+    if reference in STAND_INS:
+        return stand_in(reference)
     name, _, precision = reference.lower().partition(":")
     if name in REAL:
         return _generated(name, precision or "q4_k_m", hollow)

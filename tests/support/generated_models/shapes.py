@@ -15,6 +15,15 @@ class Latent:
     query_rank: int = 0
 
 
+@dataclass(frozen=True)
+class DeltaNet:
+    """The heads of a gated delta net."""
+
+    key_heads: int = 4
+    value_heads: int = 4
+    head_size: int = 32
+
+
 @dataclass(frozen=True, kw_only=True)
 class Shape:
     architecture: str = "llama"
@@ -25,6 +34,10 @@ class Shape:
     # One number, or one per layer, where 0 makes the layer recurrent.
     kv_heads: int | tuple[int, ...] = 0
     head_size: int = 0
+    # Gemma 4's heads are wider in the layers that see past the window.
+    global_head_size: int = 0
+    # How much of a delta net's attention head is rotated; 0 for all of it.
+    rope_size: int = 0
     vocabulary: int = SMALLEST_VOCABULARY
     context: int = 4096
     tied_output: bool = False
@@ -37,11 +50,18 @@ class Shape:
     # Every n-th layer sees past the window.
     window_period: int = 6
     latent: Latent | None = None
+    delta_net: DeltaNet = DeltaNet()
     # So many of the last layers are next-token heads.
     next_token_heads: int = 0
 
     def kv_heads_at(self, layer: int) -> int:
         return self.kv_heads if isinstance(self.kv_heads, int) else self.kv_heads[layer]
+
+    def is_global(self, layer: int) -> bool:
+        return (layer + 1) % self.window_period == 0
+
+    def head_size_at(self, layer: int) -> int:
+        return self.global_head_size if self.global_head_size and self.is_global(layer) else self.head_size
 
 
 _DENSE = Shape(layers=4, width=128, feed_forward=128, heads=4, kv_heads=2, head_size=32)
@@ -64,6 +84,12 @@ TINY = {
     "glm": replace(_MOE, architecture="glm4moe", shared_experts=1, leading_dense_layers=1),
     "delta": replace(_DENSE, architecture="qwen35", kv_heads=(0, 2, 0, 2)),
     "delta_moe": replace(_MOE, architecture="qwen35moe", kv_heads=(0, 2, 0, 2), shared_experts=1),
+    "mamba2": Shape(architecture="mamba2", layers=2, width=128),
+    "gemma4": replace(
+        _MOE, architecture="gemma4", kv_heads=(2, 1, 2, 1), global_head_size=64, window=32, window_period=2
+    ),
+    "oss": replace(_MOE, architecture="gpt-oss", window=32, window_period=2),
+    "granite": replace(_MOE, architecture="granitemoe", feed_forward=64),
     "varied_heads": replace(_DENSE, architecture="deci", kv_heads=(4, 1, 2, 1)),
     "encoder": replace(_DENSE, architecture="bert", layers=2, kv_heads=4, context=512),
     "t5": replace(_DENSE, architecture="t5", layers=2, kv_heads=4, context=512),

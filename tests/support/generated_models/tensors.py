@@ -18,8 +18,10 @@ _ATTENTION_SHARPNESS = 2.0
 _LOGIT_SPREAD = 2.0
 # Gated delta networks, whose attention has a gate too.
 DELTA_NETS = ("qwen35", "qwen35moe")
-DELTA_HEADS = 4
-_HEAD_NORMS = ("qwen3", "qwen3moe", "gemma3", "lfm2", *DELTA_NETS)
+MAMBA2_HEAD_SIZE = 32
+MAMBA2_GROUPS = 2
+_GEMMAS = ("gemma3", "gemma4")
+_HEAD_NORMS = ("qwen3", "qwen3moe", "lfm2", *_GEMMAS, *DELTA_NETS)
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,15 @@ def _norm(name: str, size: int, gain: float = 1.0) -> Tensor:
 
 def _decoder_ends(shape: Shape) -> Iterator[Tensor]:
     # Gemma multiplies its embeddings by the root of the width.
-    gain = 1.0 if shape.architecture == "gemma3" else shape.width**0.5
+    gain = 1.0 if shape.architecture in _GEMMAS else shape.width**0.5
     yield _matrix("token_embd", shape.width, shape.vocabulary, gain=gain)
     # Centred on 0, or a tied model would predict each token to repeat itself.
     norm = "token_embd_norm" if shape.architecture == "lfm2" else "output_norm"
     yield Tensor(f"{norm}.weight", (shape.width,), spread=_LOGIT_SPREAD / (gain if shape.tied_output else 1))
     if not shape.tied_output:
         yield _matrix("output", shape.width, shape.vocabulary)
+    if shape.architecture == "gemma4":
+        yield Tensor("rope_freqs.weight", (shape.global_head_size // 2,), mean=2.0, spread=0.1)
 
 
 def _decoder_layer(shape: Shape, layer: int) -> Iterator[Tensor]:
@@ -73,37 +77,53 @@ def _decoder_layer(shape: Shape, layer: int) -> Iterator[Tensor]:
     if shape.latent:
         yield from _latent_attention(shape, shape.latent)
     elif kv_heads := shape.kv_heads_at(layer):
-        yield from _attention(shape, kv_heads)
+        yield from _attention(shape, kv_heads, layer)
     elif shape.architecture == "lfm2":
         yield from _short_convolution(shape.width)
     elif shape.architecture in DELTA_NETS:
         yield from _delta_net(shape)
+    elif shape.architecture == "mamba2":
+        yield from _mamba2(shape.width)
     else:
         yield from _state_space(shape)
     if layer >= shape.layers - shape.next_token_heads:
         yield _matrix("nextn.eh_proj", 2 * shape.width, shape.width)
         yield from (_norm(f"nextn.{name}", shape.width) for name in ("enorm", "hnorm"))
     if shape.feed_forward:
-        is_renamed = shape.architecture in ("glm4moe", *DELTA_NETS)
+        is_renamed = shape.architecture in ("glm4moe", "gpt-oss", *DELTA_NETS)
         yield _norm("post_attention_norm" if is_renamed else "ffn_norm", shape.width)
         if shape.experts and layer >= shape.leading_dense_layers:
             yield from _experts(shape)
         else:
             yield from _gated("", shape.width, shape.feed_forward)
-    if shape.architecture == "gemma3":
+    if shape.architecture in _GEMMAS:
         yield _norm("post_attention_norm", shape.width, gain=0.5)
         yield _norm("post_ffw_norm", shape.width, gain=0.5)
+    if shape.architecture == "gemma4":
+        yield Tensor("layer_output_scale.weight", (1,), mean=0.9, spread=0.02)
 
 
-def _attention(shape: Shape, kv_heads: int) -> Iterator[Tensor]:
-    queries = shape.heads * shape.head_size * (2 if shape.architecture in DELTA_NETS else 1)
-    yield _matrix("attn_q", shape.width, queries, gain=_ATTENTION_SHARPNESS)
-    yield _matrix("attn_k", shape.width, kv_heads * shape.head_size)
-    yield _matrix("attn_v", shape.width, kv_heads * shape.head_size)
-    yield _matrix("attn_output", shape.heads * shape.head_size, shape.width)
+def _attention(shape: Shape, kv_heads: int, layer: int = 0) -> Iterator[Tensor]:
+    size, is_gemma4 = shape.head_size_at(layer), shape.architecture == "gemma4"
+    queries = shape.heads * size * (2 if shape.architecture in DELTA_NETS else 1)
+    matrices = [
+        _matrix("attn_q", shape.width, queries, gain=_ATTENTION_SHARPNESS),
+        _matrix("attn_k", shape.width, kv_heads * size),
+        _matrix("attn_v", shape.width, kv_heads * size),
+        _matrix("attn_output", shape.heads * size, shape.width),
+    ]
+    if is_gemma4 and shape.is_global(layer):
+        # These layers make their values from their keys.
+        del matrices[2]
+    if shape.architecture == "gpt-oss":
+        yield from _biased(*matrices)
+        yield Tensor("attn_sinks.weight", (shape.heads,), spread=1.0)
+    else:
+        yield from matrices
     if shape.architecture in _HEAD_NORMS:
-        yield _norm("attn_q_norm", shape.head_size, gain=_ATTENTION_SHARPNESS)
-        yield _norm("attn_k_norm", shape.head_size)
+        # Gemma 4 does not scale its attention scores.
+        yield _norm("attn_q_norm", size, gain=_ATTENTION_SHARPNESS / (size**0.5 if is_gemma4 else 1))
+        yield _norm("attn_k_norm", size)
     elif shape.architecture == "olmoe":
         yield _norm("attn_q_norm", shape.width, gain=_ATTENTION_SHARPNESS)
         yield _norm("attn_k_norm", shape.width)
@@ -143,16 +163,30 @@ def _state_space(shape: Shape) -> Iterator[Tensor]:
         yield _norm("ssm_c_norm", STATE_SIZE, gain=0.5)
 
 
+def _mamba2(width: int) -> Iterator[Tensor]:
+    inner = 2 * width
+    heads, convolved = inner // MAMBA2_HEAD_SIZE, inner + 2 * MAMBA2_GROUPS * STATE_SIZE
+    yield _matrix("ssm_in", width, inner + convolved + heads)
+    yield from _biased(_matrix("ssm_conv1d", CONVOLUTION_TAPS, convolved, quantizable=False))
+    yield Tensor("ssm_dt.bias", (heads,), mean=-2.0, spread=0.5)
+    yield Tensor("ssm_a", (1, heads), mean=-0.025, spread=0.004)
+    yield Tensor("ssm_d", (1, heads), mean=1.0, spread=0.1)
+    yield Tensor("ssm_norm.weight", (inner // MAMBA2_GROUPS, MAMBA2_GROUPS), mean=1.0, spread=0.1)
+    yield _matrix("ssm_out", inner, width, gain=0.5)
+
+
 def _delta_net(shape: Shape) -> Iterator[Tensor]:
-    inner = DELTA_HEADS * shape.head_size
-    yield _matrix("attn_qkv", shape.width, 3 * inner)
+    net = shape.delta_net
+    inner = net.value_heads * net.head_size
+    convolved = inner + 2 * net.key_heads * net.head_size
+    yield _matrix("attn_qkv", shape.width, convolved)
     yield _matrix("attn_gate", shape.width, inner)
-    yield _matrix("ssm_conv1d", CONVOLUTION_TAPS, 3 * inner, quantizable=False)
-    yield Tensor("ssm_dt.bias", (DELTA_HEADS,), mean=-2.0, spread=0.5)
-    yield Tensor("ssm_a", (DELTA_HEADS,), mean=-0.1, spread=0.01)
-    yield _matrix("ssm_beta", shape.width, DELTA_HEADS)
-    yield _matrix("ssm_alpha", shape.width, DELTA_HEADS)
-    yield _norm("ssm_norm", shape.head_size)
+    yield _matrix("ssm_conv1d", CONVOLUTION_TAPS, convolved, quantizable=False)
+    yield Tensor("ssm_dt.bias", (net.value_heads,), mean=-2.0, spread=0.5)
+    yield Tensor("ssm_a", (net.value_heads,), mean=-0.1, spread=0.01)
+    yield _matrix("ssm_beta", shape.width, net.value_heads)
+    yield _matrix("ssm_alpha", shape.width, net.value_heads)
+    yield _norm("ssm_norm", net.head_size)
     yield _matrix("ssm_out", inner, shape.width, gain=0.5)
 
 
@@ -164,9 +198,18 @@ def _short_convolution(width: int) -> Iterator[Tensor]:
 
 def _experts(shape: Shape) -> Iterator[Tensor]:
     # A decided router gives the last expert chosen little weight, so a near-tie for that place matters less.
-    yield _matrix("ffn_gate_inp", shape.width, shape.experts, gain=4.0, quantizable=False)
-    yield from _gated("_exps", shape.width, shape.expert_width, shape.experts)
-    if shape.architecture == "glm4moe":
+    router = _matrix("ffn_gate_inp", shape.width, shape.experts, gain=4.0, quantizable=False)
+    matrices = [router, *_gated("_exps", shape.width, shape.expert_width, shape.experts)]
+    yield from _biased(*matrices) if shape.architecture == "gpt-oss" else matrices
+    if shape.architecture == "gemma4":
+        yield from _gated("", shape.width, shape.feed_forward)
+        yield from (
+            _norm(name, shape.width) for name in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
+        )
+        # The router's input is divided by the root of the width.
+        yield Tensor("ffn_gate_inp.scale", (shape.width,), mean=shape.width**0.5, spread=1.0)
+        yield Tensor("ffn_down_exps.scale", (shape.experts,), mean=1.0, spread=0.1)
+    elif shape.architecture == "glm4moe":
         yield Tensor("exp_probs_b.bias", (shape.experts,), spread=0.01)
     elif shape.architecture in DELTA_NETS:
         yield Tensor("ffn_gate_inp_shexp.weight", (shape.width,), spread=shape.width**-0.5)
@@ -225,4 +268,6 @@ def _t5_layer(shape: Shape, attentions: tuple[str, ...]) -> Iterator[Tensor]:
 def _biased(*weights: Tensor) -> Iterator[Tensor]:
     for weight in weights:
         yield weight
-        yield Tensor(weight.name.replace(".weight", ".bias"), weight.dimensions[-1:], spread=0.02)
+        yield Tensor(
+            weight.name.replace(".weight", ".bias"), weight.dimensions[1:] or weight.dimensions, spread=0.02
+        )

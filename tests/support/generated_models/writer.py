@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter, PoolingType
+from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter, PoolingType, RopeScalingType
 
 from tests.support.generated_models import tensors, vocabulary, weights
 from tests.support.generated_models.shapes import TINY, Shape
@@ -22,7 +22,7 @@ def tiny_model(folder: Path, kind: str = "dense", *, seed: int = 0, **changes) -
 def write_model(
     path: Path,
     shape: Shape,
-    precision: str = "f32",
+    precision: str | weights.TypeMix = "f32",
     *,
     hollow: bool = False,
     shards: int = 1,
@@ -39,7 +39,7 @@ def write_model(
     per_shard = ceil(len(layout) / shards) if shards > 1 else 0
     writer = GGUFWriter(path, shape.architecture, split_max_tensors=per_shard)
     writer.add_name(path.stem)
-    writer.add_file_type(weights.PRECISIONS[precision][0])
+    writer.add_file_type(weights.file_type(precision))
     writer.add_quantization_version(GGML_QUANT_VERSION)
     _add_sizes(writer, shape)
     if shape.architecture == "bert":
@@ -60,14 +60,14 @@ def write_model(
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    rng = np.random.default_rng(seed)
+    rng, pooled = np.random.default_rng(seed), isinstance(precision, weights.TypeMix)
     for file, shard in zip(writer.fout, writer.tensors, strict=True):
         writer.write_padding(file, file.tell())
         for name, info in shard.items():
             if hollow:
                 file.seek(writer.ggml_pad(info.nbytes, writer.data_alignment), os.SEEK_CUR)
             else:
-                file.writelines(weights.random_data(layout[name], info.dtype, rng))
+                file.writelines(weights.random_data(layout[name], info.dtype, rng, pooled))
                 writer.write_padding(file, info.nbytes)
         file.truncate()
     writer.close()
@@ -103,6 +103,25 @@ def _add_sizes(writer: GGUFWriter, shape: Shape) -> None:
             writer.add_ssm_inner_size(2 * shape.width)
             writer.add_ssm_state_size(tensors.STATE_SIZE)
             writer.add_ssm_time_step_rank(tensors.time_step_rank(shape))
+        case "mamba2":
+            writer.add_ssm_conv_kernel(tensors.CONVOLUTION_TAPS)
+            writer.add_ssm_inner_size(2 * shape.width)
+            writer.add_ssm_state_size(tensors.STATE_SIZE)
+            writer.add_ssm_time_step_rank(2 * shape.width // tensors.MAMBA2_HEAD_SIZE)
+            writer.add_ssm_group_count(tensors.MAMBA2_GROUPS)
+        case "gemma4":
+            writer.add_embedding_length_per_layer_input(0)
+            writer.add_final_logit_softcapping(30.0)
+            writer.add_key_length_swa(shape.head_size)
+            writer.add_value_length_swa(shape.head_size)
+            writer.add_rope_dimension_count_swa(shape.head_size)
+            writer.add_rope_freq_base(1e6)
+            writer.add_rope_freq_base_swa(1e4)
+        case "gpt-oss":
+            writer.add_rope_freq_base(1.5e5)
+            writer.add_rope_scaling_type(RopeScalingType.YARN)
+            writer.add_rope_scaling_factor(32.0)
+            writer.add_rope_scaling_orig_ctx_len(shape.context // 32)
         case "t5" | "t5encoder":
             writer.add_relative_attn_buckets_count(tensors.POSITION_BUCKETS)
             writer.add_decoder_start_token_id(0)
@@ -116,22 +135,29 @@ def _add_sizes(writer: GGUFWriter, shape: Shape) -> None:
 
 
 def _add_delta_net(writer: GGUFWriter, shape: Shape) -> None:
-    writer.add_full_attention_interval(2)
-    writer.add_rope_dimension_count(shape.head_size)
-    writer.add_rope_dimension_sections([shape.head_size // 4, *[shape.head_size // 8] * 2, 0])
+    net, rotated = shape.delta_net, shape.rope_size or shape.head_size
+    writer.add_full_attention_interval(_first_attention_layer(shape) + 1)
+    writer.add_rope_dimension_count(rotated)
+    writer.add_rope_dimension_sections([rotated // 4, *[rotated // 8] * 2, 0])
     writer.add_ssm_conv_kernel(tensors.CONVOLUTION_TAPS)
-    writer.add_ssm_inner_size(tensors.DELTA_HEADS * shape.head_size)
-    writer.add_ssm_state_size(shape.head_size)
-    writer.add_ssm_time_step_rank(tensors.DELTA_HEADS)
-    writer.add_ssm_group_count(tensors.DELTA_HEADS)
+    writer.add_ssm_inner_size(net.value_heads * net.head_size)
+    writer.add_ssm_state_size(net.head_size)
+    writer.add_ssm_time_step_rank(net.value_heads)
+    writer.add_ssm_group_count(net.key_heads)
     if shape.experts:
         writer.add_expert_shared_feed_forward_length(shape.expert_width * shape.shared_experts)
+
+
+def _first_attention_layer(shape: Shape) -> int:
+    return next(layer for layer in range(shape.layers) if shape.kv_heads_at(layer))
 
 
 def _add_attention(writer: GGUFWriter, shape: Shape) -> None:
     kv_heads = shape.kv_heads if isinstance(shape.kv_heads, int) else list(shape.kv_heads)
     # A delta network says by an interval which layers attend.
-    writer.add_head_count_kv(shape.kv_heads_at(1) if shape.architecture in tensors.DELTA_NETS else kv_heads)
+    if shape.architecture in tensors.DELTA_NETS:
+        kv_heads = shape.kv_heads_at(_first_attention_layer(shape))
+    writer.add_head_count_kv(kv_heads)
     if latent := shape.latent:
         writer.add_q_lora_rank(latent.query_rank)
         writer.add_kv_lora_rank(latent.kv_rank)
@@ -141,8 +167,9 @@ def _add_attention(writer: GGUFWriter, shape: Shape) -> None:
         writer.add_value_length_mla(shape.head_size)
         writer.add_rope_dimension_count(latent.rope_size)
     else:
-        writer.add_key_length(shape.head_size)
-        writer.add_value_length(shape.head_size)
+        writer.add_key_length(shape.global_head_size or shape.head_size)
+        writer.add_value_length(shape.global_head_size or shape.head_size)
     if shape.window:
         writer.add_sliding_window(shape.window)
-        writer.add_sliding_window_pattern(shape.window_period)
+        slides = [not shape.is_global(layer) for layer in range(shape.layers)]
+        writer.add_sliding_window_pattern(slides if shape.architecture == "gemma4" else shape.window_period)
