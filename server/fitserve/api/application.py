@@ -61,7 +61,7 @@ def build_application(
     lifespan: Lifespan[FastAPI] | None = None,
     trim_heap: Callable[[], None] = lambda: None,
 ) -> FastAPI:
-    """`options.api_key` must already hold the key file's keys."""
+    """`options.api_key` must already hold the key file's keys and the admin keys."""
     app = FastAPI(
         title="fitserve",
         version="1",
@@ -79,7 +79,9 @@ def build_application(
     install_page(app, source)
     account = Account(lambda: source.request_memory() or LEAST_REQUEST_BYTES, trim_heap)
     allowed = options.api_key, options.allow_origin, options.allow_host
-    access = Access(*allowed, options.max_body_size, account, lambda: source.request_memory() > 0)
+    access = Access(
+        *allowed, options.max_body_size, account, lambda: source.request_memory() > 0, options.admin_key
+    )
     install_guards(app, access, _refuse)
     install_metrics(app, source, account, json_log=options.log_format == "json")
     app.openapi = cache(lambda: complete_description(app, _PROTOCOLS))  # type: ignore[method-assign]

@@ -13,12 +13,14 @@ from starlette.responses import Response
 
 from fitserve.api.errors import STOPPED
 from fitserve.api.exchange import Shared, open_exchange
+from fitserve.api.generation.caching import CacheFields
 from fitserve.api.generation.fields import GenerationRequest
 from fitserve.api.generation.replying import Framing
 from fitserve.api.metrics import current_meter
 from fitserve.api.metrics.observer import HUNG_UP
 from fitserve.api.protocol import Post
 from fitserve.api.wire import parse_json, validated
+from fitserve.core.cache_scope import current_cache_scope, using_cache_scope
 from fitserve.core.errors import ContextOverflow, Unavailable
 from fitserve.core.serving import ModelCard
 from fitserve.limits.account import current_reservation
@@ -47,8 +49,10 @@ def add_post(app: FastAPI, post: Post[Any], framing: Framing, shared: Shared) ->
             assert chosen.handler is not None
             lora = body.lora if isinstance(body, GenerationRequest) else ()
             exchange = await open_exchange(shared, body.model, chosen.task, framing, held, lora)
+            scope = current_cache_scope()
             try:
-                return await chosen.handler(body, exchange)
+                with using_cache_scope(body.cache_scope(scope) if isinstance(body, CacheFields) else scope):
+                    return await chosen.handler(body, exchange)
             except ContextOverflow as error:
                 error.remedy = error.remedy or _overflow_remedy(exchange.model.card)
                 current_meter().overflowed(exchange.model.name, error)

@@ -84,7 +84,8 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.envi
 def with_keys_from_file(server: ServerOptions) -> ServerOptions:
     """Only serving reads the key file, so that `serve plan` works for those who may not."""
     path = server.api_key_file
-    keys = server.api_key
+    # `serve ps` sends the first.
+    keys = tuple(dict.fromkeys((*server.admin_key, *server.api_key)))
     if path is not None:
         try:
             lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
@@ -221,7 +222,7 @@ def _validate(options: type[Options], layer: _Layer) -> Options:
             raise SettingsError(f"{problem}.") from None
         given = layer[str(place[0])]
         shown = ",".join(map(str, given.value)) if isinstance(given.value, list) else given.value
-        value = "the value" if place[0] == "api_key" else repr(shown)[:120]
+        value = "the value" if place[0] in ("api_key", "admin_key") else repr(shown)[:120]
         raise SettingsError(f"{given.source}: {value} {problem}.") from None
 
 

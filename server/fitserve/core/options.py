@@ -545,6 +545,11 @@ class ServerOptions(_Options):
         tuple[str, ...], CommaSeparated, Flag("A key that clients must send.", "KEY", repeatable=True)
     ] = Field(default=(), repr=False)
     api_key_file: Annotated[Path | None, Flag("File of keys, one a line.", "FILE")] = None
+    admin_key: Annotated[
+        tuple[str, ...],
+        CommaSeparated,
+        Flag("An API key that also sees the metrics of all other keys' requests.", "KEY", repeatable=True),
+    ] = Field(default=(), repr=False)
     allow_no_key: Annotated[bool, Flag("Listen beyond loopback without a key.")] = False
     allow_origin: Annotated[
         tuple[str, ...],

@@ -20,7 +20,7 @@ _HASH_BITS = 61
 
 @dataclass(frozen=True)
 class Picture:
-    # A digest of its file.
+    # A digest of its request's cache scope and its file. Every cache of images goes by it.
     key: bytes
     width: int
     height: int

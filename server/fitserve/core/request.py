@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.adapters import Mix
+from fitserve.core.cache_scope import CacheScope
 from fitserve.core.errors import FitserveError
 from fitserve.core.pictures import Tile, without_pictures
 
@@ -91,7 +92,7 @@ class Request:
     # How many prompt tokens the chat's next turn will repeat, if known. Models that cannot
     # rewind save their state there.
     stable_prefix: int = 0
-    reuses_prefix: bool = True
+    cache_scope: CacheScope = field(default_factory=CacheScope)
     # Report the logprobs that `sampling.samplers` leave, instead of the model's own.
     sampled_logprobs: bool = False
     adapters: Mix = ()

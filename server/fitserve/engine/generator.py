@@ -62,16 +62,15 @@ class QueuedGenerator:
         limit = self._context_length
         if request.max_tokens is not None:
             limit = min(limit, length + request.max_tokens)
-        proposer = (
-            GrammarProposer(self._fields, self._tokenizer, request.prompt_ids) if request.constraint else None
-        )
+        proposer = None
+        if request.constraint:
+            fields = self._fields.within(request.cache_scope)
+            proposer = GrammarProposer(fields, self._tokenizer, request.prompt_ids)
         verifier = Verifier(request, self._tokenizer.special, proposer, self._tokenizer.piece)
         tokens = list(request.prompt)
-        sequence = Sequence(
+        return Sequence(
             request, index, job.receive, verifier, tokens, length, limit, [proposer] if proposer else []
         )
-        sequence.sharing.may_reuse = request.reuses_prefix
-        return sequence
 
 
 class QueuedJob:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fitserve.core.cache_scope import current_cache_scope
 from fitserve.core.errors import NotFound
 from fitserve.limits.account import RESPONSES_SHARE
 
@@ -22,6 +23,8 @@ class Stored:
     head: bytes
     output: bytes
     item_ids: Sequence[str]
+    # The `CacheScope.owner` of its request. To any other API key it is not stored.
+    owner: bytes = b""
 
     @property
     def size(self) -> int:
@@ -34,7 +37,7 @@ class ResponseStore:
     def __init__(self, request_memory: Callable[[], int]) -> None:
         self._request_memory = request_memory
         self._stored: OrderedDict[str, Stored] = OrderedDict()
-        self._owners: dict[str, str] = {}
+        self._by_item: dict[str, Stored] = {}
         self.size = 0
 
     def has_room_for(self, size: int) -> bool:
@@ -45,13 +48,13 @@ class ResponseStore:
         if not self.has_room_for(stored.size):
             return
         self._stored[stored.id] = stored
-        self._owners.update(dict.fromkeys(stored.item_ids, stored.id))
+        self._by_item.update(dict.fromkeys(stored.item_ids, stored))
         self.size += stored.size
         while self.size > self._request_memory() * RESPONSES_SHARE:
-            self.remove(next(iter(self._stored)))
+            self._drop(next(iter(self._stored.values())))
 
     def get(self, response_id: str, param: str | None = None) -> Stored:
-        if response_id not in self._stored:
+        if not _is_own(self._stored.get(response_id)):
             raise _not_stored("response", response_id, param)
         self._stored.move_to_end(response_id)
         return self._stored[response_id]
@@ -64,24 +67,30 @@ class ResponseStore:
             response_id = chain[-1].previous
         return chain[::-1]
 
-    def owner_of(self, item_id: str, param: str) -> Stored:
-        if item_id not in self._owners:
+    def with_item(self, item_id: str, param: str) -> Stored:
+        if not _is_own(self._by_item.get(item_id)):
             raise _not_stored("item", item_id, param)
-        return self.get(self._owners[item_id])
+        return self.get(self._by_item[item_id].id)
 
     def remove(self, response_id: str) -> None:
-        stored = self.get(response_id)
-        del self._stored[response_id]
+        self._drop(self.get(response_id))
+
+    def _drop(self, stored: Stored) -> None:
+        del self._stored[stored.id]
         for item_id in stored.item_ids:
-            del self._owners[item_id]
+            del self._by_item[item_id]
         self.size -= stored.size
+
+
+def _is_own(stored: Stored | None) -> bool:
+    return stored is not None and stored.owner == current_cache_scope().owner
 
 
 def _not_stored(kind: str, name: str, param: str | None) -> NotFound:
     message = (
-        f"The {kind} {name[:100]!r} is not stored. Responses are kept in memory until they are deleted, the "
-        "server restarts, or newer ones need the room (--request-ram). Send the whole history, "
-        'with "store": false.'
+        f"The {kind} {name[:100]!r} is not stored. Responses are kept in memory, for the API key that made "
+        "them, until they are deleted, the server restarts, or newer ones need the room (--request-ram). "
+        'Send the whole history, with "store": false.'
     )
     code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
     return NotFound(message, param, code)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fitserve.core.cache_scope import current_cache_scope
 from fitserve.core.errors import EngineError, ModelError, RequestError
 from fitserve.core.files import file_stamp
 from fitserve.core.pictures import EncodedTile, Picture, Tile, TileShape
@@ -97,7 +98,7 @@ class LlamaProjector:
         self.reads_tiles_whole: bool = library.mtmd_decode_use_non_causal(self._handle, None)
         origin = file_stamp(Path(path)), settings.min_tokens, settings.max_tokens
         self.identity = hashlib.sha256(repr(origin).encode()).digest()
-        self._layouts = lru_cache(_REMEMBERED_SIZES)(self._lay_out)
+        self._layouts = lru_cache(_REMEMBERED_SIZES)(lambda _scope_id, *size: self._lay_out(*size))
         self._cutter = ThreadPoolExecutor(1, "pictures")
         self._open: tuple[bytes, Future[_Chunks]] | None = None
 
@@ -115,7 +116,8 @@ class LlamaProjector:
         self.close()
 
     def layout(self, width: int, height: int) -> Sequence[int | TileShape]:
-        return self._layouts(width, height)
+        scope = current_cache_scope()
+        return self._layouts(scope.id, width, height) if scope.is_kept else self._lay_out(width, height)
 
     def encode(self, tile: Tile, patience_seconds: float) -> EncodedTile | None:
         if self._open is None or self._open[0] != tile.picture.key:

@@ -79,7 +79,7 @@ def test_the_store_keeps_to_its_share_and_drops_what_was_used_least_recently():
     store.add(stored("d"))
     store.add(stored("huge", 20_000))
     assert store.size == room
-    assert [store.owner_of(f"{name}-item", "input").id for name in "acd"] == list("acd")
+    assert [store.with_item(f"{name}-item", "input").id for name in "acd"] == list("acd")
     for gone in ("b", "huge"):
         with pytest.raises(NotFound):
-            store.owner_of(f"{gone}-item", "input")
+            store.with_item(f"{gone}-item", "input")

@@ -11,6 +11,7 @@ import pytest
 from fitserve.chat.conversation import Choices, Conversation, Grammar, JsonObject, JsonSchema, Message, Regex
 from fitserve.chat.grammars import cache as grammar_cache
 from fitserve.chat.grammars import trial as grammar_trial
+from fitserve.core.cache_scope import CacheScope, using_cache_scope
 from fitserve.core.errors import EngineError, RequestError
 from fitserve.limits.account import Account
 from tests.chat.small_templates import CHATML, MAY_THINK, OPEN_THINKING, TEMPLATES
@@ -170,6 +171,16 @@ def test_equal_requests_build_their_grammar_once_and_follow_it_apart(monkeypatch
     assert len(tried) == 1
     first.new_constraint().accept(ord("{"))
     assert second.new_constraint().allowed()[ord("{")]
+
+
+def test_a_grammar_is_reused_only_within_a_cache_scope_that_is_kept(chat):
+    def matcher(scope):
+        with using_cache_scope(scope):
+            return chat.prepare(output=JsonSchema(PET)).new_constraint.__self__
+
+    first, unkept = CacheScope(b"1", b"1"), CacheScope(b"1", b"3", is_kept=False)
+    assert matcher(first) is matcher(first) is not matcher(CacheScope(b"2", b"2"))
+    assert matcher(unkept) is not matcher(unkept)
 
 
 def test_a_chain_of_references_is_served_up_to_the_stated_depth_and_refused_beyond(chat):

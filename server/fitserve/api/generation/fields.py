@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
+from fitserve.api.generation.caching import CacheFields
 from fitserve.api.generation.lora import LoraChoice
 from fitserve.api.limits import (
     MAX_BREAKER_LENGTH,
@@ -155,7 +156,7 @@ class SamplingFields(Wire):
         return replace(defaults or model.card.sampling, **given)
 
 
-class GenerationRequest(SamplingFields, ModelRequest):
+class GenerationRequest(SamplingFields, CacheFields, ModelRequest):
     stream: bool = False
     lora: Annotated[Items[LoraChoice], Field(max_length=MAX_LORA_CHOICES)] = Field(
         default_factory=list, description="The adapters to apply, in the place of the model's own."

@@ -8,6 +8,7 @@ from fitserve.api.generation.deltas import Delta, Usage
 from fitserve.api.metrics import current_meter
 from fitserve.chat.facade import PreparedChat
 from fitserve.core.adapters import Mix
+from fitserve.core.cache_scope import current_cache_scope
 from fitserve.core.request import Request, Sampling
 from fitserve.core.serving import ServedModel
 
@@ -25,7 +26,6 @@ class GenerationParams:
     top_logprobs: int | None = None
     prompt_logprobs: bool = False
     sampled_logprobs: bool = False
-    reuses_prefix: bool = True
     new_cutoff: Callable[[], Cutoff] | None = None
     adapters: Mix = ()
 
@@ -96,7 +96,7 @@ def _request(prompt: PreparedChat, number: int, params: GenerationParams) -> Req
         prompt_logprobs=params.prompt_logprobs,
         stable_prefix=prompt.stable_prefix,
         tiles=prompt.tiles,
-        reuses_prefix=params.reuses_prefix,
+        cache_scope=current_cache_scope(),
         sampled_logprobs=params.sampled_logprobs,
         adapters=params.adapters,
     )

@@ -14,5 +14,5 @@ def install_guards(app: Starlette, access: Access, refuse: Refuse) -> None:
     # The last added runs first. A browser's preflight has no key, and no stranger's body is read.
     app.add_middleware(BodyGuard, access, refuse)
     if access.api_keys:
-        app.add_middleware(KeyGuard, access.api_keys, refuse)
+        app.add_middleware(KeyGuard, access, refuse)
     app.add_middleware(SiteGuard, access, refuse)

@@ -22,6 +22,8 @@ class Access:
     account: Account = field(default_factory=Account)
     # Until then the account has only the least size.
     is_planned: Callable[[], bool] = lambda: True
+    # Those of `api_keys` that see the figures of all requests.
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)
 
 
 def route_path(scope: Scope) -> str:

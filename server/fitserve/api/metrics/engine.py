@@ -1,11 +1,11 @@
 """The engines' own counts, read when Prometheus asks, so that a step pays nothing for them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fitserve.core.serving import ModelSource
+from fitserve.core.serving import ModelStatus
 
 # A field of `EngineStats` -> the metric's public name and its help.
 GAUGES = {
@@ -32,17 +32,22 @@ COUNTERS = {
 
 
 class EngineCollector(Collector):
-    def __init__(self, source: ModelSource) -> None:
-        self._source = source
+    def __init__(
+        self, statuses: Callable[[], Sequence[ModelStatus]], fields: Container[str] = (*GAUGES, *COUNTERS)
+    ) -> None:
+        self._statuses = statuses
+        self._fields = fields
 
     def collect(self) -> Iterator[Metric]:
-        statuses = self._source.statuses()
+        statuses = self._statuses()
         loaded = GaugeMetricFamily("fitserve_model_loaded", "1 while the model is loaded", labels=["model"])
         for status in statuses:
             loaded.add_metric([status.name], status.stats is not None)
         yield loaded
         for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for field, (name, description) in table.items():
+                if field not in self._fields:
+                    continue
                 family = kind(f"fitserve_{name}", description, labels=["model"])
                 for status in statuses:
                     # Names that share an engine would be counted twice in a sum.

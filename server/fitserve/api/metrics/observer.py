@@ -3,13 +3,13 @@
 import json
 import logging
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from time import perf_counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fitserve.api.metrics.meter import CURRENT, Instruments, Meter
+from fitserve.api.metrics.meter import CURRENT, Meter
 
 logger = logging.getLogger("fitserve.requests")
 
@@ -21,15 +21,15 @@ _MAX_PATH = 200
 
 
 class Observer:
-    def __init__(self, app: ASGIApp, instruments: Instruments, json_log: bool) -> None:
+    def __init__(self, app: ASGIApp, new_meter: Callable[[], Meter], json_log: bool) -> None:
         self._app = app
-        self._instruments = instruments
+        self._new_meter = new_meter
         self._format = _json_line if json_log else _text_line
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        meter = Meter(self._instruments)
+        meter = self._new_meter()
         # 0 until the reply starts.
         status = 0
         replied = False
@@ -61,8 +61,7 @@ class Observer:
         seconds = perf_counter() - meter.arrived
         # The route's pattern, not the client's path, which would make labels without end.
         route = getattr(scope.get("route"), "path", "other")
-        self._instruments.requests.labels(route, status).inc()
-        self._instruments.duration.labels(route).observe(seconds)
+        meter.ended(route, status, seconds)
         is_expected = route in _POLLED and status in (200, 503) and meter.error in (None, "Unavailable")
         level = logging.DEBUG if is_expected else logging.INFO
         if logger.isEnabledFor(level):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fitserve.api.metrics import visible_statuses
 from fitserve.core.options import ALL_FLAGS, flag_spelling, option_of
 from fitserve.core.plan import Plan, spare_memory
 from fitserve.core.serving import Health, ModelSource, ModelStatus
@@ -27,7 +28,7 @@ class Stats:
 
 
 def stats_of(source: ModelSource) -> Stats:
-    models = list(source.statuses())
+    models = list(visible_statuses(source))
     options = {setting: option_of(setting) for model in models for setting in model.plan.reasons}
     flags = {setting: flag_spelling(option) for setting, option in options.items() if option in ALL_FLAGS}
     loaded = [model.plan for model in models if model.stats is not None and not model.base]

@@ -27,16 +27,13 @@ class ChoicesRequest(FormattedRequest):
     stop: Stop | Stops = Field(default_factory=list)
     stream_options: StreamOptions | None = None
     n_probs: TopLogprobs = Field(0, description="llama-server's way to ask for logprobs with alternatives.")
-    cache_prompt: bool = Field(True, description="False computes the whole prompt again.")
 
     def params_with(
         self, sampling: Sampling, max_tokens: int | None, top_logprobs: int | None
     ) -> GenerationParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         top_logprobs = self.n_probs or top_logprobs
-        return GenerationParams(
-            sampling, max_tokens, stops, self.n, top_logprobs, reuses_prefix=self.cache_prompt
-        )
+        return GenerationParams(sampling, max_tokens, stops, self.n, top_logprobs)
 
 
 class ChoicesWriter(ABC):

@@ -12,6 +12,7 @@ import anyio
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.grammars.helper_terms import ANY_ARGUMENTS, LEAST_STATES, MOST_STATES, Schemas, Tried
 from fitserve.chat.grammars.trial import try_grammar
+from fitserve.core.cache_scope import current_cache_scope
 from fitserve.core.errors import RequestError
 from fitserve.limits.account import GRAMMARS_SHARE, current_reservation
 from fitserve.limits.offload import lane, offload
@@ -57,9 +58,9 @@ class GrammarCache:
         self, owner: Hashable, compiler: Callable[[], "Compiler"], reply: Reply, param: str
     ) -> Compiled:
         """`owner` stands for the vocabulary. Adds the grammar to the request's reservation."""
-        reservation = current_reservation()
+        reservation, scope = current_reservation(), current_cache_scope()
         digest, characters = await offload(reservation.size // 16, lambda: _described(reply))
-        key = owner, digest
+        key = owner, scope.id + digest
         building = self._building.setdefault(key, anyio.Lock())
         with reservation.elsewhere():
             await building.acquire()
@@ -74,8 +75,9 @@ class GrammarCache:
                     raise
                 entry = _Entry(await try_grammar(relaxed, param, characters))
                 compiled = await _reserved(entry, compiler, reply, param)
-            kept = _Entry(entry.tried, None if entry.tried.lexer_states else compiled)
-            self._keep(key, kept, reservation.account.capacity())
+            if scope.is_kept:
+                kept = _Entry(entry.tried, None if entry.tried.lexer_states else compiled)
+                self._keep(key, kept, reservation.account.capacity())
         finally:
             building.release()
         return compiled

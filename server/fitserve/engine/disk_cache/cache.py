@@ -100,10 +100,10 @@ class DiskCache:
         if not self._cells.splits_pictures:
             del tokens[next((at for at, token in enumerate(tokens) if token < 0), len(tokens)) :]
         del tokens[len(tokens) // BLOCK * BLOCK :]
-        if len(tokens) >= WORTH_STORING and sequence.request.reuses_prefix:
+        if len(tokens) >= WORTH_STORING and sequence.request.cache_scope.is_kept:
             if not self._awaiting():
                 self._moved_at = time.monotonic()
-            self._lookups[sequence] = self._reader.look_up(keyed(tokens, sequence.request.adapters))
+            self._lookups[sequence] = self._reader.look_up(keyed(tokens, sequence.request))
             sequence.sharing.awaits_disk = sequence.computed < min(len(tokens), sequence.prompt_length - 1)
 
     def _read(self, until: float) -> bool:

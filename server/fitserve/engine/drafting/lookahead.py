@@ -9,6 +9,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from fitserve.engine.scheduling.cost_model import BatchShape, CostModel, joined
 from fitserve.engine.scheduling.sequence import Sequence
 from fitserve.engine.scheduling.step import StepResult
 from fitserve.engine.speculative.model import GuessRates, ModelProposer
+from fitserve.engine.speculative.per_scope import PerScope
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,15 @@ _FIRST_REPLY_TOKENS, _REPLY_MEMORY = 200, 8
 # Timings from a bad moment could keep the drafter off for ever, so so many steps without it forget them.
 _RETRY_STEPS = 500
 _MOST_FAILURES = 3
+
+
+@dataclass
+class _Learnt:
+    """From one cache scope's replies."""
+
+    # By temperature and by grammar use, since both lower acceptance.
+    rates: defaultdict[tuple[int, bool], GuessRates] = field(default_factory=lambda: defaultdict(GuessRates))
+    reply_tokens: float = _FIRST_REPLY_TOKENS
 
 
 class Lookahead:
@@ -54,8 +65,7 @@ class Lookahead:
         self._draft_costs = CostModel(plan.cost)
         self._views = Views(drafter, plan)
         self._streams: dict[Sequence, Stream] = {}
-        self._rates: defaultdict[tuple[int, bool], GuessRates] = defaultdict(GuessRates)
-        self._reply_tokens = float(_FIRST_REPLY_TOKENS)
+        self._learnt = PerScope(_Learnt)
         self._idle_steps = self._failures = 0
 
     def prepare(self, running: Collection[Sequence], gap_seconds: float) -> None:
@@ -96,13 +106,13 @@ class Lookahead:
             if stream.view:
                 self._views.close(stream.view)
             if sequence.reported.tokens > _FEW:
-                self._reply_tokens += (sequence.reported.tokens - self._reply_tokens) / _REPLY_MEMORY
+                learnt = self._learnt.of(sequence.request.cache_scope)
+                learnt.reply_tokens += (sequence.reported.tokens - learnt.reply_tokens) / _REPLY_MEMORY
         for sequence in running:
             if sequence not in self._streams:
-                # Heat and grammars make the served model stray from its likeliest token.
                 request = sequence.request
                 kind = min(round(2 * request.sampling.temperature), 3), request.constraint is not None
-                proposer = ModelProposer(self._rates[kind])
+                proposer = ModelProposer(self._learnt.of(request.cache_scope).rates[kind])
                 sequence.proposers.append(proposer)
                 self._streams[sequence] = (HeadStream if self._drafter.reads_states else Stream)(
                     sequence, proposer
@@ -160,7 +170,7 @@ class Lookahead:
         if max(for_nothing, default=0) >= expected_gain(stream.proposer.acceptance, appraisal.length):
             return 0
         if stream.view is None:
-            stream.view = self._views.open(sequence.tokens, stream.first)
+            stream.view = self._views.open(sequence.tokens, stream.first, sequence.request.cache_scope)
         rows = self._views.align(stream.view, sequence.tokens, stream.first)
         if rows <= _FEW:
             return rows
@@ -168,8 +178,8 @@ class Lookahead:
         if not all(each.reported.tokens for each in self._streams):
             return 0
         # A reply that has outlasted the usual is expected to run as long again.
-        written = sequence.reported.tokens
-        ahead = min(max(self._reply_tokens - written, written), sequence.limit - len(sequence.tokens))
+        written, usual = sequence.reported.tokens, self._learnt.of(sequence.request.cache_scope).reply_tokens
+        ahead = min(max(usual - written, written), sequence.limit - len(sequence.tokens))
         reading = self._draft_costs.seconds(BatchShape.of_run(rows, stream.view.cells, 0))
         return rows if reading < ahead * appraisal.saved_seconds else 0
 

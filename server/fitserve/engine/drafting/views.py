@@ -6,6 +6,7 @@ long one. That bounds its memory, its catching up and the time that it spends on
 
 from dataclasses import dataclass, field
 
+from fitserve.core.cache_scope import CacheScope
 from fitserve.core.drafter import Drafter
 from fitserve.core.plan import DraftPlan
 from fitserve.core.request import common_length
@@ -23,6 +24,7 @@ class View:
     origin: int = 0
     tokens: list[int] = field(default_factory=list)
     sure: int = 0
+    scope: CacheScope = field(default_factory=CacheScope)
 
     @property
     def cells(self) -> int:
@@ -43,9 +45,10 @@ class Views:
     def free(self) -> int:
         return len(self._closed)
 
-    def open(self, tokens: list[int], first: int) -> View:
-        """A view of as much of `tokens` as any slot holds. Those before `first` cannot be read anew."""
-        known = {each: common_length(each.tokens, tokens[:-1]) for each in (*self._open, *self._closed)}
+    def open(self, tokens: list[int], first: int, scope: CacheScope) -> View:
+        """A view of as much of `tokens` as its scope holds. Those before `first` cannot be read anew."""
+        own = (each for each in (*self._open, *self._closed) if each.scope == scope)
+        known = {each: common_length(each.tokens, tokens[:-1]) for each in own}
         useful = [each for each, end in known.items() if end >= max(first, each.origin + _WORTH_SHARING)]
         source = max(useful, key=known.__getitem__, default=None)
         # A window or a state cannot go back further than over a draft, if at all.
@@ -60,7 +63,7 @@ class Views:
                 self._restart(view, [])
                 self._drafter.share(source.slot, view.slot, known[source] - source.origin)
                 view.origin, view.tokens = source.origin, source.tokens[: known[source]]
-        view.sure = view.origin
+        view.sure, view.scope = view.origin, scope
         self._closed.remove(view)
         self._open.append(view)
         for each in self._open:
@@ -70,7 +73,11 @@ class Views:
 
     def close(self, view: View) -> None:
         self._open.remove(view)
-        self._closed.append(view)
+        if view.scope.is_kept:
+            self._closed.append(view)
+        else:
+            self._restart(view, [])
+            self._closed.insert(0, view)
 
     def align(self, view: View, tokens: list[int], first: int) -> int:
         """Drop its wrong guesses, or start it again nearer the end. Returns how many tokens it lacks."""

@@ -1,13 +1,16 @@
-"""Cells that were computed with other adapters hold other values, so they go under other keys."""
+"""Requests share cells only within one cache scope, and only if they have the same adapters."""
 
 import hashlib
 
-from fitserve.core.adapters import Mix
+from fitserve.core.request import Request
 
 
-def keyed(tokens: list[int], mix: Mix) -> list[int]:
+def keyed(tokens: list[int], request: Request) -> list[int]:
     """A sequence's first tokens as the caches know them. Prefixes that differ at the start share nothing."""
-    if not mix or not tokens:
+    parts: list[object] = [(adapter.fingerprint, scale) for adapter, scale in request.adapters]
+    if request.cache_scope.id:
+        parts.append(request.cache_scope.id)
+    if not parts or not tokens:
         return tokens
-    named = ascii([int(tokens[0]), *((adapter.fingerprint, scale) for adapter, scale in mix)])
+    named = ascii([int(tokens[0]), *parts])
     return [-int.from_bytes(hashlib.sha256(named.encode()).digest()[:16], "little"), *tokens[1:]]

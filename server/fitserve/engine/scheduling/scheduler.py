@@ -29,6 +29,7 @@ from fitserve.engine.scheduling.sequence import Sequence, Status
 from fitserve.engine.scheduling.step import Chunk, Step, StepResult
 from fitserve.engine.scheduling.tiles import TileQueue
 from fitserve.engine.speculative.ngram import AcceptanceRates, NgramProposer
+from fitserve.engine.speculative.per_scope import PerScope
 
 # Fewer tokens than this are not worth a wait for a leader, or a state snapshot.
 _WORTH_SHARING = 8
@@ -55,7 +56,7 @@ class Scheduler:
         self._policy = policy
         self._builder = builder
         self._speculates = policy.speculate and capacity.longest_draft(1) > 0
-        self._acceptance = AcceptanceRates()
+        self._acceptance = PerScope(AcceptanceRates)
         self._turns = AdapterTurns(builder.gap)
         self._tiles = TileQueue(builder.tiles)
         self._clock = count()
@@ -225,7 +226,7 @@ class Scheduler:
         if self._capacity.causal and (self._capacity.rewind == "any" or self._policy.prompt_cache_bytes):
             for other in self._running:
                 if other.status is Status.RUNNING and other.pending > 1:
-                    shared = common_length(reusable, keyed(other.tokens, other.request.adapters))
+                    shared = common_length(reusable, keyed(other.tokens, other.request))
                     if shared > max(most, other.computed):
                         leader, most = other, shared
         return hit, leader, most
@@ -251,7 +252,8 @@ class Scheduler:
             leader.sharing.boundaries.add(shared)
             return
         sequence.slot, sequence.computed = self.kv_cache.acquire(hit)
-        if self._capacity.rewind != "any" and self._policy.prompt_cache_bytes:
+        is_kept = sequence.request.cache_scope.is_kept
+        if is_kept and self._capacity.rewind != "any" and self._policy.prompt_cache_bytes:
             # Snapshot where this prompt left an earlier one, and where the next is likely to leave this one.
             forks = (hit.matched, sequence.request.stable_prefix or sequence.prompt_length - 1)
             sequence.sharing.boundaries.update(at for at in forks if at >= sequence.computed + _WORTH_SHARING)
@@ -282,7 +284,7 @@ class Scheduler:
         sequence = chunk.sequence
         kept = len(chunk.tokens) - chunk.drafted + sampled.accepted
         tokens = chunk.tokens[:kept]
-        self.kv_cache.extend(chunk.slot, tokens if chunk.start else keyed(tokens, sequence.request.adapters))
+        self.kv_cache.extend(chunk.slot, tokens if chunk.start else keyed(tokens, sequence.request))
         self.stats.drafted_tokens += chunk.drafted
         self.stats.accepted_draft_tokens += sampled.accepted
         sequence.computed += kept
@@ -317,7 +319,8 @@ class Scheduler:
             proposer.extend(tokens)
         if is_first and self._speculates:
             # Only now, so that a request that waits holds no copy of its prompt.
-            sequence.proposers.append(NgramProposer(sequence.tokens, self._acceptance))
+            rates = self._acceptance.of(sequence.request.cache_scope)
+            sequence.proposers.append(NgramProposer(sequence.tokens, rates))
 
     def _finish(self, sequence: Sequence, output: Output, finish: Finish) -> None:
         output.finish = finish
@@ -328,6 +331,9 @@ class Scheduler:
     def _release(self, sequence: Sequence, status: Status, *, keep_cells: bool) -> None:
         self._waiting.pop(sequence, None)
         self._running.pop(sequence, None)
+        if not sequence.request.cache_scope.is_kept:
+            keep_cells = False
+            self._builder.tiles.forget(sequence.request.tiles)
         if sequence.slot is not None:
             self.kv_cache.release(sequence.slot, keep_cells=keep_cells and not sequence.sharing.lacks_state)
         sequence.sharing.awaits_disk = sequence.sharing.lacks_state = False

@@ -46,7 +46,7 @@ class PrefixSharing:
     length: int = 0
     # Lengths at which a prefill chunk must end, because another request will start from there.
     boundaries: set[int] = field(default_factory=set)
-    # False if the client says so, or once a cached prefix has failed it, lest that happen again.
+    # False once a cached prefix has failed it, lest that happen again.
     may_reuse: bool = True
     # The cache on disk is being asked for more of its prompt, so steps pass it over.
     awaits_disk: bool = False
@@ -121,4 +121,5 @@ class Sequence:
     def reusable(self) -> list[int]:
         """The tokens that may come from a cache: none whose logits are still needed. They are `keyed`."""
         end = len(self.reported.prompt_logprobs) if self.is_scoring_prompt else -1
-        return keyed(self.tokens[:end], self.request.adapters) if self.sharing.may_reuse else []
+        may_reuse = self.sharing.may_reuse and self.request.cache_scope.is_kept
+        return keyed(self.tokens[:end], self.request) if may_reuse else []

@@ -5,6 +5,7 @@ the next is encoded, so no tile is dropped from the cache unread.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fitserve.core.errors import FitserveError
@@ -40,6 +41,11 @@ class TileCache:
             self._used_bytes -= self._encoded.popitem(last=False)[1].size
         self._encoded[tile.key] = encoded
         self._used_bytes += encoded.size
+
+    def forget(self, tiles: Iterable[Tile]) -> None:
+        for tile in tiles:
+            if encoded := self._encoded.pop(tile.key, None):
+                self._used_bytes -= encoded.size
 
     def readable_end(self, sequence: Sequence) -> int:
         """The start of its first tile that is neither computed nor encoded, or else its length."""

@@ -6,9 +6,10 @@ A field is known by the forced tokens before it, so this needs no knowledge of J
 import re
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from fitserve.core.cache_scope import CacheScope
 from fitserve.core.draft_traits import LONGEST_DRAFT
 from fitserve.core.tokenizer import Tokenizer, encode_continuation
 from fitserve.engine.speculative.proposer import Proposal
@@ -47,14 +48,19 @@ class _Field:
     ends_otherwise: _Tally = field(default_factory=lambda: _Tally(0.4))
 
 
+@dataclass(frozen=True)
 class Fields:
     """What one model's replies have shown about their fields. It holds none of their values."""
 
-    def __init__(self) -> None:
-        self._by_name: OrderedDict[tuple[int, ...], _Field] = OrderedDict()
+    _by_name: OrderedDict[tuple[bytes, tuple[int, ...]], _Field] = field(default_factory=OrderedDict)
+    _scope_id: bytes = b""
+
+    def within(self, scope: CacheScope) -> "Fields":
+        """Only this scope's fields. All scopes count towards one limit."""
+        return replace(self, _scope_id=scope.id) if scope.is_kept else Fields()
 
     def after(self, forced: Sequence[int]) -> _Field:
-        name = tuple(forced[-_NAME_TOKENS:])
+        name = self._scope_id, tuple(forced[-_NAME_TOKENS:])
         self._by_name[name] = found = self._by_name.pop(name, None) or _Field()
         if len(self._by_name) > _MOST_FIELDS:
             self._by_name.popitem(last=False)

@@ -20,7 +20,7 @@ def _grade(matched: int) -> int:
 
 
 class AcceptanceRates:
-    """How often a match of some length predicted the next token, over a model's requests."""
+    """How often a match of some length predicted the next token, over one cache scope's requests."""
 
     def __init__(self) -> None:
         self.by_grade = list(_FIRST_RATES)

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from starlette.responses import Response
 
 from fitserve.api.exchange import Shared
+from fitserve.api.metrics import visible_statuses
 from fitserve.api.protocols.llama_server.reply import settings_of
 from fitserve.api.protocols.llama_server.request import default_sampling
 from fitserve.api.protocols.raw_pictures import MEDIA_MARKER
@@ -46,9 +47,13 @@ def install_state(app: FastAPI, shared: Shared) -> None:
     @app.get("/slots", summary="One entry for each request that a model can run at once, as llama-server's")
     async def slots(model: str | None = None, fail_on_no_slot: str = "") -> Response:
         status = named(shared.source, model, "generate")
-        plan, running = status.plan, status.stats.running if status.stats else 0
-        if fail_on_no_slot and running >= plan.n_parallel:
+        plan = status.plan
+        if fail_on_no_slot and status.stats and status.stats.running >= plan.n_parallel:
             raise Unavailable("No slot is available.")
+        stats = next(
+            (each.stats for each in visible_statuses(shared.source) if each.name == status.name), None
+        )
+        running = stats.running if stats else 0
         listed = [
             {"id": slot, "n_ctx": plan.context_length, "is_processing": slot < running}
             for slot in range(plan.n_parallel)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from fitserve.api.exchange import Exchange
+from fitserve.api.generation.caching import CacheFields
 from fitserve.api.generation.fields import SamplingFields, Stop, Stops, TopLogprobs, defaults_or
 from fitserve.api.generation.run import GenerationParams
 from fitserve.api.limits import MAX_INPUT_TOKENS, MAX_MESSAGES
@@ -18,6 +19,7 @@ from fitserve.api.protocols.raw_pictures import at_numbered_tags
 from fitserve.api.protocols.tools import Effort, Tools
 from fitserve.api.wire import Items, ModelRequest, Neutral, Schema, TokenIds, Wire
 from fitserve.chat.conversation import Conversation, JsonObject, JsonSchema, Message, OutputFormat
+from fitserve.core.cache_scope import CacheScope
 from fitserve.core.serving import ServedModel
 
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
@@ -52,14 +54,14 @@ class OllamaRequest(ModelRequest):
             exchange.shared.source.keep(exchange.model.name, None, self.keep_alive)
 
 
-class OllamaOptions(SamplingFields):
+class OllamaOptions(SamplingFields, CacheFields):
     """Those that say how to load a model, such as `num_ctx`, have no effect: the plan decides."""
 
     num_predict: int = Field(0, description="0 or less is no limit.")
     stop: Stop | Stops = Field(default_factory=list)
 
 
-class OllamaGeneration(OllamaRequest):
+class OllamaGeneration(OllamaRequest, CacheFields):
     stream: bool = True
     format: Literal["", "json"] | Schema = ""
     options: OllamaOptions = Field(default_factory=lambda: OllamaOptions.model_validate({}))
@@ -71,6 +73,11 @@ class OllamaGeneration(OllamaRequest):
     def is_empty(self) -> bool:
         """Such a request only loads or unloads the model."""
         raise NotImplementedError
+
+    def cache_scope(self, outer: CacheScope) -> CacheScope:
+        """Ollama's libraries can send fields that they do not know only among the options."""
+        salt = self.cache_salt or self.options.cache_salt
+        return outer.narrowed(salt, is_kept=self.cache_prompt and self.options.cache_prompt)
 
     def params(self, model: ServedModel) -> GenerationParams:
         options = self.options

@@ -76,7 +76,9 @@ class ResponsesRequest(GenerationRequest):
     metadata: Schema = Field(default_factory=dict)
     chat_template_kwargs: Schema = Field(default_factory=dict)
     previous_response_id: str | None = None
-    store: bool = Field(True, description="Keep the response in memory, for later requests to refer to.")
+    store: bool | None = Field(
+        None, description="Keep the response for later requests to refer to. By default, as `cache_prompt`."
+    )
     conversation_: str | Json | None = Field(None, alias="conversation", description="Refused.")
     # These are only repeated in the response.
     max_tool_calls: int | None = None

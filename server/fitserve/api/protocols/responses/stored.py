@@ -12,6 +12,7 @@ from fitserve.api.limits import MAX_MESSAGES
 from fitserve.api.protocols.responses.items import Item, ItemReference
 from fitserve.api.protocols.responses.request import ResponsesRequest
 from fitserve.api.wire import Items, Json, ModelRequest, dump, json_response, parse_json, validated
+from fitserve.core.cache_scope import current_cache_scope
 from fitserve.core.errors import RequestError
 from fitserve.limits.account import current_reservation
 from fitserve.limits.offload import offload
@@ -33,15 +34,15 @@ async def history_of(request: ResponsesRequest, store: ResponseStore) -> list[It
     if len(earlier) + len(own) > MAX_MESSAGES:
         message = f"With those of previous_response_id, input has more than {MAX_MESSAGES:,} items."
         raise RequestError(message, "input")
-    owners = {
-        (owner := store.owner_of(item.id, f"input[{index}]")).id: owner
+    sources = {
+        (source := store.with_item(item.id, f"input[{index}]")).id: source
         for index, item in enumerate(own)
         if isinstance(item, ItemReference)
     }
-    ids = [item_id for owner in owners.values() for item_id in owner.item_ids]
-    referred = dict(zip(ids, await _read([owner.output for owner in owners.values()]), strict=True))
+    ids = [item_id for source in sources.values() for item_id in source.item_ids]
+    referred = dict(zip(ids, await _read([source.output for source in sources.values()]), strict=True))
     # One item may be named many times, and each time its text is written out.
-    sizes = {item_id: len(owner.output) for owner in owners.values() for item_id in owner.item_ids}
+    sizes = {item_id: len(source.output) for source in sources.values() for item_id in source.item_ids}
     if repeated := sum(sizes[item.id] for item in own if isinstance(item, ItemReference)):
         await current_reservation().grow(repeated)
     return earlier + [referred[item.id] if isinstance(item, ItemReference) else item for item in own]
@@ -51,20 +52,20 @@ async def keeper(
     request: ResponsesRequest, history: Sequence[Item], store: ResponseStore
 ) -> Callable[[Json], None] | None:
     """What stores the finished response. None if the client declines, or its input alone is too large."""
-    if not request.store:
+    if not (request.cache_prompt if request.store is None else request.store):
         return None
     own, reservation = history[len(history) - len(request.items()) :], current_reservation()
     written = await offload(reservation.size // _BYTES_PER_CHARACTER, partial(dump, own))
     if not store.has_room_for(len(written)):
         return None
     await reservation.grow(len(written))
+    owner = current_cache_scope().owner
 
     def keep(response: Json) -> None:
         head = dump({name: value for name, value in response.items() if name != "output"})
         ids = [item["id"] for item in response["output"]]
-        store.add(
-            Stored(response["id"], request.previous_response_id, written, head, dump(response["output"]), ids)
-        )
+        output = dump(response["output"])
+        store.add(Stored(response["id"], request.previous_response_id, written, head, output, ids, owner))
 
     return keep
 
