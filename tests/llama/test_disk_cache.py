@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 from fitserve.core.cost import StepCost
+from fitserve.core.cache_scope import CacheScope
 from fitserve.core.disk_cache import BLOCK, prompts_folder
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Rope
@@ -119,7 +120,9 @@ def test_only_long_prompts_are_stored_and_only_for_their_owner(dense, folder):
     one_life(dense, [ask(PROMPT)], cache_disk=0)
     assert not folder.exists()
     folder.mkdir(0o755, parents=True)
-    one_life(dense, [ask(text(1, 255)), ask(text(2, 300), reuses_prefix=False), ask(PROMPT)])
+    one_life(
+        dense, [ask(text(1, 255)), ask(text(2, 300), cache_scope=CacheScope(is_kept=False)), ask(PROMPT)]
+    )
     assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700] + [0o600] * 5
 
 
