@@ -1,6 +1,7 @@
 """Pictures through a real server, on a tiny Idefics3 that it imports from safetensors."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import anthropic
 import httpx
@@ -8,12 +9,14 @@ import ollama
 import openai
 import pytest
 
+from fitserve.cli.chat.pictures import data_url as cli_data_url
+from fitserve.core.sizes import MIB
 from fitserve.limits.pictures import MAX_PICTURES
 from fitserve.models import inventory
 from tests.reference import reference
 from tests.support.kernels import best_set
 from tests.support.picture_references import logprob_error, projector_error
-from tests.support.pictures import asking, data_url, drawn, encoded, saved
+from tests.support.pictures import asking, data_url, drawn, encoded, gif_of_comments, saved
 from tests.support.server import SERVE, environment, running_server
 from tests.support.vision_checkpoint import TILE_CELLS, write_vision_checkpoint
 
@@ -185,7 +188,7 @@ def part(url):
         ([part("/tmp/a.png")], "messages[0].content[0]", "opens no file"),
         ([{"type": "input_audio"}], "messages[0].content[0]", "only text and pictures"),
         ([part(data_url(CIRCLE))] * (MAX_PICTURES + 1), "messages[0].content[100]", "may hold 100"),
-        ([part(data_url(CIRCLE))] * 30, "messages", "2048"),
+        ([part(data_url(CIRCLE))] * 30, "messages", "Its 30 pictures take"),
     ],
 )
 def test_what_cannot_be_shown_is_a_400(web, parts, param, cause):
@@ -198,6 +201,74 @@ def test_an_address_in_an_earlier_turn_does_not_end_the_chat(web):
     turns = [{"role": "user", "content": [part("https://pictures.invalid/a.png")]}]
     turns += [{"role": "assistant", "content": "No."}, {"role": "user", "content": "Well?"}]
     assert "[image omitted]" in web.post("/apply-template", json={"messages": turns}).json()["prompt"]
+
+
+HISTORIES = {
+    "/v1/chat/completions": lambda files: {"content": [part(data_url(each)) for each in files]},
+    "/v1/responses": lambda files: {
+        "content": [{"type": "input_image", "image_url": data_url(each)} for each in files]
+    },
+    "/v1/messages": lambda files: {"content": list(map(image_block, files))},
+    "/api/chat": lambda files: {"content": "", "images": list(map(encoded, files))},
+}
+
+
+@pytest.mark.parametrize("path", HISTORIES)
+def test_a_broken_picture_is_refused_in_the_newest_turn_only(web, path):
+    def post(*turns):
+        limits = {"max_tokens": 1, "max_output_tokens": 1, "options": {"num_predict": 1}, "stream": False}
+        return web.post(path, json={"input" if "responses" in path else "messages": turns, **limits})
+
+    turn = {"role": "user"} | HISTORIES[path]([CIRCLE, saved(CIRCLE)[:-40]])
+    refusal = post(turn)
+    assert (refusal.status_code, "broken picture" in refusal.text) == (400, True)
+    assert post(
+        turn, {"role": "assistant", "content": "No."}, {"role": "user", "content": "Well?"}
+    ).is_success
+
+
+def test_the_model_is_told_why_an_earlier_picture_or_a_tools_is_left_out(web):
+    def prompt(*turns):
+        return web.post("/apply-template", json={"messages": turns}).json()["prompt"]
+
+    result = {"role": "tool", "tool_call_id": "c", "content": [part(data_url(b"<svg/>"))]}
+    turns = {"role": "user", "content": "Look."}, {"role": "assistant", "tool_calls": [CALL]}, result
+    assert "[image omitted: it is no JPEG" in prompt(*turns)
+    shown = prompt(asking("", CIRCLE, b"<svg/>", SQUARE), *turns[1:])
+    assert (shown.count("<__media__>"), shown.count("[image omitted")) == (2, 2)
+
+
+def test_past_the_most_pictures_the_oldest_are_left_out(web):
+    def length(count):
+        turns = [asking("", *[CIRCLE] * count), {"role": "assistant", "content": "Yes."}, asking("", SQUARE)]
+        return web.post("/v1/chat/completions/input_tokens", json={"messages": turns}).json()["input_tokens"]
+
+    placeholder = len(
+        web.post("/tokenize", json={"content": "[image omitted: too many pictures follow it]"}).json()[
+            "tokens"
+        ]
+    )
+    assert length(MAX_PICTURES) - length(MAX_PICTURES - 1) == pytest.approx(placeholder, abs=2)
+
+
+@pytest.mark.parametrize("format", ["TIFF", "AVIF", "HEIF"])
+def test_a_scanners_or_a_phones_format_is_read(client, format):
+    file = saved(CIRCLE, format)
+    assert cli_data_url(file).startswith("data:image/")
+    assert (
+        chat(client, asking("", file)).usage.prompt_tokens
+        == chat(client, asking("", CIRCLE)).usage.prompt_tokens
+    )
+
+
+def test_a_file_of_comments_takes_no_memory_of_the_server_process(seeing, web):
+    before, peak, turn = seeing.server_process().memory_info().rss, 0, asking("", gif_of_comments())
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(web.post, "/v1/chat/completions/input_tokens", json={"messages": [turn]})
+        while not wait([reply], 0.02).done:
+            peak = max(peak, seeing.server_process().memory_info().rss)
+    assert reply.result().is_success
+    assert peak - before < 24 * MIB
 
 
 def test_the_server_says_that_it_sees(web):

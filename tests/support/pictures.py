@@ -3,6 +3,7 @@
 import base64
 import io
 
+import pillow_heif
 from PIL import Image, ImageDraw
 
 
@@ -19,9 +20,23 @@ def drawn(shape="circle", colour="red", size=(640, 320)):
 
 
 def saved(image, format="PNG", **options):
+    pillow_heif.register_heif_opener()
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
+
+
+def gif_of_comments(count=200_000):
+    """Each takes 5 bytes of the file, and Pillow some 200."""
+    file = saved(Image.new("P", (8, 8)), "GIF", comment="a")
+    comment = b"!\xfe\1a\0"
+    assert comment in file
+    return file.replace(comment, comment * count)
+
+
+def jpeg_of_comments(count=500_000):
+    file = saved(Image.new("RGB", (8, 8)), "JPEG")
+    return file[:2] + b"\xff\xfe\0\4ab" * count + file[2:]
 
 
 def encoded(image):

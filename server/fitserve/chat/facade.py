@@ -14,7 +14,7 @@ from fitserve.chat.grammars.helper_terms import Schemas
 from fitserve.chat.grammars.repeats import GUARD_BYTES, RepeatGuard
 from fitserve.chat.parsing.reader import ReplyReader
 from fitserve.chat.reply_check import Ending, ReplyCheck
-from fitserve.chat.templates.pictures import MarkedPictures
+from fitserve.chat.templates.pictures import MarkedPictures, with_marks_replaced
 from fitserve.chat.templates.prompt import Prompt, PromptWriter, uses_tools, writing_bytes
 from fitserve.chat.templates.summary import spelled_by
 from fitserve.chat.value_finder import ValueFinder
@@ -61,10 +61,12 @@ class Chat:
         self._model = model
         self._writers: dict[str | None, PromptWriter] = {}
         self._grammars = grammars or GrammarCache()
-        self._pictures = PictureReader()
+        self._pictures = PictureReader(model.vision) if model.vision else None
 
     def close(self) -> None:
         self._grammars.forget(self)
+        if self._pictures:
+            self._pictures.close()
 
     async def prepare(self, conversation: Conversation) -> PreparedChat:
         prompt = await self._written(conversation, self._model.card.context_length)
@@ -88,7 +90,13 @@ class Chat:
 
     async def text_of(self, conversation: Conversation, for_pictures: str) -> str:
         """The prompt of a conversation that has pictures, with this text in the place of each."""
-        text = (await self._written(conversation, self._model.card.context_length)).text
+        prompt, tokenizer = (
+            await self._written(conversation, self._model.card.context_length),
+            self._model.tokenizer,
+        )
+        # Where every picture became a placeholder, there are only tokens.
+        tokens = prompt.tokens[len(tokenizer.special.leading) :]
+        text = prompt.text or await offload(len(tokens), partial(tokenizer.decode, tokens))
         for mark in conversation.pictures:
             text = text.replace(mark, for_pictures)
         return text.replace(TOKEN_BREAK, "")
@@ -97,14 +105,17 @@ class Chat:
         self, text: str, attachments: Mapping[str, Attachment], param: str
     ) -> tuple[Sequence[int], Sequence[Tile]]:
         """For a prompt without a template, which holds the attachments' marks."""
-        model, pictures = self._model, await self._marked(attachments)
+        model, (pictures, _) = self._model, await self._marked(attachments)
         encode = partial(pictures.encode, text, model.tokenizer, model.card.context_length, param)
         return await offload(INLINE_SIZE + 1 + len(text), encode)
 
-    async def _marked(self, attachments: Mapping[str, Attachment]) -> MarkedPictures:
-        assert self._model.vision is not None
-        pictures = await self._pictures.read(list(attachments.values()))
-        return MarkedPictures(dict(zip(attachments, pictures, strict=True)), self._model.vision)
+    async def _marked(self, attachments: Mapping[str, Attachment]) -> tuple[MarkedPictures, dict[str, str]]:
+        """With the placeholder, by its mark, for each picture of an earlier turn that cannot be shown."""
+        assert self._pictures is not None and self._model.vision is not None
+        found = dict(zip(attachments, await self._pictures.read(list(attachments.values())), strict=True))
+        pictures = {mark: each for mark, each in found.items() if not isinstance(each, str)}
+        omitted = {mark: each for mark, each in found.items() if isinstance(each, str)}
+        return MarkedPictures(pictures, self._model.vision), omitted
 
     async def _find_hidden(self) -> None:
         if "_hidden" not in vars(self):
@@ -115,8 +126,11 @@ class Chat:
         parsed = max(reservation.size - sum(len(each.data) for each in conversation.pictures.values()), 0)
         # Always on a thread, since the first call compiles the template.
         size, working = INLINE_SIZE + 1 + parsed // 2, writing_bytes(conversation, parsed)
-        pictures = await self._marked(conversation.pictures) if conversation.pictures else None
+        marked, omitted = await self._marked(conversation.pictures) if conversation.pictures else (None, {})
+        pictures = marked if marked and marked.pictures else None
         await reservation.grow(working)
+        if omitted:
+            conversation = await offload(size, partial(with_marks_replaced, conversation, omitted))
         prompt = await offload(size, partial(self._write, conversation, context_length, pictures))
         reservation.shrink(max(working - 4 * len(prompt.tokens), 0))
         return prompt

@@ -11,8 +11,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-# A larger picture is scaled down to this before the projector sees it. No projector reads more by default.
-MOST_SEEN_PIXELS = 2048 * 2048
 # With multimodal RoPE a tile takes fewer positions than cells. The cells past those lie just below this.
 _POSITIONLESS = -(2**62)
 _HASH_BITS = 61

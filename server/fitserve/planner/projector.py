@@ -3,15 +3,16 @@
 from fitserve.core.errors import SettingsError
 from fitserve.core.hardware import Device
 from fitserve.core.model_info import HOST, ProjectorInfo
-from fitserve.core.pictures import MOST_SEEN_PIXELS
 from fitserve.core.plan import LlamaSettings, ProjectorSettings
-from fitserve.core.sizes import MIB, size_text
+from fitserve.core.sizes import MIB, MOST_SEEN_PIXELS, size_text
 from fitserve.planner.problem import Problem
 
 # A pixel as floats in the tiles, and as bytes in the scaled copies that those are cut from.
 _BYTES_PER_PIXEL = 12 + 6
-# Pillow, mtmd's code and its graph's nodes.
-_LIBRARIES = 16 * MIB
+# mtmd's code and its graph's nodes.
+_LIBRARIES = 12 * MIB
+# The process that decodes pictures, at rest. A request reserves what decoding its own takes.
+PICTURE_HELPER_BYTES = 36 * MIB
 _TILE_CACHE = 16 * MIB
 # A GPU that has less than this many times its size is left to the model's layers.
 _LEAST_DEVICE_TIMES = 3
@@ -42,9 +43,8 @@ def projector_memory(problem: Problem, settings: LlamaSettings) -> dict[str, int
         return {}
     pixels = _BYTES_PER_PIXEL * (MOST_SEEN_PIXELS + info.tile_pixels)
     # mtmd keeps its latest output, and the cache may hold one tile beyond its budget.
-    in_ram = (
-        pixels + _LIBRARIES + max(_TILE_CACHE, _tile_bytes(problem, info)) + 2 * _tile_bytes(problem, info)
-    )
+    tiles = max(_TILE_CACHE, _tile_bytes(problem, info)) + 2 * _tile_bytes(problem, info)
+    in_ram = pixels + tiles + _LIBRARIES + PICTURE_HELPER_BYTES
     device = _device_name(problem, settings)
     return {HOST: in_ram, device: _buffers(info)} if device else {HOST: in_ram + _buffers(info)}
 

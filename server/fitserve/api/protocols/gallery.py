@@ -1,12 +1,12 @@
 """A request's pictures. In its messages each leaves a mark, whose place it takes in the prompt."""
 
 import re
-import secrets
 from collections.abc import Iterable, Sequence
 
 from fitserve.api.protocols.content import Content, placeholder, text_only
+from fitserve.chat.templates.pictures import new_mark
 from fitserve.core.errors import RequestError
-from fitserve.limits.pictures import MAX_PICTURES, Attachment
+from fitserve.limits.pictures import Attachment
 
 # Base64 holds no colon, and no dot as a file's name does.
 _ELSEWHERE = re.compile(r"(?!data:)[^:.]{0,2048}[:.]", re.IGNORECASE)
@@ -34,13 +34,8 @@ class Gallery:
         if is_newest:
             self._check(kind, picture, param)
         if picture and self._can_show(picture):
-            if len(self.pictures) == MAX_PICTURES:
-                raise RequestError(
-                    f"A request may hold {MAX_PICTURES} pictures, and {param} is one more.", param
-                )
-            # Letters and digits pass through any template, and no client can guess these.
-            mark = f"picture{secrets.token_hex(8)}"
-            self.pictures[mark] = Attachment(picture, param)
+            mark = new_mark()
+            self.pictures[mark] = Attachment(picture, param, is_newest)
             return mark
         return placeholder(kind, sees=self._sees)
 
@@ -49,6 +44,9 @@ class Gallery:
         for at, part in enumerate(() if isinstance(content, str) else content):
             if part.text is None:
                 self._check(part.type, part.picture, f"{param}[{at}]")
+        for mark, attachment in self.pictures.items():
+            if attachment.param.startswith(f"{param}["):
+                self.pictures[mark] = attachment._replace(is_newest=True)
 
     def each(self, pictures: Sequence[str], param: str, *, is_newest: bool = False) -> list[str]:
         """For a list of nothing but pictures."""

@@ -1,12 +1,14 @@
 """Pictures in a prompt: shown to the template as it expects them, and then spliced into the tokens."""
 
 import re
+import secrets
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from fitserve.chat.conversation import Conversation
 from fitserve.core.errors import ContextOverflow
 from fitserve.core.pictures import Picture, Tile, Vision, append_picture
 from fitserve.core.tokenizer import Tokenizer
@@ -16,6 +18,20 @@ from fitserve.limits.offload import stop_if_abandoned
 _Turns = Sequence[dict[str, Any]]
 _BEFORE, _AFTER = "probebefore", "probeafter"
 _ANY_LENGTH = 2**31
+_ANY_MARK = re.compile(r"picture[0-9a-f]{16}")
+
+
+def new_mark() -> str:
+    """Stands for a picture in a text. Letters and digits pass any template, and no client can guess these."""
+    return f"picture{secrets.token_hex(8)}"
+
+
+def with_marks_replaced(conversation: Conversation, texts: Mapping[str, str]) -> Conversation:
+    messages = [
+        replace(message, text=_ANY_MARK.sub(lambda mark: texts.get(mark[0], mark[0]), message.text))
+        for message in conversation.messages
+    ]
+    return replace(conversation, messages=messages)
 
 
 def picture_spelling(probe: Callable[[_Turns], str]) -> str:
@@ -46,20 +62,30 @@ class MarkedPictures:
     ) -> tuple["array[int]", list[Tile]]:
         """The tokens, from the model's start token on, and the tiles among them."""
         most, leading = context_length or _ANY_LENGTH, tokenizer.special.leading
-        tokens, tiles, uncounted = array("q"), list[Tile](), 0
+        tokens, tiles, uncounted, pictured = array("q"), list[Tile](), 0, 0
         for at, piece in enumerate(self._mark.split(text)):
             stop_if_abandoned()
             if at % 2:
+                before = len(tokens)
                 append_picture(tokens, tiles, self.pictures[piece], self.vision)
+                pictured += len(tokens) - before
                 continue
             encoded = encode_within(tokenizer, piece, max(most - len(tokens), 0))
             if not at and tuple(encoded.tokens[: len(leading)]) != leading:
                 tokens.extend(leading)
             tokens.extend(encoded.tokens)
             uncounted += encoded.count - len(encoded.tokens)
-        if len(tokens) + uncounted > most:
-            raise ContextOverflow(len(tokens) + uncounted, most, param)
+        if (length := len(tokens) + uncounted) > most:
+            remedy = self._remedy(pictured) if length - pictured < most else ""
+            raise ContextOverflow(length, most, param, remedy=remedy)
         return tokens, tiles
+
+    def _remedy(self, tokens: int) -> str:
+        """For a prompt whose text would fit."""
+        flags = "serve with a larger --ctx-size or a smaller --image-max-tokens"
+        if len(self.pictures) == 1:
+            return f"Its picture takes {tokens} of them. Leave it out, or {flags}."
+        return f"Its {len(self.pictures)} pictures take {tokens} of them. Send fewer, or {flags}."
 
     @cached_property
     def _mark(self) -> re.Pattern[str]:

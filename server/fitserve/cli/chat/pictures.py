@@ -14,6 +14,9 @@ _SIGNATURES = {
     "webp": rb"RIFF....WEBP",
     "gif": rb"GIF8[79]a",
     "bmp": rb"BM....\0\0\0\0",
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "avif": rb"....ftypavi[fs]",
+    "heic": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
 }
 
 
@@ -32,7 +35,7 @@ def read_picture(name: str) -> str:
     except (OSError, RuntimeError, ValueError) as error:
         raise SettingsError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
     if url is None:
-        raise SettingsError(f"{name} is no JPEG, PNG, WebP, GIF or BMP picture.")
+        raise SettingsError(f"{name} is no JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC picture.")
     return url
 
 
