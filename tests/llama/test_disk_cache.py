@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import pytest
 
-from fitserve.core.cost import StepCost
 from fitserve.core.cache_scope import CacheScope
+from fitserve.core.cost import StepCost
 from fitserve.core.disk_cache import BLOCK, prompts_folder
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Rope

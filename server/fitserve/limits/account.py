@@ -74,6 +74,16 @@ class Reservation:
             self.shrink(size)
 
     @contextmanager
+    def borrowing_if_free(self, size: int) -> Iterator[bool]:
+        """Never waits, so a settled request may use it too. Yields whether it got the bytes."""
+        is_lent = self.account.take_if_free(self, size)
+        try:
+            yield is_lent
+        finally:
+            if is_lent:
+                self.shrink(size)
+
+    @contextmanager
     def elsewhere(self) -> Iterator[None]:
         """Round a wait for other requests, which must then not be kept waiting for this one."""
         timer = asyncio.get_running_loop().call_later(_REAL_WAIT_SECONDS, self.account.set_aside, self)
@@ -158,6 +168,13 @@ class Account:
             if reservation.granted is not None:
                 self._stop_waiting(reservation)
                 self.grant()
+
+    def take_if_free(self, reservation: Reservation, size: int) -> bool:
+        """Only if nobody waits, and if the small requests' share stays free."""
+        if self.waiting or self.reserved + size > self.limit * (1 - _SMALL_SHARE):
+            return False
+        self._resize(reservation, reservation.size + size)
+        return True
 
     def release(self, reservation: Reservation, size: int) -> None:
         self._resize(reservation, reservation.size - size)

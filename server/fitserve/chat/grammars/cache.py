@@ -11,11 +11,12 @@ import anyio
 
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.grammars.helper_terms import ANY_ARGUMENTS, LEAST_STATES, MOST_STATES, Schemas, Tried
+from fitserve.chat.grammars.queues import queue
 from fitserve.chat.grammars.trial import try_grammar
 from fitserve.core.cache_scope import current_cache_scope
 from fitserve.core.errors import RequestError
 from fitserve.limits.account import GRAMMARS_SHARE, current_reservation
-from fitserve.limits.offload import lane, offload
+from fitserve.limits.offload import offload
 
 if TYPE_CHECKING:
     from fitserve.chat.grammars.constraint import Compiler, GrammarConstraint
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 # A matcher beyond what its helper showed, since a real vocabulary reaches more of its lexer's states.
 _MATCHER_BYTES = 2**18
 _STATE_BYTES = 640
-_QUICKLY_BUILT_BYTES = 2**22
+_QUICKLY_BUILT_BYTES, _QUICKLY_BUILT_SECONDS = 2**22, 0.25
 
 
 @dataclass
@@ -112,7 +113,8 @@ async def _reserved(entry: _Entry, compiler: Callable[[], "Compiler"], reply: Re
         blamed = "tools" if reply.output is None else param
         return compiler().compile(tried.grammar, states or MOST_STATES, blamed, is_binding=is_binding)
 
-    async with lane("quick compiles" if tried.growth <= _QUICKLY_BUILT_BYTES else "slow compiles").turn(0):
+    is_quick = tried.growth <= _QUICKLY_BUILT_BYTES and tried.seconds <= _QUICKLY_BUILT_SECONDS
+    async with queue("quick compiles" if is_quick else "slow compiles").turn(len(tried.grammar)):
         return Compiled(await anyio.to_thread.run_sync(compile_it), size, tried.schemas)
 
 

@@ -10,6 +10,7 @@ import pickle
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import IO
 
@@ -78,13 +79,17 @@ def _serve(answers: IO[bytes], allowance: int) -> None:
             send(answers, error)
         except RecursionError:
             send(answers, "deep")
+        # Compiled patterns are not kept for the next client.
+        re.purge()
 
 
 def _tried(tokenizer: LLTokenizer, question: Building, growth: Callable[[], int]) -> Tried:
     reply, schemas = with_rewritten_schemas(question.reply, question.param)
+    started = time.process_time()
     # The matcher is alive while the growth is measured.
     text, _matcher = _build(tokenizer, reply, question.param)
-    return Tried(text, growth(), _lexer_states(reply), schemas, len(pickle.dumps(schemas)) * _UNPICKLED)
+    seconds, schemas_bytes = time.process_time() - started, len(pickle.dumps(schemas)) * _UNPICKLED
+    return Tried(text, growth(), _lexer_states(reply), schemas, schemas_bytes, seconds)
 
 
 def _lexer_states(reply: Reply) -> int:

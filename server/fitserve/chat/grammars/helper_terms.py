@@ -47,6 +47,8 @@ class Tried:
     lexer_states: int
     schemas: Schemas
     schemas_bytes: int
+    # The processor time that llguidance took, and will take again in the server.
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -1,38 +1,45 @@
 """Has a helper process build a grammar before the server does, and judge replies by their schemas.
 
-Nearly all grammars take the quick lane: a helper that stays, with a second and a little memory for each.
-One that needs more moves to the slow lane and a helper of its own, where it holds up only its like.
+All work starts in the shared helper, which the plan holds. Work that turns out slow while other work waits
+is preempted, and starts again in a helper of its own. Without memory for that one, it starts again in the
+shared helper once that is idle. So slow work holds up only other slow work.
 """
 
 import subprocess
 import sys
 import threading
-from contextlib import AsyncExitStack, suppress
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Literal, TypeVar, cast
 
+import psutil
 from anyio.to_thread import run_sync
 
 from fitserve.chat.formats.reply import Reply
 from fitserve.chat.grammars.helper_terms import STACK_BYTES, Building, Judging, Tried, Verdict
+from fitserve.chat.grammars.queues import queue
 from fitserve.core.children import received, send, signal_name, small_pages_environment, start_child
-from fitserve.core.errors import RequestError, Unavailable
+from fitserve.core.errors import QueueFull, RequestError, Unavailable
 from fitserve.core.plan import GRAMMAR_HELPER_BYTES
 from fitserve.core.sizes import MIB, size_text
 from fitserve.limits.account import current_reservation
 from fitserve.limits.growth import killed_past
-from fitserve.limits.offload import lane
 
-# A helper at rest. The plan holds one, with the quick lane's allowance.
+# A helper at rest. The plan holds one, with the shared allowance.
 _PROCESS_BYTES = 30 * MIB
-_QUICK_BYTES, _QUICK_SECONDS = GRAMMAR_HELPER_BYTES - _PROCESS_BYTES, 1.0
+_SHARED_BYTES = GRAMMAR_HELPER_BYTES - _PROCESS_BYTES
 MOST_BYTES, MOST_SECONDS = 512 * MIB, 20.0
-# Where there is no memory for a second helper, the quick lane is the only one, and a little more patient.
-_ONLY_LANE_SECONDS = 4.0
+# The limit for building a grammar where there can be no second helper.
+_ONLY_HELPER_SECONDS = 4.0
+# Processor time after which work can be preempted. Replacing the helper takes about as long.
+_SLICE_SECONDS = 0.25
+_MOST_PREEMPTIONS = 16
+_POLL_SECONDS = 0.02
 # A helper that has grown by more than this is replaced, or it would hide what later grammars take.
 _WORN_BYTES = 2 * MIB
 _JUDGING_SECONDS = 4.0
 _START_SECONDS = 60.0
-_CHARACTERS_PER_SECOND = 1e6
 _COMMAND = (sys.executable, "-P", "-m", "fitserve.chat.grammars.helper")
 
 _Excess = Literal["deep", "large", "slow"]
@@ -41,48 +48,64 @@ _Answer = TypeVar("_Answer", Tried, Verdict)
 
 async def try_grammar(reply: Reply, param: str, characters: int) -> Tried:
     """`param` names the field for a `RequestError`, and `characters` is the size of what the client sent."""
-    reservation, expected = current_reservation(), characters / _CHARACTERS_PER_SECOND
-    has_slow_lane = reservation.room >= GRAMMAR_HELPER_BYTES
-    allowance, seconds = _QUICK_BYTES, _QUICK_SECONDS if has_slow_lane else _ONLY_LANE_SECONDS
-    question = Building(reply, param)
-    outcome = await _ask_quickly(question, Tried, seconds, expected)
+    reservation, question, allowance = current_reservation(), Building(reply, param), _SHARED_BYTES
+    seconds = MOST_SECONDS if reservation.room >= GRAMMAR_HELPER_BYTES else _ONLY_HELPER_SECONDS
+    outcome = await _ask(question, Tried, seconds, characters)
     # Half of the account at most, so that other requests go on meanwhile.
     more = min(reservation.account.limit // 2 - reservation.size - _PROCESS_BYTES, MOST_BYTES)
-    if (outcome == "slow" and has_slow_lane) or (outcome == "large" and more > allowance):
-        allowance, seconds = max(more, allowance), MOST_SECONDS
-        async with AsyncExitStack() as held:
-            with reservation.elsewhere():
-                await held.enter_async_context(lane("slow grammars").turn(expected))
-            await held.enter_async_context(reservation.borrowing(_PROCESS_BYTES + allowance))
-            outcome = await _Helper(allowance).ask(question, Tried, seconds, stays=False)
+    if outcome == "large" and more > allowance:
+        allowance, seconds = more, MOST_SECONDS
+        async with _slow_turn("large", characters), reservation.borrowing(_PROCESS_BYTES + allowance):
+            outcome = await _Helper(allowance).ask(question, Tried, seconds)
     if isinstance(outcome, Tried):
         return outcome
     raise _refusal(outcome, "tools" if reply.output is None else param, allowance, seconds)
 
 
 async def find_breach(document: str, text: str) -> str | None:
-    """How the text breaks the schema, or why that could not be found out.
-
-    The request can reserve nothing more by now, so this has only the quick lane.
-    """
-    expected = (len(document) + len(text)) / _CHARACTERS_PER_SECOND
-    outcome = await _ask_quickly(Judging(document, text), Verdict, _JUDGING_SECONDS, expected)
+    """How the text breaks the schema, or why that could not be found out."""
+    outcome = await _ask(Judging(document, text), Verdict, _JUDGING_SECONDS, len(document) + len(text))
     if isinstance(outcome, Verdict):
         return outcome.breach
     limit = {
         "deep": f"a stack of {size_text(STACK_BYTES)}",
-        "large": size_text(_QUICK_BYTES),
+        "large": size_text(_SHARED_BYTES),
         "slow": f"{_JUDGING_SECONDS:g} s",
     }[outcome]
     return f"it could not be checked within the limit of {limit}"
 
 
-async def _ask_quickly(
-    question: object, kind: type[_Answer], seconds: float, expected: float
-) -> _Answer | _Excess:
-    async with lane("quick grammars").turn(expected):
-        helper = _resting.pop() if _resting and _resting[-1].is_alive() else _Helper(_QUICK_BYTES)
-        return await helper.ask(question, kind, seconds, stays=True)
+async def _ask(question: object, kind: type[_Answer], seconds: float, characters: int) -> _Answer | _Excess:
+    """With the shared helper's allowance."""
+
+    async def in_shared_helper(*, is_background: bool) -> _Answer | _Excess:
+        shared = queue("shared helper")
+        async with shared.turn(characters, is_background=is_background):
+            helper = _resting.pop() if _resting and _resting[-1].is_alive() else _Helper(_SHARED_BYTES)
+            return await helper.ask(question, kind, seconds, shared.is_awaited)
+
+    with suppress(_Preempted):
+        return await in_shared_helper(is_background=False)
+    async with _slow_turn("slow", characters):
+        for _ in range(_MOST_PREEMPTIONS):
+            # A request that has its reply must not wait for memory, since others wait for it to end.
+            with current_reservation().borrowing_if_free(GRAMMAR_HELPER_BYTES) as has_room:
+                if has_room:
+                    return await _Helper(_SHARED_BYTES).ask(question, kind, seconds)
+            with suppress(_Preempted):
+                return await in_shared_helper(is_background=True)
+    raise QueueFull(
+        "This request's schema is slow to process, and others kept needing the one process that there is "
+        "memory for. Try again, simplify the schema, or serve with a larger --request-ram."
+    )
+
+
+@asynccontextmanager
+async def _slow_turn(name: str, characters: int) -> AsyncIterator[None]:
+    async with AsyncExitStack() as held:
+        with current_reservation().elsewhere():
+            await held.enter_async_context(queue(name).turn(characters))
+        yield
 
 
 def _refusal(excess: _Excess, param: str, allowance: int, seconds: float) -> RequestError:
@@ -96,6 +119,10 @@ def _refusal(excess: _Excess, param: str, allowance: int, seconds: float) -> Req
         f"Simplify it{remedy * (seconds < MOST_SECONDS)}",
     }[excess]
     return RequestError(f"{param} cannot be enforced: {problem}.", param, "grammar_too_complex")
+
+
+class _Preempted(Exception):
+    """The helper was ended because other work waited for it."""
 
 
 class _Helper:
@@ -114,16 +141,21 @@ class _Helper:
         return self._process.poll() is None
 
     async def ask(
-        self, question: object, kind: type[_Answer], seconds: float, *, stays: bool
+        self,
+        question: object,
+        kind: type[_Answer],
+        seconds: float,
+        is_awaited: Callable[[], bool] | None = None,
     ) -> _Answer | _Excess:
+        """Only the shared helper has `is_awaited`. Any other ends after this one question."""
         outcome = None
         try:
-            outcome = await run_sync(self._exchange, question, seconds, abandon_on_cancel=True)
+            outcome = await run_sync(self._exchange, question, seconds, is_awaited, abandon_on_cancel=True)
         finally:
             is_fresh = isinstance(outcome, RequestError) or (
                 isinstance(outcome, kind) and outcome.growth <= _WORN_BYTES
             )
-            if stays and is_fresh:
+            if is_awaited and is_fresh:
                 _resting[:] = [self]
             else:
                 self._process.kill()
@@ -132,37 +164,56 @@ class _Helper:
             raise outcome
         return cast("_Answer | _Excess", outcome)
 
-    def _exchange(self, question: object, seconds: float) -> object:
+    def _exchange(self, question: object, seconds: float, is_awaited: Callable[[], bool] | None) -> object:
         if not self._is_ready and self._answer(None, _START_SECONDS) != "ready":
             raise Unavailable("The process that checks grammars could not start.")
         self._is_ready = True
         with killed_past(self._allowance, self._process.pid):
-            return self._answer(question, seconds)
+            return self._answer(question, seconds, is_awaited)
 
-    def _answer(self, question: object, seconds: float) -> object:
-        process, is_late = self._process, threading.Event()
+    def _answer(
+        self, question: object, seconds: float, is_awaited: Callable[[], bool] | None = None
+    ) -> object:
+        process, is_answered, causes = self._process, threading.Event(), list[str]()
         assert process.stdin is not None and process.stdout is not None
+        deadline, slice_end = time.monotonic() + seconds, self._cpu_seconds() + _SLICE_SECONDS
 
-        def give_up() -> None:
-            is_late.set()
-            process.kill()
+        def watch() -> None:
+            while not is_answered.wait(_POLL_SECONDS):
+                is_late = time.monotonic() > deadline
+                if is_late or (is_awaited and is_awaited() and self._cpu_seconds() > slice_end):
+                    causes.append("slow" if is_late else "preempted")
+                    return process.kill()
 
-        timer = threading.Timer(seconds, give_up)
-        timer.start()
-        if question is not None:
-            send(process.stdin, question)
-        answer = next(self._answers, None)
-        timer.cancel()
-        if answer is not None:
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            if question is not None:
+                send(process.stdin, question)
+            answer = next(self._answers, None)
+        finally:
+            is_answered.set()
+            watcher.join()
+        # A helper that was ended just as it answered must not be kept.
+        if answer is not None and not causes:
             return answer
         status = process.wait()
         process.stdout.close()
         with suppress(OSError):
             process.stdin.close()
-        if is_late.is_set():
+        if "preempted" in causes:
+            raise _Preempted
+        if causes:
             return "slow"
         return "deep" if signal_name(status) in ("SIGSEGV", "SIGBUS") else "large"
 
+    def _cpu_seconds(self) -> float:
+        """Not the clock's time, by which small work would look slow on a busy machine."""
+        with suppress(psutil.Error):
+            times = psutil.Process(self._process.pid).cpu_times()
+            return float(times.user + times.system)
+        return 0.0
 
-# The quick lane's helper, between two grammars.
+
+# The shared helper, between two questions.
 _resting: list[_Helper] = []

@@ -1,0 +1,86 @@
+"""The order of schema work, whose length cannot be told from its size.
+
+API keys take turns. Within one key, smaller work goes first, and then the newest: a burst of slow
+schemas then does not stand in front of every request that follows it.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import count
+
+from anyio.lowlevel import RunVar
+
+from fitserve.core.cache_scope import current_cache_scope
+
+# Work that differs by fewer characters than this counts as equally large.
+_SIZE_STEP = 2**16
+
+
+@dataclass(eq=False)
+class _Waiter:
+    owner: bytes
+    characters: int
+    is_background: bool
+    arrived: int
+    called: asyncio.Future[None]
+
+
+class FairQueue:
+    """One piece of work at a time."""
+
+    def __init__(self) -> None:
+        self._is_busy = False
+        self._waiting: list[_Waiter] = []
+        self._clock = count(1)
+        self._last_turns: dict[bytes, int] = {}
+
+    def is_awaited(self) -> bool:
+        """By work that is not in the background. Any thread may ask."""
+        return any(not each.is_background for each in self._waiting[:])
+
+    @asynccontextmanager
+    async def turn(self, characters: int, *, is_background: bool = False) -> AsyncIterator[None]:
+        """Background work runs only while no other waits."""
+        owner = current_cache_scope().owner
+        if self._is_busy:
+            called = asyncio.get_running_loop().create_future()
+            await self._wait(_Waiter(owner, characters, is_background, next(self._clock), called))
+        self._is_busy, self._last_turns[owner] = True, next(self._clock)
+        try:
+            yield
+        finally:
+            self._pass_on()
+
+    async def _wait(self, waiter: _Waiter) -> None:
+        self._waiting.append(waiter)
+        try:
+            await waiter.called
+        except asyncio.CancelledError:
+            if not waiter.called.cancelled():
+                self._pass_on()
+            elif waiter in self._waiting:
+                self._waiting.remove(waiter)
+            raise
+
+    def _pass_on(self) -> None:
+        while self._waiting:
+            self._waiting.remove(waiter := min(self._waiting, key=self._rank))
+            if not waiter.called.cancelled():
+                return waiter.called.set_result(None)
+        self._is_busy = False
+
+    def _rank(self, waiter: _Waiter) -> tuple[int, ...]:
+        last_turn = self._last_turns.get(waiter.owner, 0)
+        return waiter.is_background, last_turn, waiter.characters // _SIZE_STEP, -waiter.arrived
+
+
+_QUEUES: RunVar[dict[str, FairQueue]] = RunVar("schema queues")
+
+
+def queue(name: str) -> FairQueue:
+    """The running event loop's queue of this name."""
+    if (queues := _QUEUES.get(None)) is None:
+        _QUEUES.set(queues := {})
+    return queues.setdefault(name, FairQueue())
