@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fitserve.core.errors import ModelError, RequestError
-from fitserve.core.pictures import Picture, append_picture
+from fitserve.core.pictures import FIRST, Picture, append_picture
 from fitserve.core.plan import Plan, ProjectorSettings
 from fitserve.core.request import Request, Sampling
 from fitserve.llama.bindings.library import native
@@ -19,7 +19,7 @@ from fitserve.llama.loading import load
 from fitserve.llama.model import Model
 from fitserve.llama.projector import projector_params
 from tests.support.engine import generate, hosted, plan_for
-from tests.support.generated_models import tiny_model
+from tests.support.generated_models import MARKER_IDS, tiny_model, vocabulary
 from tests.support.generated_models.projectors import tiny_projector
 from tests.support.kernels import best_set
 from tests.support.pictures import drawn
@@ -29,6 +29,18 @@ KINDS = {
     "axes": ("dense", {"architecture": "qwen2vl"}, "qwen2vl_merger"),
     "both-ways": ("sliding", {}, "gemma3"),
     "hybrid": ("hybrid", {}, "qwen2vl_merger"),
+}
+# Projectors that lay a picture out by what precedes it.
+PLACED_KINDS = {
+    "numbered-in-text": ("dense", {}, "minicpmv4_6"),
+    "numbered-on-an-axis": ("dense", {"architecture": "qwen2vl"}, "hunyuanvl"),
+    "aligned": ("dense", {}, "deepseek4v"),
+}
+MINICPM_MARKERS = {
+    "<tool_call>": "<image>",
+    "</tool_call>": "</image>",
+    "<think>": "<slice>",
+    "</think>": "</slice>",
 }
 EXACT = {"type_k": "f32", "type_v": "f32", "flash_attn": False, "kernels": best_set()}
 CIRCLE, TRIANGLE = drawn("circle", "red", (56, 40)), drawn("triangle", "blue", (24, 48))
@@ -41,9 +53,16 @@ class Subject(NamedTuple):
 
 @pytest.fixture(scope="module", params=KINDS)
 def subject(request, tmp_path_factory):
-    folder, (kind, changes, projector) = tmp_path_factory.mktemp("models"), KINDS[request.param]
+    folder, (kind, changes, projector) = (
+        tmp_path_factory.mktemp("models"),
+        (KINDS | PLACED_KINDS)[request.param],
+    )
     path = str(tiny_projector(folder / "mmproj.gguf", projector))
-    return Subject(tiny_model(folder, kind, **changes), ProjectorSettings(path=path, max_tokens=64))
+    with pytest.MonkeyPatch.context() as patch:
+        if projector == "minicpmv4_6":
+            markers = {MINICPM_MARKERS.get(text, text): token for text, token in MARKER_IDS.items()}
+            patch.setattr(vocabulary, "MARKER_IDS", markers)
+        return Subject(tiny_model(folder, kind, **changes), ProjectorSettings(path=path, max_tokens=64))
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +141,33 @@ def test_shared_and_cut_back_prefixes_keep_their_pictures(subject, plainly):
     ]
     replies, _ = answers(subject, plainly, rounds, prompt_cache_bytes=2**26)
     assert replies[3].cached_tokens > 60
+
+
+@pytest.mark.parametrize("subject", PLACED_KINDS, indirect=True)
+def test_each_picture_is_laid_out_for_its_place_in_the_prompt(subject, plainly):
+    rounds = [
+        [[b"a", CIRCLE, b"b", TRIANGLE, CIRCLE, b"Which?"]],
+        [[b"ab", TRIANGLE, b"cde", CIRCLE, b"Well?"]],
+    ]
+    answers(subject, plainly, rounds, n_batch=128, n_ubatch=128, n_ctx=1024)
+
+
+@pytest.mark.parametrize("subject", ["numbered-on-an-axis"], indirect=True)
+def test_a_pictures_number_may_be_its_fourth_position(subject):
+    """The tiny model rotates nothing by that axis, so its logprobs cannot show it."""
+    loaded, tokens, tiles = load(plan_for(subject.path, projector=subject.projector)), [], []
+    for _ in range(3):
+        append_picture(tokens, tiles, Picture(b"key", *CIRCLE.size, CIRCLE.tobytes), loaded.projector)
+    numbers = [loaded.projector.encode(tile, 60).offsets[3, 1] for tile in tiles]
+    loaded.close()
+    assert numbers == [0, 1, 2]
+
+
+def test_where_the_place_changes_nothing_a_picture_is_encoded_once(subject):
+    loaded = load(plan_for(subject.path, projector=subject.projector))
+    place = loaded.projector.place(3, 7)
+    loaded.close()
+    assert place == FIRST
 
 
 def test_preemption_and_the_prompt_cache_keep_them_too(subject, plainly):

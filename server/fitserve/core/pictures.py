@@ -31,6 +31,18 @@ class TileShape(NamedTuple):
     positions: int
 
 
+class Place(NamedTuple):
+    """What a projector may need to know of the prompt before a picture. Each is 0 where it does not."""
+
+    # How many pictures precede it. MiniCPM-V writes that before it, and HunyuanVL makes it a position.
+    number: int = 0
+    # The tokens before it, modulo the size of the blocks that DeepSeek-V4 pads a picture's start to.
+    offset: int = 0
+
+
+FIRST = Place()
+
+
 @dataclass(frozen=True, slots=True)
 class Tile:
     """What the projector encodes at once: a whole picture, or one of the parts that it is cut into."""
@@ -44,10 +56,14 @@ class Tile:
     end: int
     # By how much the positions after it trail their places, for this tile and those before it.
     lag: int
+    place: Place = FIRST
 
     @property
-    def key(self) -> tuple[bytes, int]:
-        return self.picture.key, self.number
+    def key(self) -> "TileKey":
+        return self.picture.key, self.place, self.number
+
+
+TileKey = tuple[bytes, Place, int]
 
 
 @dataclass(frozen=True)
@@ -68,7 +84,10 @@ class Vision(Protocol):
     # Differs between projectors, and between settings that change their output.
     identity: bytes
 
-    def layout(self, width: int, height: int) -> Sequence[int | TileShape]:
+    def place(self, pictures: int, tokens: int) -> Place:
+        """Of a picture that follows this many. Caches share a picture's tiles among equal places."""
+
+    def layout(self, width: int, height: int, place: Place = FIRST) -> Sequence[int | TileShape]:
         """The tokens and tiles that stand for a picture of this size. Raises `RequestError`."""
 
 
@@ -86,14 +105,15 @@ class Projector(Vision, Protocol):
 
 
 def append_picture(tokens: MutableSequence[int], tiles: list[Tile], picture: Picture, vision: Vision) -> None:
-    layout = vision.layout(picture.width, picture.height)
+    place = vision.place(sum(tile.is_last for tile in tiles), len(tokens))
+    layout = vision.layout(picture.width, picture.height, place)
     count, first = sum(isinstance(part, TileShape) for part in layout), len(tiles)
     for part in layout:
         if isinstance(part, TileShape):
             number, start = len(tiles) - first, len(tokens)
-            tokens.extend(_cells(b"%b%b%d" % (vision.identity, picture.key, number), part))
+            tokens.extend(_cells(b"%b%b%a" % (vision.identity, picture.key, (*place, number)), part))
             lag = (tiles[-1].lag if tiles else 0) + part.cells - part.positions
-            tiles.append(Tile(picture, number, number == count - 1, start, len(tokens), lag))
+            tiles.append(Tile(picture, number, number == count - 1, start, len(tokens), lag, place))
         else:
             tokens.append(part)
 

@@ -1,10 +1,9 @@
 """A model's projector in mtmd: it lays a picture out, cuts it into tiles and encodes those."""
 
-import ctypes
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import lru_cache
@@ -16,13 +15,14 @@ import numpy as np
 from fitserve.core.cache_scope import current_cache_scope
 from fitserve.core.errors import EngineError, ModelError, RequestError
 from fitserve.core.files import file_stamp
-from fitserve.core.pictures import EncodedTile, Picture, Tile, TileShape
+from fitserve.core.pictures import FIRST, EncodedTile, Picture, Place, Tile, TileShape
 from fitserve.core.plan import Plan, ProjectorSettings
 from fitserve.llama.bindings.extension import using_kernels
 from fitserve.llama.bindings.library import native, return_freed_memory, transcript
 from fitserve.llama.bindings.mtmd import mtmd
 from fitserve.llama.context import Context, float_view
 from fitserve.llama.model import load_failure
+from fitserve.llama.picture_chunks import Chunker, Chunks
 from fitserve.llama.placement import find_devices
 
 _REMEMBERED_SIZES = 64
@@ -34,40 +34,6 @@ def projector_params(min_tokens: int | None, max_tokens: int | None) -> Any:
     params.use_gpu = params.print_timings = False
     params.image_min_tokens, params.image_max_tokens = min_tokens or -1, max_tokens or -1
     return params
-
-
-class _Chunks:
-    """mtmd's form of one picture: runs of tokens, and tiles. Without pixels, only their sizes."""
-
-    def __init__(self, context: Any, width: int, height: int, pixels: bytes | None) -> None:
-        library = mtmd()
-        marker = library.mtmd_default_marker()
-        text = library.mtmd_input_text(marker, len(marker), False, True)
-        rows = ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
-        bitmap = library.mtmd_bitmap_init(width, height, rows)
-        self._handle = library.mtmd_input_chunks_init()
-        status = library.mtmd_tokenize(
-            context, self._handle, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1
-        )
-        library.mtmd_bitmap_free(bitmap)
-        if status:
-            self.close()
-            raise RequestError(f"This model's projector cannot read a picture of {width} x {height} pixels.")
-        count = library.mtmd_input_chunks_size(self._handle)
-        self._all = [library.mtmd_input_chunks_get(self._handle, at) for at in range(count)]
-        self.tiles = [chunk for chunk in self._all if library.mtmd_input_chunk_get_tokens_image(chunk)]
-
-    def parts(self) -> Iterator[int | TileShape]:
-        library, count = mtmd(), ctypes.c_size_t()
-        for chunk in self._all:
-            if chunk in self.tiles:
-                cells = library.mtmd_input_chunk_get_n_tokens(chunk)
-                yield TileShape(cells, library.mtmd_input_chunk_get_n_pos(chunk))
-            else:
-                yield from library.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))[: count.value]
-
-    def close(self) -> None:
-        mtmd().mtmd_input_chunks_free(self._handle)
 
 
 class LlamaProjector:
@@ -87,7 +53,8 @@ class LlamaProjector:
             self._handle: Any = library.mtmd_init_from_file(os.fsencode(path), context.model.handle, params)
         if not self._handle:
             raise load_failure(path, logged)
-        if not _has_its_markers(self._handle):
+        self._chunker = Chunker(self._handle, context.model)
+        if not self._chunker.has_its_markers():
             library.mtmd_free(self._handle)
             raise ModelError(
                 f"{Path(path).name} is another model's: this one lacks its markers for pictures."
@@ -98,9 +65,9 @@ class LlamaProjector:
         self.reads_tiles_whole: bool = library.mtmd_decode_use_non_causal(self._handle, None)
         origin = file_stamp(Path(path)), settings.min_tokens, settings.max_tokens
         self.identity = hashlib.sha256(repr(origin).encode()).digest()
-        self._layouts = lru_cache(_REMEMBERED_SIZES)(lambda _scope_id, *size: self._lay_out(*size))
+        self._layouts = lru_cache(_REMEMBERED_SIZES)(lambda _scope_id, *asked: self._lay_out(*asked))
         self._cutter = ThreadPoolExecutor(1, "pictures")
-        self._open: tuple[bytes, Future[_Chunks]] | None = None
+        self._open: tuple[tuple[bytes, Place], Future[Chunks]] | None = None
 
     def close(self) -> None:
         if self._handle:
@@ -115,14 +82,18 @@ class LlamaProjector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def layout(self, width: int, height: int) -> Sequence[int | TileShape]:
-        scope = current_cache_scope()
-        return self._layouts(scope.id, width, height) if scope.is_kept else self._lay_out(width, height)
+    def place(self, pictures: int, tokens: int) -> Place:
+        return self._chunker.place(pictures, tokens)
+
+    def layout(self, width: int, height: int, place: Place = FIRST) -> Sequence[int | TileShape]:
+        scope, asked = current_cache_scope(), (width, height, place)
+        return self._layouts(scope.id, *asked) if scope.is_kept else self._lay_out(*asked)
 
     def encode(self, tile: Tile, patience_seconds: float) -> EncodedTile | None:
-        if self._open is None or self._open[0] != tile.picture.key:
+        wanted = tile.picture.key, tile.place
+        if self._open is None or self._open[0] != wanted:
             self._let_go()
-            self._open = tile.picture.key, self._cutter.submit(self._cut, tile.picture)
+            self._open = wanted, self._cutter.submit(self._cut, tile.picture, tile.place)
         cutting = self._open[1]
         if not wait([cutting], patience_seconds).done:
             return None
@@ -143,9 +114,9 @@ class LlamaProjector:
         finally:
             native.llama_set_causal_attn(context.handle, True)
 
-    def _lay_out(self, width: int, height: int) -> tuple[int | TileShape, ...]:
-        with closing(_Chunks(self._handle, width, height, None)) as chunks:
-            parts = tuple(chunks.parts())
+    def _lay_out(self, width: int, height: int, place: Place) -> tuple[int | TileShape, ...]:
+        with closing(self._chunker.chunks(width, height, place)) as chunks:
+            parts = chunks.parts
         cells = max(part.cells for part in parts if isinstance(part, TileShape))
         if self.reads_tiles_whole and cells > self._context.n_ubatch:
             raise RequestError(
@@ -153,11 +124,11 @@ class LlamaProjector:
             )
         return parts
 
-    def _cut(self, picture: Picture) -> _Chunks:
+    def _cut(self, picture: Picture, place: Place) -> Chunks:
         """It computes on one thread, so it brings no second OpenMP team."""
-        chunks = _Chunks(self._handle, picture.width, picture.height, picture.pixels())
+        chunks = self._chunker.chunks(picture.width, picture.height, place, picture.pixels())
         return_freed_memory()
-        if tuple(chunks.parts()) != self.layout(picture.width, picture.height):
+        if chunks.parts != self._lay_out(picture.width, picture.height, place):
             chunks.close()
             raise EngineError("This model's projector cut a picture up otherwise than it had announced.")
         return chunks
@@ -190,13 +161,7 @@ class LlamaProjector:
         return EncodedTile(vectors, at_0, at_1 - at_0)
 
 
-def _has_its_markers(context: Any) -> bool:
-    """mtmd writes -1 for a marker that the vocabulary lacks. A large picture needs them all."""
-    with closing(_Chunks(context, 1600, 1200, None)) as chunks:
-        return all(isinstance(part, TileShape) or part >= 0 for part in chunks.parts())
-
-
-def _free(cutting: Future[_Chunks]) -> None:
+def _free(cutting: Future[Chunks]) -> None:
     if not cutting.exception():
         cutting.result().close()
         return_freed_memory()

@@ -8,7 +8,7 @@ import pytest
 
 from fitserve.core.cost import StepCost
 from fitserve.core.errors import EngineError
-from fitserve.core.pictures import EncodedTile, Picture, TileShape, append_picture
+from fitserve.core.pictures import FIRST, EncodedTile, Picture, TileShape, append_picture
 from fitserve.engine.scheduling.tiles import TileCache
 from tests.engine.scripted import Cell, Rig, continuation
 
@@ -25,7 +25,10 @@ class ScriptedProjector:
         self.encoded, self.fed, self.cells = [], [], {}
         self.is_ready = lambda tile: True
 
-    def layout(self, width, height):
+    def place(self, pictures, tokens):
+        return FIRST
+
+    def layout(self, width, height, place):
         return [part for _ in range(TILES) for part in (5, TileShape(CELLS, CELLS))]
 
     def prompt(self, *parts):
@@ -127,7 +130,7 @@ def test_requests_take_turns_by_the_picture():
     rig, projector, ask = seeing()
     ask("a", "b", "c", [1]), ask([2], "x", [1])
     rig.finish()
-    assert [name for name, _ in groupby(key for key, _ in projector.encoded)] == [b"a", b"x", b"b", b"c"]
+    assert [name for name, _ in groupby(key for key, *_ in projector.encoded)] == [b"a", b"x", b"b", b"c"]
 
 
 def test_choices_that_arrive_together_encode_once():

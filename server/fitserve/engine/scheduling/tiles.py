@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fitserve.core.errors import FitserveError
-from fitserve.core.pictures import EncodedTile, Tile
+from fitserve.core.pictures import EncodedTile, Tile, TileKey
 from fitserve.engine.scheduling.sequence import Sequence
 
 # After a tile, running streams get this much of its time before the next.
@@ -33,7 +33,7 @@ class TileCache:
     def __init__(self, budget_bytes: int = 0, *, reads_whole: bool = False) -> None:
         self._budget_bytes = budget_bytes
         self._reads_whole = reads_whole
-        self._encoded: OrderedDict[tuple[bytes, int], EncodedTile] = OrderedDict()
+        self._encoded: OrderedDict[TileKey, EncodedTile] = OrderedDict()
         self._used_bytes = 0
 
     def add(self, tile: Tile, encoded: EncodedTile) -> None:
