@@ -156,7 +156,8 @@ def test_mxfp4_is_for_the_experts_where_there_are_some(tmp_path):
 @pytest.mark.parametrize("stored", ["f16", "bf16", "f32"])
 def test_an_unquantized_t5_gguf_is_f32_on_a_cpu_and_bf16_on_a_gpu(tmp_path, stored):
     path = imported(tiny_model(tmp_path, "t5"), stored)
-    assert order(path, BF16_CPU)[:2] == ["f32", "q8_0"]
+    assert order(path, BF16_CPU)[:3] == ["f32", "bf16" if stored == "bf16" else "f16", "q8_0"]
+    assert order(path, Target(own_kernels=False))[:3] == ["f32", "bf16", "q8_0"]
     assert order(path, GPU)[:2] == ["bf16", "q8_0"]
     assert order(path, OLD_GPU)[:3] == ["f32", "bf16", "q8_0"]
     assert set(types(imported(path, "auto")).values()) == {"F32"}

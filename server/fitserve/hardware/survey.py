@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fitserve.core.hardware import Device, FoundDevice, Hardware, Kernels
+from fitserve.core.kernels import STOCK
 from fitserve.core.options import MachineOptions
 from fitserve.core.sizes import MIB, size_text
 from fitserve.hardware import imagined, system
@@ -43,6 +44,10 @@ class Survey:
     @property
     def has_bf16(self) -> bool:
         return "AVX512_BF16" in self._features
+
+    @property
+    def has_own_f16_kernel(self) -> bool:
+        return self._cpu_kernels.name != STOCK and "f16" not in self._cpu_kernels.left_to_stock
 
     def hardware(self, kinds: Collection[str], threads: int | None) -> Hardware:
         """With the kernels of these tensor types timed, on no more threads than the cores can run."""

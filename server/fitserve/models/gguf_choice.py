@@ -105,7 +105,7 @@ class GgufChoice:
             starts = unquantized_choices(whole[0], architecture, target)
             choices += [(self.offer(precision), reason) for precision, reason in starts.items()]
             if not quantized:
-                start = next(iter(starts))
+                start = [*starts][-1]
                 choices += [
                     (self.offer(step), step_down_reason(step, start, architecture)) for step in STEPS_DOWN
                 ]

@@ -25,7 +25,12 @@ def unquantized_choices(stored: str, architecture: str | None, target: Target) -
             }
         if target.gpu:
             return {"bf16": "T5's activations overflow f16, so on a GPU it runs in bf16."}
-        return {"f32": "16-bit arithmetic costs T5 accuracy, so on the CPU it is held and computed in f32."}
+        # llama.cpp's kernels round activations to the weights' type, and T5's overflow f16. Ours scale them.
+        half = "f16" if target.own_kernels and stored != "bf16" else "bf16"
+        return {
+            "f32": "16-bit arithmetic costs T5 accuracy, so on the CPU it is held and computed in f32.",
+            half: f"f32 does not fit, and {half} is the most exact for T5 after it.",
+        }
     device = "the GPU" if target.gpu else "this CPU"
     if stored == "f32":
         half = "bf16" if target.cpu_bf16 and not target.gpu else "f16"

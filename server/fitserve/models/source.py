@@ -19,6 +19,8 @@ class Target:
     memory: int | None = None
     # Every GPU multiplies bf16 about as fast as f16.
     gpu_bf16: bool = True
+    # fitserve's CPU kernels, not llama.cpp's, multiply f16 weights.
+    own_kernels: bool = True
 
     @property
     def runs_bf16(self) -> bool:

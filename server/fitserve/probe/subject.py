@@ -79,7 +79,8 @@ class Subjects:
         uses_gpu = options.gpu_layers != 0 and any(device.kind != "worker" for device in budgets.devices)
         timed = self._survey.hardware({"bf16"}, options.threads).devices if uses_gpu else ()
         gpu_bf16 = all(runs_bf16(device) for device in timed if device.kind != "worker")
-        return Target(uses_gpu, self._survey.has_bf16, None if options.page_from_disk else memory, gpu_bf16)
+        limit = None if options.page_from_disk else memory
+        return Target(uses_gpu, self._survey.has_bf16, limit, gpu_bf16, self._survey.has_own_f16_kernel)
 
     def best(self, options: ModelOptions, source: Source, candidates: Iterable[Candidate]) -> Subject:
         """The first that fits with a useful context and no last resort, or else the smallest."""
