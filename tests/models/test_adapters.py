@@ -1,5 +1,6 @@
 """Finding, importing and checking LoRA adapters, and their results against PEFT's merged models."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -27,6 +28,7 @@ REAL = {
 }
 # Of the generated dense model.
 MODULES = decoder_modules(4, 128, 128, 128, 64)
+BIAS = "base_model.model.model.layers.0.self_attn.q_proj.base_layer.bias"
 
 
 def adapter_for(model, lora):
@@ -95,8 +97,20 @@ def test_a_repository_gives_only_the_files_of_the_adapter(tiny_chat, hub):
             "another base than the-base: its blk.0.attn_q.weight is 128 x 64, and the model's 128 x 128",
         ),
         (decoder_modules(5, 128, 128, 128, 64), {}, "the model has no blk.4.attn_q.weight"),
-        ({"vision_tower.layers.0.self_attn.q_proj": (128, 128)}, {}, "a llama GGUF has no vision_tower"),
-        ({"model.layers.0.mlp.gate": (4, 128)}, {}, "which llama.cpp cannot adapt"),
+        ({"vision_tower.layers.0.self_attn.q_proj": (128, 128)}, {}, "cannot adapt a vision encoder"),
+        ({"encoder.dense": (128, 128)}, {}, "a llama GGUF has no encoder.dense"),
+        (MODULES, {"bias": "lora_only", "extra": {BIAS: (128,)}}, f"holds {BIAS}"),
+        (MODULES, {"lora_bias": True}, "(lora_bias)"),
+        (MODULES, {"trainable_token_indices": [5]}, "(trainable_token_indices)"),
+        (MODULES, {"init_lora_weights": "astra"}, "a base that astra had changed"),
+        (MODULES, {"init_lora_weights": "newer"}, 'init_lora_weights "newer"'),
+        (MODULES, {"use_gates": True}, "Unknown setting: use_gates"),
+        (
+            MODULES,
+            {"target_modules": ["q_proj"]},
+            "holds model.layers.0.self_attn.k_proj, which its target_modules",
+        ),
+        ({"model.layers.0.mlp.experts.0.up_proj": (4, 128)}, {}, "which llama.cpp cannot adapt"),
         (MODULES, {"use_dora": True}, "uses DoRA"),
         (MODULES, {"peft_type": "IA3"}, "of the kind IA3"),
         (MODULES, {"init_lora_weights": "pissa_niter_4"}, "a base that pissa_niter_4 had changed"),
@@ -113,6 +127,39 @@ def test_what_would_be_computed_wrongly_is_refused_in_one_line(
     with pytest.raises(ModelError) as refusal:
         adapter_for(tiny_chat, write_peft(tmp_path / "adapter", modules, **changes))
     assert said in str(refusal.value) and "\n" not in str(refusal.value)
+
+
+def test_an_earlier_import_that_left_biases_out_is_refused(tiny_chat, tmp_path, cache, monkeypatch):
+    folder = write_peft(tmp_path / "adapter", MODULES, bias="lora_only", extra={BIAS: (128,)})
+    with monkeypatch.context() as release:
+        release.setattr("fitserve.models.adapters.peft._BASE_COPY", re.compile(".*base_layer.*"))
+        adapter_for(tiny_chat, folder)
+    with pytest.raises(ModelError, match=BIAS):
+        adapter_for(tiny_chat, folder)
+
+
+def test_untrained_matrices_on_a_vision_encoder_are_left_out(tiny_chat, tmp_path, cache):
+    both = MODULES | {"model.vision_model.encoder.layers.0.self_attn.q_proj": (16, 16)}
+    sizes = [
+        adapter_for(tiny_chat, write_peft(tmp_path / name, modules, strength=0)).size
+        for name, modules in (("text", MODULES), ("both", both))
+    ]
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "said"),
+    [
+        ("dense", {"whole": ("blk.0.attn_norm.weight",)}, "holds blk.0.attn_norm.weight"),
+        ("dense", {"adapter_lora_prompt_prefix": "Query: "}, "has adapter.lora.prompt_prefix"),
+        ("recurrent", {"targets": ("ssm_conv1d",)}, "blk.0.ssm_conv1d.weight, which llama.cpp cannot adapt"),
+        ("latent", {"targets": ("attn_kv_a_mqa",)}, "attn_kv_a_mqa.weight, which llama.cpp cannot adapt"),
+    ],
+)
+def test_a_gguf_adapter_that_would_be_applied_in_part_is_refused(kind, changes, said, tmp_path):
+    model = tiny_model(tmp_path, kind)
+    with pytest.raises(ModelError, match=said):
+        adapter_for(model, write_adapter(tmp_path / "adapter.gguf", model, **changes))
 
 
 def test_files_that_are_no_adapter_for_this_model_are_named(tiny_chat, tmp_path, cache):

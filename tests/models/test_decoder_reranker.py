@@ -11,6 +11,7 @@ from fitserve.core.errors import ModelError
 from fitserve.core.files import cache_dir
 from fitserve.llama.header import read_header
 from fitserve.llama.tokenizer import load_tokenizer
+from fitserve.models.cache import Entry
 from fitserve.models.checkpoint.location import Checkpoint
 from fitserve.models.checkpoint.safetensors import read_tensors
 from fitserve.models.files import LocalFiles
@@ -50,7 +51,8 @@ def qwen3(folder, **config):
 
 
 def with_logit_score(folder, **answers):
-    modules = [{"path": "", "type": "st.Transformer"}, {"path": "1_LogitScore", "type": "st.LogitScore"}]
+    kinds = {"": "Transformer", "1_LogitScore": "LogitScore"}
+    modules = [{"path": path, "type": f"sentence_transformers.{kind}"} for path, kind in kinds.items()]
     (folder / "1_LogitScore").mkdir()
     for name, content in {
         "modules.json": modules,
@@ -139,13 +141,12 @@ def test_one_that_would_score_wrongly_is_refused(tmp_path, kind, answer, said):
         imported(with_logit_score(write_checkpoint(tmp_path / "m", kind), true_token_id=answer))
 
 
-def test_an_earlier_import_as_a_chat_model_is_made_again_and_opens_until_then(hub, monkeypatch):
+def test_an_earlier_import_as_a_chat_model_is_made_again(hub, monkeypatch):
     qwen3(hub.repository("org/Qwen3-Reranker"))
     with monkeypatch.context() as first:
         first.setattr(Checkpoint, "is_qwen3_reranker", False)
+        first.setattr(Checkpoint, "entry", Entry("org/Qwen3-Reranker", hub.commit))
         earlier = imported("org/Qwen3-Reranker")
     content = earlier.read_bytes()
-    with monkeypatch.context() as offline:
-        offline.setattr("fitserve.models.hub_client.answers", lambda *_: False)
-        assert imported("org/Qwen3-Reranker") == earlier and not reranks(earlier)
+    assert not reranks(earlier)
     assert reranks(imported("org/Qwen3-Reranker")) and earlier.read_bytes() == content

@@ -161,7 +161,7 @@ def test_vocab_txt_and_the_pooling_of_sentence_transformers(minilm, tmp_path, ca
     assert read_header(path).metadata["bert.pooling_type"] == 2
     assert_token_ids(path, "minilm")
     pooling.write_text('{"pooling_mode": "max"}')
-    with pytest.raises(ModelError, match="pools by max"):
+    with pytest.raises(ModelError, match='pooling_mode "max"'):
         imported(folder)
     (folder / "modules.json").write_text(
         '[{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}]'
@@ -221,15 +221,15 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
         (configured(model_type="whisper"), "'whisper', which llama.cpp cannot run[^_]*$"),
         (lambda folder: (folder / "config.json").write_text(PICTURES), "'vit', which llama.cpp cannot run"),
         (configured(quantization_config={"quant_method": "awq"}), "already quantized with awq"),
-        (configured(hidden_act="relu"), "hidden_act 'relu'"),
+        (configured(hidden_act="relu"), 'hidden_act "relu"'),
         (configured(rope_scaling={"rope_type": "longrope"}), "longrope"),
-        (configured(model_type="bert"), "lacks the tensor|has hidden_act"),
+        (configured(model_type="bert"), "has LlamaForCausalLM"),
         (configured(hidden_size="wide"), "malformed"),
-        (configured(num_hidden_layers=-1), "malformed"),
+        (configured(num_hidden_layers=-1), "model.layers.0.* has no place"),
         (configured(num_attention_heads=0), "malformed"),
         (
             lambda folder: (folder / "config.json").write_text('{"model_type": "llama"}'),
-            "lacks 'hidden_size'",
+            "lacks 'num_hidden_layers'",
         ),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda folder: (folder / "config.json").write_text("[1]"), "malformed"),

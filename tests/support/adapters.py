@@ -82,9 +82,12 @@ def write_peft(folder, modules, *, seed=0, rank=8, strength=0.2, dtype="F32", ex
 
 
 def write_adapter(
-    path, model, *, seed=0, rank=4, targets=("attn_v", "ffn_up", "ffn_up_exps", "ssm_in"), **keys
+    path, model, *, seed=0, rank=4, targets=("attn_v", "ffn_up", "ffn_up_exps", "ssm_in"), whole=(), **keys
 ):
-    """A GGUF for the GGUF `model`. `keys` are further text metadata, with `_` for each dot."""
+    """A GGUF for the GGUF `model`. `keys` are further text metadata, with `_` for each dot.
+
+    `whole` names vectors that it holds as they are.
+    """
     from gguf import GGUFWriter
 
     from fitserve.llama.header import read_header
@@ -101,6 +104,8 @@ def write_adapter(
             for half, shape in (("a", (rank, tensor.row_length)), ("b", (rows, rank))):
                 values = random.uniform(-1, 1, (*experts, *shape)) * shape[-1] ** -0.5
                 writer.add_tensor(f"{tensor.name}.lora_{half}", values.astype(np.float32))
+    for name in whole:
+        writer.add_tensor(name, np.ones(table.number("embedding_length"), np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

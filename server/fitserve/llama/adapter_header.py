@@ -1,5 +1,6 @@
 """Checks an adapter's GGUF against its base, before llama.cpp refuses it late or aborts on it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,19 @@ from fitserve.llama.header import layers_of, require_whole
 
 EMBEDDINGS = "token_embd.weight"
 ACTIVATED = "is an activated LoRA, which starts in the middle of a prompt. Only plain LoRA is served"
+MERGE = "Merge it into its base model."
+
+# llama.cpp loads an adapter for any tensor, but applies it only to these.
+_EXPERTS = r"token_embd|blk\.\d+\.ffn_(up|down|gate|gate_up)_exps"
+_FEED_FORWARD = rf"{_EXPERTS}|blk\.\d+\.(attn_output|ffn_(up|down|gate|gate_inp)(_shexp)?)"
+_ADAPTABLE = (
+    rf"{_FEED_FORWARD}|output|((enc|dec)\.)?blk\.\d+\.((cross_)?attn_(q|k|v|o|qkv|gate)|ffn_(up|down|gate)"
+    r"|ssm_(in|out|x|dt|alpha|beta|ba)|shortconv\.(in|out)_proj|inp_gate|proj|laurel_[lr]"
+    r"|(time|channel)_mix_(key|value|receptance|gate|output))"
+)
+# Their graphs multiply many of those directly, past any adapter.
+_DIRECT_PRODUCTS = re.compile(r"kimi-.*|bailingmoe3|glm5-next|granite-switch|deepseek4.*|hy-v4|clef|metis16")
+_KEYS = ("adapter.type", "adapter.lora.alpha", "adapter.lora.task_name")
 
 
 class Base(NamedTuple):
@@ -25,6 +39,16 @@ class Base(NamedTuple):
 
 def for_another_base(label: str, base: Base, cause: str) -> ModelError:
     return ModelError(f"The adapter {label} is for another base than {base.label}: {cause}.")
+
+
+def is_adaptable(base: Base, name: str) -> bool:
+    pattern = _ADAPTABLE
+    if _DIRECT_PRODUCTS.fullmatch(str(base.table.architecture)):
+        pattern = _EXPERTS
+    elif base.table.number("attention.kv_lora_rank"):
+        # The same holds for latent attention's queries, keys and values.
+        pattern = _FEED_FORWARD
+    return bool(re.fullmatch(pattern, name.removesuffix(".weight")))
 
 
 def check_targets(label: str, base: Base, shapes: Mapping[str, tuple[int, int]]) -> None:
@@ -38,6 +62,8 @@ def check_targets(label: str, base: Base, shapes: Mapping[str, tuple[int, int]])
             )
         if name not in own:
             raise for_another_base(label, base, f"the model has no {name}")
+        if not is_adaptable(base, name):
+            raise ModelError(f"The adapter {label} changes {name}, which llama.cpp cannot adapt. {MERGE}")
         if shape != own[name]:
             theirs, ours = (" x ".join(map(str, each)) for each in (shape, own[name]))
             raise for_another_base(label, base, f"its {name} is {theirs}, and the model's {ours}")
@@ -50,6 +76,9 @@ def read_adapter(reference: str, path: Path, base: Base, overrides: Overrides) -
         raise ModelError(f"{reference} is no LoRA adapter. A whole model goes after --model.")
     if "adapter.alora.invocation_tokens" in table.metadata:
         raise ModelError(f"The adapter {reference} {ACTIVATED}.")
+    for key, value in table.metadata.items():
+        if key.startswith("adapter.") and key not in _KEYS and value:
+            raise ModelError(f"The adapter {reference} has {key}, which is not supported.")
     if table.architecture != base.table.architecture:
         cause = f"it is for {table.architecture}, and the model is {base.table.architecture}"
         raise for_another_base(reference, base, cause)
@@ -70,12 +99,15 @@ def read_adapter(reference: str, path: Path, base: Base, overrides: Overrides) -
         lookup_size=sum(half.size for half in pairs.get(EMBEDDINGS, ())),
         widest=max((up.rows for name, (_, up) in pairs.items() if name != "output.weight"), default=0),
         changes_output="output.weight" in pairs,
-        has_unused_norms=len(placed) < len(table.tensors),
+        has_unused_norms=False,
     )
 
 
 def _pairs(reference: str, table: TensorTable) -> dict[str, tuple[StoredTensor, StoredTensor]]:
-    tensors = {tensor.name: tensor for tensor in table.tensors if not tensor.name.endswith("_norm.weight")}
+    tensors = {tensor.name: tensor for tensor in table.tensors}
+    for name in tensors:
+        if not name.endswith((".lora_a", ".lora_b")):
+            raise ModelError(f"The adapter {reference} holds {name}, which is no LoRA matrix. {MERGE}")
     names = dict.fromkeys(name.removesuffix(".lora_a").removesuffix(".lora_b") for name in tensors)
     for name in names:
         if f"{name}.lora_a" not in tensors or f"{name}.lora_b" not in tensors:

@@ -92,7 +92,7 @@ def _projector(wanted: str, model: Reference, weights: Weights, precision: str) 
             )
         return named_projector(_files_at(named.place), named.selector, precision)
     if isinstance(weights, CheckpointWeights):
-        return CheckpointProjector.of(weights.checkpoint, precision)
+        return CheckpointProjector.of(weights.checkpoint, weights.entry, precision)
     assert isinstance(weights, GgufChoice)
     files, name = weights.models[0].files, weights.models[0].weight_files[0]
     return projector_beside(files, name, precision, one_model=not isinstance(files, LocalFiles))

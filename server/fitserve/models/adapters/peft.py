@@ -9,10 +9,18 @@ import numpy as np
 from gguf import MODEL_ARCH_NAMES, GGMLQuantizationType, GGUFWriter, get_tensor_name_map
 
 from fitserve.core.errors import ModelError
-from fitserve.llama.adapter_header import EMBEDDINGS, Base, check_targets, for_another_base
+from fitserve.llama.adapter_header import (
+    EMBEDDINGS,
+    MERGE,
+    Base,
+    check_targets,
+    for_another_base,
+    is_adaptable,
+)
 from fitserve.models.adapters.location import CONFIG, WEIGHTS, Peft
-from fitserve.models.adapters.peft_config import MERGE, PeftConfig
+from fitserve.models.adapters.peft_config import PeftConfig
 from fitserve.models.cache import Entry
+from fitserve.models.checkpoint.keys.schema import refuse_unknown_keys
 from fitserve.models.checkpoint.safetensors import FLOAT_TYPES, SafeTensor, read_tensors
 from fitserve.models.checkpoint.tensors import ImportedTensor
 from fitserve.models.conversion import scratch_folder
@@ -22,14 +30,13 @@ from fitserve.models.disk import replacing, require_space, writing_to
 _KIND = "lora"
 # Whether a GGUF of that architecture has the rows of its queries and keys in another order than a checkpoint.
 # Its other matrices are the checkpoint's own.
-_REORDERS_HEADS = {"llama": True} | dict.fromkeys(
+_REORDERS_HEADS = dict.fromkeys(("llama", "granite", "granitemoe"), True) | dict.fromkeys(
     ("qwen2", "qwen3", "qwen3moe", "gemma2", "gemma3", "phi3", "gpt2", "bert", "t5"), False
 )
 _HALF = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?:embedding_)?(?P<half>[AB])(?:\.weight)?")
-# llama.cpp applies an adapter to these, and would pass over the others without a word.
-_ADAPTABLE = re.compile(
-    r"token_embd|output|((enc|dec)\.)?blk\.\d+\.((cross_)?attn_(q|k|v|o|qkv|output)|ffn_(up|down|gate))"
-)
+# PEFT saves a copy of the embeddings or the head that an adapter lies on. Training leaves it as it was.
+_BASE_COPY = re.compile(r".*\.(embed_tokens|lm_head|wte|word_embeddings|shared)\.base_layer\.weight")
+_VISION = re.compile(r"(^|\.)(vision_model|vision_tower|visual|connector|multi_modal_projector)\.")
 _KEPT_TYPES = ("F32", "F16", "BF16")
 
 
@@ -53,12 +60,14 @@ def imported(label: str, peft: Peft, base: Base) -> Path:
     files = peft.folder.files
     layout = f"{base.table.architecture}/{_head_size(base)}"
     entry = Entry(files.label, f"{files.revision(peft.names)} {layout}", peft.folder.prefix.rstrip("/"))
+    # Also with an import at hand, since an earlier release may have passed over a part of the adapter.
+    try:
+        config = PeftConfig(label, peft.folder.json(CONFIG))
+        matrices = _matrices(label, peft, config, base)
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
+        raise ModelError(f"The {CONFIG} of {label} is malformed or lacks a key: {error}.") from error
     if not entry.is_whole(_KIND):
-        try:
-            config = PeftConfig(label, peft.folder.json(CONFIG))
-            matrices = _matrices(label, peft, config, base)
-        except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
-            raise ModelError(f"The {CONFIG} of {label} is malformed or lacks a key: {error}.") from error
+        refuse_unknown_keys(config.unknown_keys)
         with entry.writing():
             if not entry.is_whole(_KIND):
                 _write(entry.gguf(_KIND), str(base.table.architecture), config.alpha, matrices)
@@ -80,6 +89,20 @@ def _matrices(label: str, peft: Peft, config: PeftConfig, base: Base) -> dict[st
             f"For {base.table.architecture}, convert it with llama.cpp's convert_lora_to_gguf.py."
         )
     pairs = _pairs(label, read_tensors(peft.folder.files, peft.folder.prefix + WEIGHTS))
+    for module, (_, up) in [*pairs.items()]:
+        if not config.targets(module):
+            raise ModelError(
+                f"The adapter {label} holds {module}, which its target_modules, exclude_modules or "
+                "layers_to_transform leave out."
+            )
+        if _VISION.search(module):
+            # Training on text alone leaves these at their start, where they add nothing.
+            if up.read(0, up.shape[0]).any():
+                raise ModelError(
+                    f"The adapter {label} changes {module}, and llama.cpp cannot adapt a vision encoder. "
+                    + MERGE
+                )
+            del pairs[module]
     matrices: dict[str, _Matrix] = {}
     shapes = {}
     for name, module in _targets(label, list(pairs), base).items():
@@ -100,8 +123,7 @@ def _matrices(label: str, peft: Peft, config: PeftConfig, base: Base) -> dict[st
 def _pairs(label: str, stored: dict[str, SafeTensor]) -> dict[str, tuple[SafeTensor, SafeTensor]]:
     halves: dict[str, dict[str, SafeTensor]] = {}
     for name, tensor in stored.items():
-        # PEFT saves a copy of the embeddings that an adapter lies on.
-        if ".base_layer." in name:
+        if _BASE_COPY.fullmatch(name):
             continue
         if not (match := _HALF.fullmatch(name)):
             raise ModelError(f"The adapter {label} holds {name}, which is no LoRA matrix. {MERGE}")
@@ -125,13 +147,13 @@ def _targets(label: str, modules: list[str], base: Base) -> dict[str, str]:
         # An embedding model is served without BERT's pooler.
         if module.endswith("pooler.dense") and not has_pooler:
             continue
-        bare = re.sub(r"^bert\.|^(model\.)?language_model\.(model\.)?", "", module)
+        bare = re.sub(r"^bert\.|^(model\.)?(language|text)_model\.(model\.)?", "", module)
         name = next(
             filter(None, (known.get_name(each + bare) for each in ("", "model.", "transformer."))), None
         )
-        if name is None:
+        if name is None and ".experts." not in module:
             raise for_another_base(label, base, f"a {base.table.architecture} GGUF has no {module}")
-        if not _ADAPTABLE.fullmatch(name):
+        if name is None or not is_adaptable(base, name):
             raise ModelError(f"The adapter {label} changes {module}, which llama.cpp cannot adapt. {MERGE}")
         targets[f"{name}.weight"] = module
     return targets

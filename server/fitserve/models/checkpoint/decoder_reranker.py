@@ -7,9 +7,9 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fitserve.core.errors import ModelError
-from fitserve.models.checkpoint.families import Config, ModelFamily
+from fitserve.models.checkpoint.families import Config, ModelFamily, classifies
 from fitserve.models.checkpoint.location import Checkpoint
-from fitserve.models.checkpoint.sentence_transformers import default_prompt, module_config
+from fitserve.models.checkpoint.sentence_transformers import SentenceTransformer
 from fitserve.models.checkpoint.tensors import ImportedTensor, PickedRows, Tensors
 from fitserve.models.checkpoint.tokenizer_files import read_tokenizer
 from fitserve.models.checkpoint.vocabulary import chat_template
@@ -31,10 +31,10 @@ class DecoderReranker:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, family: ModelFamily, config: Config) -> "DecoderReranker | None":
-        scores_by_logits = module_config(checkpoint.folder, "LogitScore") is not None
+        scores_by_logits = SentenceTransformer(checkpoint.folder).module("LogitScore") is not None
         if family.architecture == MODEL_ARCH.QWEN3:
-            classifies = "ForSequenceClassification" in str(config.get("architectures"))
-            return cls(checkpoint) if scores_by_logits or classifies or checkpoint.is_qwen3_reranker else None
+            reranks = scores_by_logits or classifies(config) or checkpoint.is_qwen3_reranker
+            return cls(checkpoint) if reranks else None
         if scores_by_logits:
             raise ModelError(
                 f"{checkpoint.entry.model} is a reranker built on {config.get('model_type')!r}. "
@@ -66,13 +66,13 @@ class DecoderReranker:
         return (1, 0) if count == 2 else (0, None)
 
     def _answers(self) -> tuple[int, int | None]:
-        if stated := module_config(self.checkpoint.folder, "LogitScore"):
+        if stated := SentenceTransformer(self.checkpoint.folder).module("LogitScore"):
             return stated["true_token_id"], stated.get("false_token_id")
         vocabulary = read_tokenizer(self.checkpoint.tokenizer, {})["model"]["vocab"]
         return vocabulary["yes"], vocabulary["no"]
 
     def _prompt(self) -> str:
-        task = default_prompt(self.checkpoint.folder)
+        task = SentenceTransformer(self.checkpoint.folder).default_prompt
         if own := self._own_prompt(task):
             return own
         if self.checkpoint.is_qwen3_reranker:
@@ -82,7 +82,7 @@ class DecoderReranker:
             "chat template with the roles `query` and `document`, or Qwen3-Reranker in its name."
         )
 
-    def _own_prompt(self, task: str | None) -> str | None:
+    def _own_prompt(self, task: str) -> str | None:
         template = chat_template(self.checkpoint.tokenizer)
         # A template for chat may print any role that it is given.
         if not isinstance(template, str) or not ("'query'" in template or '"query"' in template):
@@ -90,8 +90,10 @@ class DecoderReranker:
         turns = {"system": task, "query": "{query}", "document": "{document}"}
         messages = [{"role": role, "content": text} for role, text in turns.items() if text]
         environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        stated = SentenceTransformer(self.checkpoint.folder).template_arguments
+        arguments = {"add_generation_prompt": stated is None, **(stated or {}), "messages": messages}
         try:
-            prompt = environment.from_string(template).render(messages=messages, add_generation_prompt=True)
+            prompt = environment.from_string(template).render(arguments)
         except TemplateError as error:
             raise ValueError(f"its chat template fails on a query and a document ({error})") from None
         return prompt if "{query}" in prompt and prompt.count("{document}") == 1 else None

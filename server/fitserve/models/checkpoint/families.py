@@ -3,11 +3,14 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from gguf import MODEL_ARCH, GGUFWriter, PoolingType
 
 from fitserve.core.errors import ModelError
+from fitserve.models.checkpoint.keys import transformers as keys
+from fitserve.models.checkpoint.keys.schema import Keys, unsupported
 from fitserve.models.checkpoint.rotary import describe_rotary, frequency_divisors
 from fitserve.models.checkpoint.tensors import ComputedVector, ExpertHalves, ImportedTensor, Tensors
 
@@ -22,12 +25,17 @@ class ModelFamily:
     anchor: str
     # The prefix under which the gguf package knows these tensors.
     known_prefix: str = ""
-    # Buffers, copies, and heads for other tasks.
+    # The ends of the names under `architectures` that are served. Other classes have heads for other tasks.
+    classes: tuple[str, ...]
+    keys: Keys
+    # What transformers assumes where the config is silent.
+    defaults: Config = field(default_factory=dict)
+    # Tensors that transformers does not use either: buffers, and the heads of pretraining.
     ignored: str
+    # A pattern for the GGUF's tensors that both transformers and llama.cpp compute with, given the config.
+    tensors: Callable[[Config], str]
     # Names that the gguf package maps otherwise, or not at all. `{}` stands for a layer's number.
     renamed: Mapping[str, str] = field(default_factory=dict)
-    # Config values that llama.cpp has no other way to compute.
-    requires: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     # Where the language model is one part of the checkpoint.
     text_config: Callable[[Config], Config] = lambda config: config
     describe: Callable[[Config, Tensors, GGUFWriter], None]
@@ -44,6 +52,32 @@ def _head_size(config: Config) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
+def _blocks(count: int) -> str:
+    return rf"blk\.({'|'.join(map(str, range(min(count, 1000))))})\."
+
+
+def _decoder_tensors(config: Config, *, biased: str = "", more: str = "ffn_(gate|up|down)") -> str:
+    block = _blocks(config["num_hidden_layers"])
+    weights = f"attn_(q|k|v|output|norm)|ffn_norm|{more}"
+    return rf"(token_embd|output|output_norm|{block}({weights}))\.weight|{block}({biased})\.bias"
+
+
+def _llama_tensors(config: Config, more: str = "ffn_(gate|up|down)") -> str:
+    biased = {"attention_bias": "attn_(q|k|v|output)", "mlp_bias": "ffn_(gate|up|down)"}
+    return _decoder_tensors(
+        config, biased="|".join(biased[key] for key in biased if config.get(key)), more=more
+    )
+
+
+def _qwen3_tensors(config: Config) -> str:
+    layers = _decoder_tensors(config, more="ffn_(gate|up|down)|attn_[qk]_norm")
+    return rf"{layers}|cls\.output\.weight" if classifies(config) else layers
+
+
+def classifies(config: Config) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+
+
 def _describe_decoder(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
@@ -55,9 +89,14 @@ def _describe_decoder(config: Config, tensors: Tensors, writer: GGUFWriter) -> N
     writer.add_rope_dimension_count(_head_size(config))
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     context = describe_rotary(config, writer)
-    # llama.cpp runs these families without a window, which is the same until a text outgrows it.
-    if config.get("sliding_window") and config.get("use_sliding_window", config["model_type"] == "mistral"):
+    if others := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention", "attention"}:
+        raise unsupported("config.json", "layer_types", min(others))
+    # llama.cpp runs these families without a window or chunks, which is the same until a text outgrows one.
+    is_off = config["model_type"].startswith("qwen") and not config.get("use_sliding_window")
+    if config.get("sliding_window") and not is_off:
         context = min(context, config["sliding_window"])
+    if chunks := config.get("dual_chunk_attention_config"):
+        context = min(context, chunks["chunk_size"] - chunks["local_size"])
     writer.add_context_length(context)
     if "output.weight" not in tensors and not config.get("tie_word_embeddings"):
         # Without a head it cannot generate. Embedding models are saved so.
@@ -65,8 +104,15 @@ def _describe_decoder(config: Config, tensors: Tensors, writer: GGUFWriter) -> N
 
 
 def _adjust_decoder(config: Config, tensors: Tensors) -> None:
-    if config.get("tie_word_embeddings"):
-        tensors.pop("output.weight", None)
+    """transformers ties a stored head to the embeddings only if the two are equal."""
+    head, embeddings = tensors.get("output.weight"), tensors["token_embd.weight"]
+    assert isinstance(embeddings, ImportedTensor)
+    if (
+        config.get("tie_word_embeddings")
+        and isinstance(head, ImportedTensor)
+        and head.stored.equals(embeddings.stored)
+    ):
+        del tensors["output.weight"]
 
 
 def _adjust_llama(config: Config, tensors: Tensors) -> None:
@@ -106,12 +152,18 @@ def _inner_llama(config: Config) -> Config:
         "intermediate_size": 11008,
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
     }
     outer = {key: config[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if key in config}
     inner = {"model_type": "llama", **defaults, **config["text_config"], **outer}
     if inner["model_type"] != "llama":
         raise ModelError(f"This model's language part is a {inner['model_type']!r}, not a Llama. {CONVERTER}")
     return inner
+
+
+def _gpt2_tensors(config: Config) -> str:
+    layers = f"{_blocks(config['n_layer'])}(attn_(norm|qkv|output)|ffn_(norm|up|down))"
+    return rf"(token_embd|position_embd|output)\.weight|(output_norm|{layers})\.(weight|bias)"
 
 
 def _describe_gpt2(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
@@ -124,8 +176,15 @@ def _describe_gpt2(config: Config, tensors: Tensors, writer: GGUFWriter) -> None
 
 
 def _adjust_gpt2(config: Config, tensors: Tensors) -> None:
-    _adjust_decoder({"tie_word_embeddings": True, **config}, tensors)
+    _adjust_decoder(config, tensors)
     _change(tensors, r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", transposed=True)
+
+
+def _bert_tensors(config: Config) -> str:
+    layers = "attn_(q|k|v|output|output_norm)|ffn_(up|down)|layer_output_norm"
+    head = r"|cls\.output" if classifies(config) else ""
+    biased = f"token_embd_norm|cls{head}|{_blocks(config['num_hidden_layers'])}({layers})"
+    return rf"(token_embd|token_types|position_embd)\.weight|({biased})\.(weight|bias)"
 
 
 def _describe_bert(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
@@ -142,7 +201,7 @@ def _describe_bert(config: Config, tensors: Tensors, writer: GGUFWriter) -> None
 
 def _adjust_bert(config: Config, tensors: Tensors) -> None:
     """A cross-encoder keeps its head: llama.cpp applies `cls`, tanh and `cls.output` to the first token."""
-    if "ForSequenceClassification" not in str(config.get("architectures")):
+    if not classifies(config):
         for name in [name for name in tensors if name.startswith("cls.")]:
             del tensors[name]
     elif (labels := tensors["cls.output.weight"].shape[0]) != 1:
@@ -151,13 +210,26 @@ def _adjust_bert(config: Config, tensors: Tensors) -> None:
         )
 
 
+def _t5_tensors(config: Config) -> str:
+    layers = r"(cross_)?attn_(q|k|v|o|norm)|ffn_(gate|up|down|norm)"
+    return rf"(token_embd|output|(enc|dec)\.(output_norm|blk\.0\.attn_rel_b|blk\.\d+\.({layers})))\.weight"
+
+
 def _describe_t5(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
     """From the shapes, because a lone encoder file has no config."""
     buckets, heads = tensors["enc.blk.0.attn_rel_b.weight"].shape
     inner_width, width = tensors["enc.blk.0.attn_q.weight"].shape
     gated = "enc.blk.0.ffn_gate.weight" in tensors
-    if (activation := config.get("feed_forward_proj")) not in (None, "gated-gelu" if gated else "relu"):
-        raise ModelError(f"llama.cpp cannot run a T5 whose feed_forward_proj is {activation!r}.")
+    # llama.cpp takes the activation from the presence of a gate, and the layers from the tensors.
+    implied: dict[str, tuple[Any, ...]] = {
+        "feed_forward_proj": ("gated-gelu",) if gated else ("relu",),
+        "dense_act_fn": keys.GELU if gated else ("relu",),
+        "is_gated_act": (gated,),
+        "num_layers": (_count_blocks(tensors, "enc"),),
+    }
+    if decoder_blocks := _count_blocks(tensors, "dec"):
+        implied["num_decoder_layers"] = (decoder_blocks,)
+    Keys(harmless="*", supported=implied).check("config.json", config)
     writer.add_block_count(_count_blocks(tensors, "enc"))
     writer.add_context_length(config.get("n_positions", 512))
     writer.add_embedding_length(width)
@@ -167,7 +239,7 @@ def _describe_t5(config: Config, tensors: Tensors, writer: GGUFWriter) -> None:
     writer.add_value_length(inner_width // heads)
     writer.add_layer_norm_rms_eps(config.get("layer_norm_epsilon", 1e-6))
     writer.add_relative_attn_buckets_count(buckets)
-    if decoder_blocks := _count_blocks(tensors, "dec"):
+    if decoder_blocks:
         writer.add_decoder_block_count(decoder_blocks)
         writer.add_decoder_start_token_id(config.get("decoder_start_token_id") or 0)
 
@@ -187,21 +259,29 @@ _LLAMA = ModelFamily(
     architecture=MODEL_ARCH.LLAMA,
     anchor="embed_tokens.weight",
     known_prefix="model.",
+    classes=("ForCausalLM", "LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"),
+    keys=keys.LLAMA,
     ignored=r"rotary_emb\.inv_freq",
-    requires={"hidden_act": ("silu",), "is_causal": (True,)},
+    tensors=_llama_tensors,
     describe=_describe_decoder,
     adjust=_adjust_llama,
 )
 # Its projector is imported apart.
 _IDEFICS3 = replace(
-    _LLAMA, ignored=rf"{_LLAMA.ignored}|(^|\.)(vision_model|connector)\.", text_config=_inner_llama
+    _LLAMA,
+    classes=("ForConditionalGeneration",),
+    keys=keys.IDEFICS3,
+    ignored=rf"{_LLAMA.ignored}|(^|\.)(vision_model|connector)\.",
+    text_config=_inner_llama,
 )
 T5 = ModelFamily(
     architecture=MODEL_ARCH.T5,
     anchor="encoder.block.0.layer.0.SelfAttention.q.weight",
-    ignored=r"decoder\.embed_tokens|EncDecAttention\.relative_attention_bias|^(scaled_fp8|spiece_model)$",
-    renamed={"encoder.embed_tokens": "token_embd"},
-    requires={"relative_attention_max_distance": (128,)},
+    classes=("ForConditionalGeneration", "T5WithLMHeadModel", "T5EncoderModel", "T5Model"),
+    keys=keys.T5,
+    ignored=r"EncDecAttention\.relative_attention_bias|^(scaled_fp8|spiece_model)$",
+    tensors=_t5_tensors,
+    renamed={"encoder.embed_tokens": "token_embd", "decoder.embed_tokens": "token_embd"},
     describe=_describe_t5,
     adjust=_adjust_t5,
 )
@@ -210,15 +290,34 @@ T5_ENCODER = replace(T5, architecture=MODEL_ARCH.T5ENCODER, ignored=rf"{T5.ignor
 # By the config's `model_type`.
 FAMILIES = {
     "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": replace(_LLAMA, architecture=MODEL_ARCH.QWEN2, adjust=_adjust_decoder),
-    "qwen3": replace(
-        _LLAMA, architecture=MODEL_ARCH.QWEN3, renamed={"score": "cls.output"}, adjust=_adjust_decoder
+    "mistral": replace(
+        _LLAMA, defaults={"sliding_window": 4096, "num_key_value_heads": 8}, tensors=_decoder_tensors
     ),
-    "granite": replace(_LLAMA, architecture=MODEL_ARCH.GRANITE, describe=_describe_granite),
+    "qwen2": replace(
+        _LLAMA,
+        architecture=MODEL_ARCH.QWEN2,
+        defaults={"sliding_window": 4096},
+        tensors=partial(_decoder_tensors, biased="attn_[qkv]"),
+        adjust=_adjust_decoder,
+    ),
+    "qwen3": replace(
+        _LLAMA,
+        architecture=MODEL_ARCH.QWEN3,
+        classes=(*_LLAMA.classes, "ForSequenceClassification"),
+        keys=keys.QWEN3,
+        defaults={"sliding_window": 4096, "head_dim": 128},
+        tensors=_qwen3_tensors,
+        renamed={"score": "cls.output"},
+        adjust=_adjust_decoder,
+    ),
+    "granite": replace(
+        _LLAMA, architecture=MODEL_ARCH.GRANITE, keys=keys.GRANITE, describe=_describe_granite
+    ),
     "granitemoe": replace(
         _LLAMA,
         architecture=MODEL_ARCH.GRANITE_MOE,
+        keys=keys.GRANITE_MOE,
+        tensors=partial(_llama_tensors, more="ffn_(gate_inp|gate_up_exps|down_exps)"),
         renamed={"layers.{}.block_sparse_moe.input_linear": "blk.{}.ffn_gate_up_exps"},
         describe=_describe_granite_moe,
         adjust=_adjust_granite_moe,
@@ -230,20 +329,21 @@ FAMILIES = {
         anchor="wte.weight",
         known_prefix="transformer.",
         ignored=r"\.attn\.(masked_)?bias$",
-        requires={
-            "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
-            "scale_attn_weights": (True,),
-            "scale_attn_by_inverse_layer_idx": (False,),
-        },
+        classes=("GPT2LMHeadModel", "GPT2Model"),
+        keys=keys.GPT2,
+        defaults={"tie_word_embeddings": True},
+        tensors=_gpt2_tensors,
         describe=_describe_gpt2,
         adjust=_adjust_gpt2,
     ),
     "bert": ModelFamily(
         architecture=MODEL_ARCH.BERT,
         anchor="embeddings.word_embeddings.weight",
-        ignored=r"(position|token_type)_ids$|^(cls|qa_outputs)\.",
+        ignored=r"(position|token_type)_ids$|^cls\.(predictions|seq_relationship)\.",
         renamed={"pooler.dense": "cls", "classifier": "cls.output"},
-        requires={"hidden_act": ("gelu", "gelu_new"), "position_embedding_type": ("absolute",)},
+        classes=("BertModel", "BertForMaskedLM", "BertForPreTraining", "BertForSequenceClassification"),
+        keys=keys.BERT,
+        tensors=_bert_tensors,
         describe=_describe_bert,
         adjust=_adjust_bert,
     ),

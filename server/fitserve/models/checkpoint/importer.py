@@ -3,18 +3,20 @@
 import re
 import struct
 from collections import Counter
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
 import numpy as np
-from gguf import MODEL_ARCH_NAMES, GGUFWriter, get_tensor_name_map
+from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, GGUFValueType, GGUFWriter, PoolingType, get_tensor_name_map
 
 from fitserve.core.errors import ModelError
 from fitserve.models.checkpoint.decoder_reranker import DecoderReranker
 from fitserve.models.checkpoint.families import CONVERTER, FAMILIES, T5, T5_ENCODER, Config, ModelFamily
+from fitserve.models.checkpoint.keys.transformers import GENERATION
 from fitserve.models.checkpoint.location import Checkpoint
 from fitserve.models.checkpoint.safetensors import FLOAT_TYPES, SafeTensor, read_tensors
-from fitserve.models.checkpoint.sentence_transformers import describe_modules
+from fitserve.models.checkpoint.sentence_transformers import SentenceTransformer
 from fitserve.models.checkpoint.tensors import ImportedTensor, Tensors
 from fitserve.models.checkpoint.unrunnable import refuse_unrunnable
 from fitserve.models.checkpoint.vocabulary import describe_vocabulary
@@ -23,19 +25,27 @@ from fitserve.models.disk import writing_to
 _HALVES = {"bfloat16": "bf16", "float16": "f16"}
 # Early BERT checkpoints kept TensorFlow's names.
 _PARAMETERS = {"gamma": "weight", "beta": "bias"}
+# sentence-transformers pools the transformer's states, whatever head was saved with it.
+_TASK_HEADS = r"^(classifier|score|qa_outputs)\."
 
 
 class Importer:
+    """Raises `ModelError` for what llama.cpp would not compute as the publisher does."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._label = checkpoint.entry.model
+        self._modules = SentenceTransformer(checkpoint.folder)
         config = checkpoint.folder.json("config.json")
-        if not checkpoint.file:
+        if config and not checkpoint.file:
             # Before the headers, of which a large model has dozens.
-            self._refuse_unknown(config)
+            self._check(config)
         stored: dict[str, SafeTensor] = {}
         for file in checkpoint.weight_files:
             stored |= read_tensors(checkpoint.files, file)
+        config = self._own_config(config, stored)
+        # Keys that no library is known to read.
+        self.unknown_keys = self._check(config)
         self._config, self._family = self._identify(config, stored)
         self.architecture = MODEL_ARCH_NAMES[self._family.architecture]
         self.tensors = self._rename(stored)
@@ -50,11 +60,15 @@ class Importer:
         writer = GGUFWriter(folder / "header", self.architecture)
         writer.add_name(Path(self._label).name.encode(errors="replace").decode())
         self._family.describe(self._config, self.tensors, writer)
-        describe_modules(self._label, self._checkpoint.folder, writer)
+        self._describe_modules(writer)
         if self._reranker:
             self._reranker.describe(writer)
         generation = self._checkpoint.folder.json("generation_config.json")
         _describe_sampling(generation, writer)
+        if suppressed := (generation or self._config).get("suppress_tokens"):
+            writer.add_key_value(
+                "tokenizer.ggml.suppress_tokens", suppressed, GGUFValueType.ARRAY, GGUFValueType.INT32
+            )
         rows = self.tensors["token_embd.weight"].shape[0]
         describe_vocabulary(self._checkpoint.tokenizer, {**self._config, **generation}, rows, writer)
         weights = 0
@@ -74,7 +88,38 @@ class Importer:
         header = (folder / "header").read_bytes()
         return header, writer.ggml_pad(len(header), writer.data_alignment) + weights
 
-    def _refuse_unknown(self, config: Config) -> None:
+    def _describe_modules(self, writer: GGUFWriter) -> None:
+        pooling = f"{writer.arch}.pooling_type"
+        if self._modules.pooling is not None:
+            writer.kv_data[0].pop(pooling, None)
+            writer.add_pooling_type(self._modules.pooling)
+        is_ranking = pooling in writer.kv_data[0] and writer.kv_data[0][pooling].value == PoolingType.RANK
+        positions = self._config.get("max_position_embeddings") or self._config.get("n_positions")
+        length = self._modules.max_seq_length(positions, is_cross_encoder=is_ranking)
+        for key, value in (
+            self._modules.metadata() | ({"fitserve.max_seq_length": length} if length else {})
+        ).items():
+            kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+
+    def _check(self, config: Config) -> list[str]:
+        """Refuses what the small files show to be unsupported. Returns their unknown keys."""
+        self._refuse_other_kinds(config)
+        folder, family = self._checkpoint.folder, FAMILIES[config.get("model_type", "t5")]
+        is_decoder = family.architecture not in (MODEL_ARCH.BERT, MODEL_ARCH.T5)
+        unknown = self._modules.check(is_decoder=is_decoder)
+        if self._modules.pooling is None:
+            for name in config.get("architectures") or ():
+                if not name.endswith(family.classes):
+                    raise ModelError(
+                        f"{self._label} has {name} under architectures, a head that is not served. "
+                        "Only language models, embedders and rerankers are."
+                    )
+            generation = "generation_config.json"
+            unknown += GENERATION.check(f"{folder}/{generation}", folder.json(generation))
+        return family.keys.check(f"{folder}/config.json", config) + unknown
+
+    def _refuse_other_kinds(self, config: Config) -> None:
         refuse_unrunnable(self._label, config)
         if config.get("auto_map"):
             raise ModelError(f"{self._label} needs remote code, which is never run. {CONVERTER}")
@@ -89,7 +134,7 @@ class Importer:
                 f"{self._label} is already quantized with {method}. Use its original, or a GGUF."
             )
 
-    def _identify(self, config: Config, stored: dict[str, SafeTensor]) -> tuple[Config, ModelFamily]:
+    def _own_config(self, config: Config, stored: dict[str, SafeTensor]) -> Config:
         looks_like_t5 = any(name.endswith(T5.anchor) for name in stored)
         if self._checkpoint.file and looks_like_t5 and config.get("model_type") != "t5":
             # It belongs to another file in the same folder.
@@ -101,16 +146,18 @@ class Importer:
                 f"{self._label} has no config.json, which every family but T5 needs. Put it beside the "
                 f"weights or in the --tokenizer folder. For another family: {CONVERTER}"
             )
-        self._refuse_unknown(config)
+        return config
+
+    def _identify(self, config: Config, stored: dict[str, SafeTensor]) -> tuple[Config, ModelFamily]:
         family = FAMILIES[config.get("model_type", "t5")]
-        config = family.text_config(config)
-        for key, allowed in family.requires.items():
-            if config.get(key) not in (None, *allowed):
-                raise ModelError(
-                    f"{self._label} has {key} {config[key]!r}, and llama.cpp only {allowed[0]!r}."
-                )
+        config = {**family.defaults, **family.text_config(config)}
         has_decoder = any(name.endswith("decoder.final_layer_norm.weight") for name in stored)
-        if family is T5 and (not has_decoder or "T5EncoderModel" in str(config.get("architectures"))):
+        if self._modules.pooling is not None:
+            config = {key: value for key, value in config.items() if key != "architectures"}
+            family, has_decoder = replace(family, ignored=f"{family.ignored}|{_TASK_HEADS}"), False
+        if family.architecture == MODEL_ARCH.T5 and (
+            not has_decoder or "T5EncoderModel" in str(config.get("architectures"))
+        ):
             family = T5_ENCODER
         return config, family
 
@@ -126,7 +173,8 @@ class Importer:
             int(number) for name in stored for number in ("0", *re.findall(r"\.(\d{1,3})\.", name))
         )
         known = get_tensor_name_map(family.architecture, blocks)
-        tensors: Tensors = {}
+        tensors: dict[str, ImportedTensor] = {}
+        computed = re.compile(family.tensors(self._config))
         for full_name, tensor in sorted(stored.items(), key=lambda item: (item[1].file, item[1].offset)):
             name = full_name.removeprefix(prefix)
             # An all-in-one file of an image pipeline holds other networks beside T5.
@@ -140,17 +188,23 @@ class Importer:
                 or known.get_name(family.known_prefix + module)
                 or known.get_name(module)
             )
-            if not target or parameter not in ("weight", "bias"):
+            if not target or not computed.fullmatch(f"{target}.{parameter}"):
                 raise ModelError(
-                    f"{self._label} has a tensor that {self.architecture} does not: {full_name}. {CONVERTER}"
+                    f"{self._label} has the tensor {full_name}, for which llama.cpp's {self.architecture} "
+                    "with this config has no place."
                 )
             ranks = (3,) if target.endswith("_exps") else (1, 2)
             if tensor.dtype not in FLOAT_TYPES or len(tensor.shape) not in ranks or not all(tensor.shape):
                 raise ModelError(
                     f"{self._label}: cannot import {full_name}, which is {tensor.dtype} {list(tensor.shape)}."
                 )
-            tensors.setdefault(f"{target}.{parameter}", ImportedTensor(tensor))
-        return tensors
+            first = tensors.setdefault(f"{target}.{parameter}", ImportedTensor(tensor)).stored
+            if first is not tensor and not first.equals(tensor):
+                raise ModelError(
+                    f"{self._label} has the tensor {full_name}, which differs from another copy of it. "
+                    f"llama.cpp has only one {target}."
+                )
+        return dict(tensors)
 
     def _stored_precision(self) -> str:
         weights: Counter[str] = Counter()

@@ -21,8 +21,11 @@ _DESCRIBES = re.compile(
     r"|tokenizer\.(json|model)|spiece\.model|vocab\.(txt|json)|merges\.txt|chat_template\.\w+"
     r"|(added_tokens|special_tokens_map)\.json|[^/]*\.index[^/]*\.json)"
 )
-# The second importer reads these too.
-_SENTENCE_TRANSFORMERS = ("config_sentence_transformers.json", "sentence_bert_config.json")
+# sentence-transformers' files. Its first releases named the second after the model's family.
+MODEL_SETTINGS = "config_sentence_transformers.json"
+TRANSFORMER_SETTINGS = re.compile(r"sentence_[\w-]+_config\.json")
+# Raised whenever some checkpoint's import changes. Earlier imports are then compared with today's.
+_IMPORTER = 3
 _QWEN3_RERANKER = "qwen3[-_ ]?reranker"
 _WEIGHTS = re.compile(r"(text_encoder[^/]*/)?[^/]*\.safetensors")
 
@@ -50,11 +53,18 @@ class Checkpoint:
     @cached_property
     def entry(self) -> Entry:
         """Found without the network."""
-        first = self.first_entry
-        added = [name for name in _SENTENCE_TRANSFORMERS if name in self.files.names]
-        if added or self.is_qwen3_reranker:
-            return replace(first, revision=f"{first.revision}+{self.files.revision(added)}", importer=2)
-        return first
+        names = self.files.names
+        added = [name for name in names if name == MODEL_SETTINGS or TRANSFORMER_SETTINGS.fullmatch(name)]
+        first = self._first_entry
+        return replace(first, revision=f"{first.revision}+{self.files.revision(added)}", importer=_IMPORTER)
+
+    @property
+    def earlier_entries(self) -> list[Entry]:
+        """Where earlier importers kept it, the newest first."""
+        return [
+            *(replace(self.entry, importer=each) for each in range(_IMPORTER - 1, 1, -1)),
+            self._first_entry,
+        ]
 
     @cached_property
     def is_qwen3_reranker(self) -> bool:
@@ -67,8 +77,8 @@ class Checkpoint:
         return bool(title and re.search(_QWEN3_RERANKER, title[0], re.IGNORECASE))
 
     @cached_property
-    def first_entry(self) -> Entry:
-        """Where the first importer kept it."""
+    def _first_entry(self) -> Entry:
+        """Its revision leaves out sentence-transformers' files, which the first importer did not read."""
         names = self.files.names
         weights = shards_of(self.files, self.file) if self.file else filter(_WEIGHTS.fullmatch, names)
         revision = self.files.revision([*weights, *filter(_DESCRIBES.fullmatch, names)])

@@ -1,6 +1,8 @@
 """A projector that is made from a checkpoint, and kept in the cache."""
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -9,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from fitserve.core.errors import ModelError
 from fitserve.models.cache import Entry
+from fitserve.models.checkpoint.keys.schema import Config, refuse_unknown_keys
+from fitserve.models.checkpoint.keys.vision import check_vision
 from fitserve.models.checkpoint.location import Checkpoint
 from fitserve.models.conversion import scratch_folder
 from fitserve.models.disk import replacing, require_space, write_hollow, writing_to
@@ -19,33 +23,37 @@ if TYPE_CHECKING:
     from fitserve.models.checkpoint.vision import VisionTensor
     from fitserve.models.retyping import Layout
 
-_PREPROCESSOR = "preprocessor_config.json"
+# transformers 5 saves the first inside the second.
+_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _QUANTIZED_BLOCK = 32
 
 
 @dataclass(frozen=True)
 class CheckpointProjector:
     checkpoint: Checkpoint
+    # Of the language model's import.
+    model: Entry
     precision: str
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, model_precision: str) -> "CheckpointProjector | None":
+    def of(cls, checkpoint: Checkpoint, model: Entry, model_precision: str) -> "CheckpointProjector | None":
         """Beside a quantized model it is q8_0: a vision encoder loses much below that, and is small."""
         folder = checkpoint.folder
-        if _PREPROCESSOR not in folder or "vision_config" not in folder.json("config.json"):
+        has_processor = _PREPROCESSOR in folder or _PROCESSOR in folder
+        if not has_processor or "vision_config" not in folder.json("config.json"):
             return None
-        return cls(checkpoint, model_precision if model_precision in UNQUANTIZED else "q8_0")
+        return cls(checkpoint, model, model_precision if model_precision in UNQUANTIZED else "q8_0")
 
     @cached_property
     def entry(self) -> Entry:
-        model, own = self.checkpoint.entry, [self.checkpoint.folder.prefix + _PREPROCESSOR]
+        model, own = self.model, [self.checkpoint.folder.prefix + self._processor_file]
         return replace(
             model, revision=f"{model.revision}+{self.checkpoint.files.revision(own)}", part="mmproj"
         )
 
     @property
     def path(self) -> Path | None:
-        return self._target if self.entry.is_unchanged(self._name) else None
+        return self._target if self.entry.is_unchanged(self._name) and self._is_still_right() else None
 
     def header(self, folder: Path) -> Path:
         return write_hollow(folder / self._target.name, self._layout.header, self._layout.size)
@@ -65,6 +73,40 @@ class CheckpointProjector:
                     write_weights(file, self._layout, sources, threads, lambda done: progress(task, done))
                 entry.note_whole(self._name)
         return self._target
+
+    def _is_still_right(self) -> bool:
+        """An earlier importer may have passed over a setting that is refused today."""
+        try:
+            self._check()
+        except ModelError:
+            return False
+        return True
+
+    def _check(self) -> list[str]:
+        folder = self.checkpoint.folder
+        with self._expecting_usual_files():
+            return check_vision(
+                f"{folder}/config.json",
+                folder.json("config.json"),
+                f"{folder}/{self._processor_file}",
+                self._preprocessor,
+            )
+
+    @property
+    def _processor_file(self) -> str:
+        return _PREPROCESSOR if _PREPROCESSOR in self.checkpoint.folder else _PROCESSOR
+
+    @property
+    def _preprocessor(self) -> Config:
+        config = self.checkpoint.folder.json(self._processor_file)
+        return dict(config["image_processor"] if self._processor_file == _PROCESSOR else config)
+
+    @contextmanager
+    def _expecting_usual_files(self) -> Iterator[None]:
+        try:
+            yield
+        except (KeyError, TypeError, ValueError, AttributeError, struct.error) as error:
+            raise ModelError(f"The vision encoder of {self.entry.model} is malformed: {error!r}.") from None
 
     @property
     def _name(self) -> str:
@@ -94,7 +136,9 @@ class CheckpointProjector:
         from fitserve.models.checkpoint.vision import describe_vision
         from fitserve.models.retyping import Layout, PlannedTensor
 
-        small_files, planned = self.checkpoint.folder, []
+        unknown, planned = self._check(), []
+        if not self.entry.has_imports():
+            refuse_unknown_keys(unknown)
         with scratch_folder() as folder, writing_to(folder):
             writer = GGUFWriter(folder / "header", "clip")
             writer.add_file_type(FILE_TYPES[self.precision])
@@ -105,15 +149,12 @@ class CheckpointProjector:
                 planned.append(PlannedTensor(name, kind, length, prod(outer), size))
                 writer.add_tensor_info(name, shape, np.dtype(np.float32), size, GGMLQuantizationType(kind))
             try:
-                config, preprocessor = map(small_files.json, ("config.json", _PREPROCESSOR))
-                describe_vision(config, preprocessor, self._tensors, writer)
-                writer.write_header_to_file()
-                writer.write_kv_data_to_file()
-                writer.write_ti_data_to_file()
-            except (KeyError, TypeError, ValueError, AttributeError, struct.error) as error:
-                raise ModelError(
-                    f"The vision encoder of {self.entry.model} is malformed: {error!r}."
-                ) from None
+                with self._expecting_usual_files():
+                    config = self.checkpoint.folder.json("config.json")
+                    describe_vision(config, self._preprocessor, self._tensors, writer)
+                    writer.write_header_to_file()
+                    writer.write_kv_data_to_file()
+                    writer.write_ti_data_to_file()
             finally:
                 writer.close()
             header = (folder / "header").read_bytes()

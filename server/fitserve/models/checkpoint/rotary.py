@@ -1,6 +1,6 @@
 """Rotary positions and their scaling, as transformers 4 and 5 write them in a config."""
 
-from collections.abc import Mapping
+import math
 from typing import Any
 
 import numpy as np
@@ -8,18 +8,22 @@ from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
 from fitserve.core.errors import ModelError
-
-# llama.cpp derives YaRN's attention factor itself.
-_UNSUPPORTED_YARN = ("attention_factor", "mscale", "mscale_all_dim")
+from fitserve.models.checkpoint.keys.schema import Config
 
 
-def _parameters(config: Mapping[str, Any]) -> dict[str, Any]:
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    base = (config.get("rope_parameters") or config).get("rope_theta", 10_000)
-    return {"rope_theta": base, "rope_type": given.get("type", "default"), **given}
+def _parameters(config: Config) -> dict[str, Any]:
+    newer = config.get("rope_parameters") or {}
+    given = {key: value for key, value in (config.get("rope_scaling") or newer).items() if value is not None}
+    defaults = {
+        "rope_theta": newer.get("rope_theta") or config.get("rope_theta") or 10_000,
+        "rope_type": given.get("type", "default"),
+    }
+    trained = "original_max_position_embeddings"
+    length = config.get(trained) or given.get(trained) or config["max_position_embeddings"]
+    return defaults | given | {trained: length}
 
 
-def describe_rotary(config: Mapping[str, Any], writer: GGUFWriter) -> int:
+def describe_rotary(config: Config, writer: GGUFWriter) -> int:
     """Returns the length that the model can be served at."""
     rope, context = _parameters(config), config["max_position_embeddings"]
     kind = rope["rope_type"]
@@ -27,21 +31,29 @@ def describe_rotary(config: Mapping[str, Any], writer: GGUFWriter) -> int:
     if kind == "linear":
         writer.add_rope_scaling_type(RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
-    elif kind == "yarn" and not any(map(rope.get, _UNSUPPORTED_YARN)):
-        original = rope.get("original_max_position_embeddings") or context
+    elif kind == "yarn":
+        original = rope["original_max_position_embeddings"]
+        factor = rope.get("factor") or context / original
         writer.add_rope_scaling_type(RopeScalingType.YARN)
-        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_factor(factor)
         writer.add_rope_scaling_orig_ctx_len(original)
-        writer.add_rope_scaling_yarn_beta_fast(rope.get("beta_fast") or 32)
-        writer.add_rope_scaling_yarn_beta_slow(rope.get("beta_slow") or 1)
-        context = max(context, original * rope["factor"])
+        writer.add_rope_scaling_yarn_beta_fast(32)
+        writer.add_rope_scaling_yarn_beta_slow(1)
+        # llama.cpp's factor multiplies YaRN's own, as vLLM's `attn_factor` does. transformers' replaces it.
+        if "attention_factor" in rope:
+            writer.add_rope_scaling_attn_factors(
+                rope["attention_factor"] / (1 + 0.1 * math.log(max(factor, 1)))
+            )
+        elif "attn_factor" in rope:
+            writer.add_rope_scaling_attn_factors(float(rope["attn_factor"]))
+        context = max(context, original * factor)
     # Dynamic scaling starts only past the trained length, and Llama 3's is a tensor.
     elif kind not in ("default", "dynamic") and not (kind == "llama3" and writer.arch == "llama"):
-        raise ModelError(f"The checkpoint's rotary scaling ({kind}) cannot be imported.")
+        raise ModelError(f"The checkpoint's rope_type ({kind}) cannot be imported.")
     return int(context)
 
 
-def frequency_divisors(config: Mapping[str, Any], head_size: int) -> NDArray[np.float32] | None:
+def frequency_divisors(config: Config, head_size: int) -> NDArray[np.float32] | None:
     """Llama 3.1 slows its low frequencies by `factor`, keeps its high ones, and blends those between."""
     rope = _parameters(config)
     if rope["rope_type"] != "llama3":

@@ -5,6 +5,7 @@ that is still on the hub.
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -27,6 +28,7 @@ FLOAT_TYPES: dict[str, Any] = {
 }
 _LENGTH_BYTES = 8
 _FIRST_READ = 2**17
+_COMPARED_AT_ONCE = 2**18
 # The format's own limit.
 _LARGEST_HEADER = 100_000_000
 
@@ -47,6 +49,17 @@ class SafeTensor:
         if len(data) != count * row_size:
             raise ModelError(f"{self.files.label}/{self.file} changed while it was being read.")
         return np.frombuffer(data, kind).astype(np.float32).reshape(count, -1)
+
+    def equals(self, other: "SafeTensor") -> bool:
+        """Of files that are still on the hub, only some rows are compared: the last have the added tokens."""
+        if self.shape != other.shape:
+            return False
+        rows, step = prod(self.shape[:-1]), max(1, _COMPARED_AT_ONCE // self.shape[-1])
+        starts: Iterable[int] = range(0, rows, step)
+        if self.files.to_download([self.file, other.file]):
+            starts = {0, max(rows - step, 0)}
+        blocks = ((start, min(step, rows - start)) for start in starts)
+        return all(np.array_equal(self.read(*block), other.read(*block)) for block in blocks)
 
 
 def read_tensors(files: Files, file: str) -> dict[str, SafeTensor]:

@@ -1,69 +1,161 @@
 """What a sentence-transformers checkpoint says beyond its transformer: pooling, prompts and length."""
 
+import json
 import re
+from dataclasses import dataclass
+from functools import cached_property
 
-from gguf import GGUFWriter, PoolingType
+from gguf import PoolingType
 
 from fitserve.core.errors import ModelError
-from fitserve.models.checkpoint.families import Config
+from fitserve.models.checkpoint.keys import sentence_transformers as keys
+from fitserve.models.checkpoint.keys.schema import Config, unsupported
+from fitserve.models.checkpoint.location import MODEL_SETTINGS, TRANSFORMER_SETTINGS
 from fitserve.models.files import Subfolder
 
-_CONFIG = "config_sentence_transformers.json"
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 # The names under which `encode_query` and `encode_document` look for their prompt, in order.
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_ORDERS = re.compile(r"Transformer( Pooling( Normalize)?| LogitScore)?")
 
 
-def describe_modules(label: str, folder: Subfolder, writer: GGUFWriter) -> None:
-    for kind in map(_kind, folder.json("modules.json")):
-        if kind not in ("Transformer", "Pooling", "Normalize", "LogitScore"):
-            raise ModelError(f"{label} ends in a {kind} module, without which its vectors would be wrong.")
-    if (pooling := module_config(folder, "Pooling")) is not None:
-        writer.kv_data[0].pop(f"{writer.arch}.pooling_type", None)
-        writer.add_pooling_type(_pooling(label, pooling))
-    _describe_prompts(folder, writer)
-    if length := _max_seq_length(folder):
-        writer.add_uint32("fitserve.max_seq_length", length)
+@dataclass(frozen=True)
+class SentenceTransformer:
+    """A checkpoint that the library did not save has no modules and no settings."""
 
+    folder: Subfolder
 
-def module_config(folder: Subfolder, kind: str) -> Config | None:
-    """None for a checkpoint without such a module."""
-    for module in folder.json("modules.json"):
-        if _kind(module) == kind:
-            return dict(Subfolder(folder.files, f"{folder.prefix}{module['path']}/").json("config.json"))
-    return None
+    def check(self, *, is_decoder: bool) -> list[str]:
+        """Raises `ModelError` for what would be computed otherwise. Returns the unknown keys."""
+        unknown = keys.MODEL.check(self._path(MODEL_SETTINGS), self._settings)
+        listing = self._path("modules.json")
+        for entry in self._modules:
+            kind = _kind(entry)
+            if not entry["type"].startswith("sentence_transformers.") or kind not in (
+                "Transformer",
+                *keys.MODULES,
+            ):
+                raise ModelError(f"{listing} has a {entry['type']} module, which is not supported.")
+            unknown += keys.MODULE_ENTRY.check(listing, entry)
+            if kind == "Transformer" and entry["path"]:
+                raise unsupported(listing, "path", entry["path"], [""])
+            if kind in keys.MODULES:
+                unknown += keys.MODULES[kind].check(self._module_path(kind), self.module(kind) or {})
+        kinds = [kind for kind in map(_kind, self._modules) if kind != "Dropout"]
+        if kinds and not _ORDERS.fullmatch(" ".join(kinds)):
+            raise unsupported(listing, "the modules", kinds)
+        following = kinds[1] if len(kinds) > 1 else None if kinds else "Pooling"
+        known = keys.PROMPTED_CLASSIFIER if is_decoder and not following else keys.TRANSFORMER[following]
+        unknown += known.check(self._path(self._transformer_file), self._transformer)
+        if (name := self._settings.get("default_prompt_name")) not in (None, *self._prompts, *_PROMPT_NAMES):
+            raise unsupported(self._path(MODEL_SETTINGS), "default_prompt_name", name, self._prompts)
+        if self._skips_prompt and is_decoder:
+            # llama.cpp pools a decoder's tokens itself.
+            raise unsupported(self._module_path("Pooling"), "include_prompt", False)
+        return unknown
 
+    def module(self, kind: str) -> Config | None:
+        """Its config, or None for a checkpoint without such a module."""
+        entry = next((entry for entry in self._modules if _kind(entry) == kind), None)
+        return entry and dict(self.folder.json(f"{entry['path']}/config.json"))
 
-def default_prompt(folder: Subfolder) -> str | None:
-    config = folder.json(_CONFIG)
-    return (config.get("prompts") or {}).get(config.get("default_prompt_name"))
+    @cached_property
+    def pooling(self) -> PoolingType | None:
+        if (config := self.module("Pooling")) is None:
+            return None
+        flags = [key.removeprefix("pooling_mode_") for key, on in config.items() if on and "_mode_" in key]
+        modes = config.get("pooling_mode") or [re.sub(r"_tokens?$", "", flag) for flag in flags] or "mean"
+        mode = modes if isinstance(modes, str) else "+".join(modes)
+        if mode.removesuffix("_tokens") == "mean_sqrt_len" and not self._keeps_magnitude:
+            # At unit length it equals the mean.
+            mode = "mean"
+        if mode not in _POOLINGS:
+            raise unsupported(self._module_path("Pooling"), "pooling_mode", mode, _POOLINGS)
+        return _POOLINGS[mode]
+
+    @property
+    def default_prompt(self) -> str:
+        return self._prompts.get(self._settings.get("default_prompt_name") or "", "")
+
+    @property
+    def template_arguments(self) -> Config | None:
+        """What a reranker's chat template gets. None where the checkpoint does not say."""
+        if "modality_config" not in self._transformer:
+            return None
+        return dict((self._transformer.get("processing_kwargs") or {}).get("chat_template") or {})
+
+    def metadata(self) -> dict[str, str | int | bool]:
+        """The GGUF keys for what differs from a plain model."""
+        prompts = self._prompts
+        roles = {
+            f"prompt.{role}": next(filter(None, map(prompts.get, names)), "")
+            for role, names in _PROMPT_NAMES.items()
+        }
+        others = {name: text for name, text in prompts.items() if name not in _PROMPT_NAMES}
+        values: dict[str, str | int | bool] = {
+            **roles,
+            "prompt.default": self.default_prompt,
+            "prompt.by_name": json.dumps(others) if others else "",
+            "pooling.skips_prompt": self._skips_prompt,
+            "lowercase": bool(self._transformer.get("do_lower_case")),
+            "keeps_magnitude": self._keeps_magnitude,
+            "truncate_dim": int(self._settings.get("truncate_dim") or 0),
+        }
+        return {f"fitserve.{key}": value for key, value in values.items() if value}
+
+    def max_seq_length(self, positions: int | None, *, is_cross_encoder: bool) -> int | None:
+        """Where the library cuts an input. A cross-encoder needs no file of the library's to be run by it."""
+        if not (self._modules or self._transformer or is_cross_encoder):
+            return None
+        tokenizer = self.folder.json("tokenizer_config.json")
+        if (side := tokenizer.get("truncation_side", "right")) != "right":
+            raise unsupported(self._path("tokenizer_config.json"), "truncation_side", side, ["right"])
+        # The tokenizer's 1e30 means no limit.
+        limits = [
+            limit for limit in (tokenizer.get("model_max_length"), positions) if limit and 0 < limit < 2**32
+        ]
+        return int(self._transformer.get("max_seq_length") or min(limits, default=0)) or None
+
+    @property
+    def _skips_prompt(self) -> bool:
+        includes = (self.module("Pooling") or {}).get("include_prompt", True)
+        return not includes and self.pooling != PoolingType.LAST and any(self._prompts.values())
+
+    @property
+    def _keeps_magnitude(self) -> bool:
+        """Only a cosine is the same for vectors of unit length."""
+        is_cosine = (self._settings.get("similarity_fn_name") or "cosine") == "cosine"
+        return not is_cosine and self.module("Normalize") is None
+
+    @cached_property
+    def _modules(self) -> list[Config]:
+        return list(self.folder.json("modules.json"))
+
+    @cached_property
+    def _settings(self) -> Config:
+        return dict(self.folder.json(MODEL_SETTINGS))
+
+    @property
+    def _prompts(self) -> dict[str, str]:
+        return {name: str(text or "") for name, text in (self._settings.get("prompts") or {}).items()}
+
+    @cached_property
+    def _transformer_file(self) -> str:
+        found = sorted(filter(TRANSFORMER_SETTINGS.fullmatch, self.folder.names()), key=len)
+        return found[0] if found else "sentence_bert_config.json"
+
+    @cached_property
+    def _transformer(self) -> Config:
+        return dict(self.folder.json(self._transformer_file))
+
+    def _path(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+    def _module_path(self, kind: str) -> str:
+        return self._path(
+            next(f"{entry['path']}/config.json" for entry in self._modules if _kind(entry) == kind)
+        )
 
 
 def _kind(module: Config) -> str:
     return str(module["type"].rpartition(".")[2])
-
-
-def _max_seq_length(folder: Subfolder) -> int | None:
-    if "sentence_bert_config.json" not in folder:
-        return None
-    length = folder.json("sentence_bert_config.json").get("max_seq_length")
-    # Without one of its own it takes the tokenizer's, where 1e30 means no limit.
-    length = length or folder.json("tokenizer_config.json").get("model_max_length")
-    return int(length) if length and 0 < length < 2**32 else None
-
-
-def _pooling(label: str, config: Config) -> PoolingType:
-    flags = [key.removeprefix("pooling_mode_") for key, on in config.items() if on is True and "mode" in key]
-    modes = config.get("pooling_mode") or [re.sub(r"_tokens?$", "", flag) for flag in flags] or "mean"
-    mode = modes if isinstance(modes, str) else "+".join(modes)
-    if mode not in _POOLINGS:
-        raise ModelError(f"{label} pools by {mode}; only {', '.join(_POOLINGS)} are served.")
-    return _POOLINGS[mode]
-
-
-def _describe_prompts(folder: Subfolder, writer: GGUFWriter) -> None:
-    prompts = folder.json(_CONFIG).get("prompts") or {}
-    for role, names in _PROMPT_NAMES.items():
-        own = [prompts[name] for name in names if name in prompts]
-        if prompt := next(filter(None, own or [default_prompt(folder)]), None):
-            writer.add_string(f"fitserve.prompt.{role}", str(prompt))

@@ -9,7 +9,8 @@ from gguf import GGUFWriter
 from numpy.typing import NDArray
 
 from fitserve.core.errors import ModelError
-from fitserve.models.checkpoint.families import Config
+from fitserve.models.checkpoint.keys.schema import Config, unsupported
+from fitserve.models.checkpoint.keys.vision import DEFAULT_SIDE, DEFAULT_TILE_SIDE
 from fitserve.models.checkpoint.safetensors import FLOAT_TYPES, SafeTensor
 
 _MODULES = {
@@ -25,7 +26,7 @@ _IN_BLOCKS = {
 }  # fmt: skip
 _BLOCK = re.compile(r"vision_model\.encoder\.layers\.(\d+)\.(.+)")
 # What transformers assumes where a config is silent.
-_DEFAULT_HEADS, _DEFAULT_SIDE, _DEFAULT_LONGEST_SIDE = 16, 224, 4 * 364
+_DEFAULT_HEADS, _DEFAULT_LONGEST_SIDE = 16, 4 * DEFAULT_TILE_SIDE
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,13 @@ def vision_tensors(label: str, stored: dict[str, SafeTensor]) -> dict[str, Visio
         block = _BLOCK.fullmatch(module)
         inner = block and _IN_BLOCKS.get(block[2])
         target = f"v.blk.{block[1]}.{inner}" if block and inner else _MODULES.get(module)
-        if not target or tensor.dtype not in FLOAT_TYPES or not prod(tensor.shape):
+        parameters = ("weight",) if target in ("v.position_embd", "mm.model.fc") else ("weight", "bias")
+        if (
+            not target
+            or parameter not in parameters
+            or tensor.dtype not in FLOAT_TYPES
+            or not prod(tensor.shape)
+        ):
             raise ModelError(f"{label}: cannot import {full_name} into a projector.")
         tensors[f"{target}.{parameter}"] = VisionTensor(tensor)
     return tensors
@@ -60,10 +67,13 @@ def describe_vision(
 ) -> None:
     """Sizes come from the shapes, since SmolVLM2's config leaves some out."""
     vision = config["vision_config"]
-    if (activation := vision.get("hidden_act", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
-        raise ModelError(f"llama.cpp cannot run a vision encoder whose hidden_act is {activation!r}.")
     width, _, patch, _ = tensors["v.patch_embd.weight"].stored.shape
-    side = vision.get("image_size", _DEFAULT_SIDE)
+    side = vision.get("image_size", DEFAULT_SIDE)
+    blocks = sum(name.endswith(".ln1.weight") for name in tensors)
+    if vision.get("num_hidden_layers", blocks) != blocks:
+        raise unsupported(
+            "config.json", "vision_config.num_hidden_layers", vision["num_hidden_layers"], [blocks]
+        )
     writer.add_type("mmproj")
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type("idefics3")
@@ -72,7 +82,7 @@ def describe_vision(
     writer.add_vision_patch_size(patch)
     writer.add_vision_embedding_length(width)
     writer.add_vision_feed_forward_length(tensors["v.blk.0.ffn_up.weight"].stored.shape[0])
-    writer.add_vision_block_count(sum(name.endswith(".ln1.weight") for name in tensors))
+    writer.add_vision_block_count(blocks)
     writer.add_vision_head_count(vision.get("num_attention_heads", _DEFAULT_HEADS))
     writer.add_vision_attention_layernorm_eps(vision.get("layer_norm_eps", 1e-6))
     writer.add_vision_use_gelu(True)

@@ -1,5 +1,6 @@
 """The precisions at which a checkpoint can be served. Its summary is cached, so that a restart is quick."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from fitserve.core.errors import ModelError
 from fitserve.models.cache import Entry, read_record, write_record
+from fitserve.models.checkpoint.keys.schema import refuse_unknown_keys
 from fitserve.models.checkpoint.location import Checkpoint
 from fitserve.models.conversion import Conversion, scratch_folder
-from fitserve.models.disk import replacing, require_space, write_hollow
+from fitserve.models.disk import replacing, write_hollow
 from fitserve.models.files import Files
 from fitserve.models.offers import Offer
 from fitserve.models.precision import PRECISIONS, STEPS_DOWN, step_down_reason, unquantized_choices
@@ -19,6 +21,10 @@ from fitserve.models.source import Target
 
 if TYPE_CHECKING:
     from fitserve.models.retyping import TensorSource
+
+log = logging.getLogger(__name__)
+
+_SUMMARY, _CONFIRMED = "checkpoint.json", "confirmed.json"
 
 
 @dataclass(frozen=True)
@@ -39,16 +45,13 @@ class CheckpointWeights:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "CheckpointWeights":
-        """An earlier release's import is served for as long as it cannot be made again."""
-        current, earlier = cls(checkpoint, checkpoint.entry), cls(checkpoint, checkpoint.first_entry)
-        if current.entry.has_imports() or not earlier.entry.has_imports():
+        """An earlier importer's files stay in use if today's would write the same header."""
+        current = cls(checkpoint, checkpoint.entry)
+        entry = next(filter(Entry.has_imports, checkpoint.earlier_entries), None)
+        if entry is None or current.entry.has_imports():
             return current
-        with suppress(ModelError):
-            size = max(path.stat().st_size for path in earlier.entry.folder.glob("*.gguf"))
-            require_space({current.entry.folder: size}, "Importing it again")
-            if checkpoint.files.reachable() and current.weight_files:
-                return current
-        return earlier
+        earlier = cls(checkpoint, entry)
+        return earlier if earlier._is_still_right() else current
 
     def automatic(self, target: Target) -> list[tuple[Offer, str]]:
         architecture = self._summary.architecture
@@ -80,7 +83,61 @@ class CheckpointWeights:
         from fitserve.models.checkpoint.importer import Importer
 
         self.files.fetch(self.weight_files)
-        return Importer(self.checkpoint).tensors.__getitem__
+        with self._expecting_usual_files():
+            tensors = Importer(self.checkpoint).tensors
+        # In a GGUF's header, a name follows its length.
+        if "output.weight" in tensors and b"\0output.weight" not in self._stored_header():
+            # Before the download, only some rows of a tied head could be compared.
+            (self.entry.folder / _SUMMARY).unlink(missing_ok=True)
+            raise ModelError(
+                f"The lm_head of {self.entry.model} differs from its embeddings, so its plan is too small. "
+                "Start it again."
+            )
+        return tensors.__getitem__
+
+    def _is_still_right(self) -> bool:
+        record, confirmation = self.entry.folder / _CONFIRMED, {"as": self.checkpoint.entry.folder.name}
+        if read_record(record) == confirmation:
+            return True
+        from fitserve.models.hub_client import HubUnreachable
+
+        try:
+            is_right = self._describe()[1] == self._stored_header()
+        except HubUnreachable:
+            if not self._has_known_settings():
+                raise
+            log.warning("The import of %s will be checked once the hub answers.", self.entry.model)
+            return True
+        if is_right:
+            with suppress(OSError, ModelError):
+                write_record(record, confirmation)
+        return is_right
+
+    def _has_known_settings(self) -> bool:
+        """Whether the import has the sentence-transformers settings, as far as the files at hand show."""
+        from fitserve.models.checkpoint.sentence_transformers import SentenceTransformer
+        from fitserve.models.hub_client import HubUnreachable
+
+        try:
+            settings = SentenceTransformer(self.checkpoint.folder).metadata()
+        except HubUnreachable:
+            return True
+        header = self._stored_header()
+        return all(key.encode() in header for key in settings)
+
+    def _stored_header(self) -> bytes:
+        return self._header_path.read_bytes() if self._header_path.is_file() else b""
+
+    def _describe(self) -> tuple[_Summary, bytes]:
+        from fitserve.models.checkpoint.importer import Importer
+
+        with self._expecting_usual_files(), scratch_folder() as folder:
+            importer = Importer(self.checkpoint)
+            # A model that was served before is not refused for a key that transformers does not read either.
+            if not any(map(Entry.has_imports, self.checkpoint.earlier_entries)):
+                refuse_unknown_keys(importer.unknown_keys)
+            header, size = importer.header(folder)
+        return _Summary(importer.architecture, importer.stored, [*self.checkpoint.weight_files], size), header
 
     @property
     def _header_path(self) -> Path:
@@ -88,15 +145,10 @@ class CheckpointWeights:
 
     @cached_property
     def _summary(self) -> _Summary:
-        path = self.entry.folder / "checkpoint.json"
+        path = self.entry.folder / _SUMMARY
         if (record := read_record(path)) and self._header_path.is_file():
             return _Summary(**record)
-        from fitserve.models.checkpoint.importer import Importer
-
-        with self._expecting_usual_files(), scratch_folder() as folder:
-            importer = Importer(self.checkpoint)
-            header, size = importer.header(folder)
-        summary = _Summary(importer.architecture, importer.stored, [*self.checkpoint.weight_files], size)
+        summary, header = self._describe()
         with self.entry.writing():
             with replacing(self._header_path) as file:
                 file.write(header)
