@@ -45,12 +45,16 @@ class Verifier:
         self._ends = natural_ends.union(sampling.stop_token_ids) if sampling.stop_token_ids else natural_ends
         banned = special.suppressed | natural_ends if sampling.ignore_eos else special.suppressed
         self._sampler = Sampler(sampling, request.prompt_ids, banned, self._ends, piece)
+        # Forced tokens that wait for rows of logits, since the request wants logprobs.
+        self._due: list[int] = []
 
     def opening(self, room: int) -> Sampled:
         """What the grammar forces before anything is sampled. It is computed with the prompt."""
         result = Sampled()
         if not self._request.prompt_logprobs:
             self._force(None, result, room)
+        elif self._request.constraint is not None:
+            self._due = list(self._request.constraint.forced())
         return result
 
     def verify(self, logits: Sequence[Row | None], draft: Sequence[int], room: int, result: Sampled) -> None:
@@ -66,6 +70,9 @@ class Verifier:
         while not result.stopped and len(tokens) < room and common_length(tokens, draft) == len(tokens):
             if (row := logits[len(tokens)]) is None:
                 break
+            if self._due:
+                self._append_due(row, result)
+                continue
             is_own = alternatives is not None and not self._request.sampled_logprobs
             distribution = Distribution(row) if is_own else None
             token, chances = self._sampler.sample_with_chances(
@@ -90,15 +97,33 @@ class Verifier:
     def _force(self, sampled: int | None, result: Sampled, room: int) -> None:
         """Append the tokens that the grammar leaves no choice about, which need no logits."""
         constraint = self._request.constraint
-        # A forced token has no row of logits to report.
-        if constraint is not None and not result.stopped and self._request.top_logprobs is None:
-            forced = constraint.forced()[: room - len(result.tokens)]
-            for token in forced:
-                if not result.stopped:
-                    self._append(token, result)
-            result.likely = [] if result.stopped else list(constraint.likely())
-            if self._proposer is not None and not result.stopped:
-                self._proposer.follow(sampled, forced, result.likely)
+        if constraint is None or result.stopped:
+            return
+        forced = constraint.forced()[: room - len(result.tokens)]
+        if self._request.top_logprobs is not None:
+            self._due = list(forced)
+            result.likely = self._likely(result)
+            return
+        for token in forced:
+            if not result.stopped:
+                self._append(token, result)
+        result.likely = self._likely(result)
+        if self._proposer is not None and not result.stopped:
+            self._proposer.follow(sampled, forced, result.likely)
+
+    def _append_due(self, row: Row, result: Sampled) -> None:
+        """It takes no random number, so a seed gives the same text with logprobs as without."""
+        token, alternatives = self._due.pop(0), self._request.top_logprobs
+        if alternatives is not None and self._request.sampled_logprobs:
+            result.logprobs.append(TokenLogprobs(token, 0.0, ((token, 0.0),)[:alternatives]))
+        elif alternatives is not None:
+            result.logprobs.append(Distribution(row).of(token, alternatives))
+        self._append(token, result)
+        result.likely = self._likely(result)
+
+    def _likely(self, result: Sampled) -> list[int]:
+        constraint = self._request.constraint
+        return [] if constraint is None or result.stopped else list(self._due or constraint.likely())
 
     def _append(self, token: int, result: Sampled) -> None:
         result.tokens.append(token)
