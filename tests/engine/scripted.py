@@ -44,10 +44,13 @@ class ScriptedRunner:
     def __init__(self, capacity, script=mostly_cyclic):
         self.capacity = capacity
         self.script = script
-        self.slots = {slot: [] for slot in range(capacity.slots)}
+        self.slots = {slot: [] for slot in range(capacity.slots + (capacity.spare_slot is not None))}
         # The length that each slot's window or recurrent state stands at.
         self.state_at = dict.fromkeys(self.slots, 0)
         self.latest_starts = {}
+        # The slots whose state was rolled back, which llama.cpp carries out only at their next token.
+        self.rolled_back = set()
+        self.rollbacks = self.returns_to_checkpoint = 0
         self.computed = 0
         self.reserved = []
 
@@ -60,6 +63,8 @@ class ScriptedRunner:
         assert sum(run.outputs for run in runs) <= self.capacity.outputs
         assert len({run.slot for run in runs}) == len(runs)
         self._check_windows(sum(len(run.tokens) for run in runs))
+        assert self.capacity.rewind != "none" or len({len(run.tokens) for run in runs}) == 1
+        self.rolled_back -= {run.slot for run in runs}
         logits = []
         for run in runs:
             cells = self.slots[run.slot]
@@ -90,9 +95,25 @@ class ScriptedRunner:
         assert 0 < length <= len(self.slots[source])
         self.slots[target] = self.slots[source][:length]
         self.state_at[target] = -1
+        assert self.capacity.rewind != "none" or length == len(self.slots[source])
+
+    def share_state(self, source, target):
+        assert source not in self.rolled_back
+        if target == self.capacity.spare_slot:
+            assert not self.state_at[target]
+        else:
+            self.returns_to_checkpoint += 1
+        self.state_at[target] = self.state_at[source]
 
     def truncate(self, slot, length):
         undoes_batch = self.capacity.rewind == "batch" and length >= self.latest_starts.get(slot, length + 1)
+        run = len(self.slots[slot]) - self.latest_starts.get(slot, -(2**30))
+        if length and 0 < self.state_at[slot] - length < run <= self.capacity.rollback + 1:
+            self.rolled_back.add(slot)
+            self.rollbacks += 1
+            undoes_batch = True
+        elif not length:
+            self.rolled_back.discard(slot)
         if not length or undoes_batch:
             self.state_at[slot] = length
         assert self.capacity.rewind == "any" or self.state_at[slot] == length
@@ -113,6 +134,7 @@ class ScriptedRunner:
             assert not self.slots[slot]
             self.slots[slot] = list(map(Cell, state))
         self.state_at[slot] = len(state)
+        self.rolled_back.discard(slot)
         self.latest_starts = {}
         self._check_windows(0)
         assert self.cells <= self.capacity.cells

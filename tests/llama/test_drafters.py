@@ -94,11 +94,40 @@ def test_a_draft_model_guesses_what_it_would_write_itself(kind, tmp_path, first_
             assert context.logits(len(guesses))[:, :3].argmax(axis=1).tolist() == guesses
 
 
-@pytest.mark.parametrize("shape", [{"kind": "sliding"}, {"kind": "hybrid", "architecture": "lfm2"}])
-def test_a_window_and_a_rolled_back_state_take_wrong_guesses_back(shape, tmp_path):
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ({"kind": "sliding"}, {}),
+        ({"kind": "hybrid", "architecture": "lfm2"}, {"n_rs_seq": 3}),
+        ({"kind": "hybrid"}, {"n_seq_max": 5}),
+        ({"kind": "recurrent"}, {"n_seq_max": 5}),
+    ],
+)
+def test_a_window_a_rollback_and_a_checkpoint_take_wrong_guesses_back(shape, settings, tmp_path):
     path = tiny_model(tmp_path, **shape)
-    replies, stats = served(path, 0.9, draft=drafter(tiny_model(tmp_path)), n_rs_seq=3)
+    replies, stats = served(path, 0.9, draft=drafter(tiny_model(tmp_path)), **settings)
     assert_same(replies, served(path, 0.9)[0])
+    assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
+
+
+@pytest.mark.parametrize("has_heads", [True, False])
+def test_a_hybrids_drafts_change_no_reply_in_a_crowd_of_unequal_requests(has_heads, tmp_path):
+    if has_heads:
+        path = tiny_model(tmp_path, "delta", next_token_heads=1)
+        draft = drafter(path, load_heads=True, runs_heads=True, n_parallel=4, n_outputs_max=16)
+    else:
+        path, draft = tiny_model(tmp_path, "hybrid", architecture="lfm2"), drafter(tiny_model(tmp_path))
+    chance, sampling = random.Random(0), Sampling(0.0, logit_bias=FEW, ignore_eos=True)
+    prompts = [chance.choices(range(256), k=chance.randint(2, 40)) for _ in range(48)]
+    requests = [Request(each, chance.randint(2, 24), sampling, top_logprobs=1) for each in prompts]
+
+    async def crowd(**settings):
+        sizes = {"n_parallel": 8, "n_seq_max": 8, "load_heads": has_heads}
+        async with hosted(path, kernels=best_set(), **EXACT | sizes | settings) as model:
+            return await generate(model, *requests), model.stats()
+
+    replies, stats = asyncio.run(crowd(draft=draft, n_rs_seq=3))
+    assert_same(replies, asyncio.run(crowd())[0])
     assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
 
 

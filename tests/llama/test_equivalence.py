@@ -169,7 +169,7 @@ def test_prompt_logprobs_are_right_when_the_prompt_is_cached(subject):
     )
 
 
-@pytest.mark.parametrize("kind", ["dense", "sliding"])
+@pytest.mark.parametrize("kind", ["dense", "sliding", "recurrent", "hybrid"])
 @pytest.mark.parametrize("temperature", [0.0, 0.9])
 def test_drafts_change_no_token(kind, temperature, tmp_path):
     subject = Subject(tiny_model(tmp_path, kind))
@@ -179,7 +179,7 @@ def test_drafts_change_no_token(kind, temperature, tmp_path):
         Request(text(seed, 40), 80, Sampling(temperature, logit_bias=bias, seed=seed), top_logprobs=1)
         for seed in range(2)
     ]
-    drafted, stats = run(subject, [requests[:1], requests])
+    drafted, stats = run(subject, [requests[:1], requests], n_seq_max=5)
     plain, plain_stats = run(subject, [requests[:1], requests], options={"speculate": False})
     assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
     assert plain_stats.drafted_tokens == 0

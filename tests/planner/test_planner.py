@@ -169,6 +169,20 @@ def test_windows_and_states_get_as_many_sequences_as_memory_allows():
     assert [(plan.n_parallel, plan.n_seq_max) for plan in plans] == [(16, 16), (4, 4)]
 
 
+def test_a_recurrent_model_gets_a_spare_state_for_drafts_only_where_it_fits():
+    hybrid = model(keeps_every_token=False, checkpoints_state=True)
+    spares = set()
+    for ram in (64, 8, 6.5, 6, 5.5, 5, 4.8, 4.6):
+        plan, plain = (make_plan(problem(hybrid, ram * GIB, speculate=each)) for each in (True, False))
+        assert (plan.fits, plan.n_parallel, plain.n_seq_max) == (plain.fits, *[plain.n_parallel] * 2)
+        assert plan.n_ctx >= min(plain.n_ctx, 8192)
+        spares.add(spare := plan.n_seq_max - plan.n_parallel)
+        assert ("give no drafts" in said(plan)) != spare
+        if spare and plan.n_ctx == plain.n_ctx:
+            assert plan.memory.host.kv_cache > plain.memory.host.kv_cache
+    assert spares == {0, 1}
+
+
 def test_an_encoder_reads_its_longest_input_whole_whatever_the_pool():
     plan = make_plan(problem(encoder(), 8 * GIB))
     assert plan.n_ctx == plan.n_batch == plan.n_ubatch == plan.context_length == 512

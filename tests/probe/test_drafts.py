@@ -78,12 +78,21 @@ def test_a_draft_model_that_cannot_draft_is_one_clear_line(tmp_path, tiny_chat, 
         planned(tiny_chat, model_draft=str(tiny_encoder))
 
 
-def test_a_model_that_takes_no_drafts_is_served_without_and_says_so(tmp_path, tiny_chat, tiny_encoder):
-    cases = [(tiny_encoder, {}), (tiny_model(tmp_path, "recurrent"), {}), (tiny_chat, {"speculate": False})]
+def test_a_model_that_takes_no_drafts_is_served_without_and_says_so(tiny_chat, tiny_encoder):
+    cases = [(tiny_encoder, {}), (tiny_chat, {"speculate": False})]
     for path, pins in cases:
         plan = planned(path, model_draft=str(tiny_chat), **pins)
         assert plan.draft is None
         assert "--model-draft has no effect" in " ".join(plan.notes)
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "hybrid", "delta"])
+def test_a_recurrent_model_has_one_spare_state_for_drafts(kind, tmp_path, tiny_chat):
+    path, pins = tiny_model(tmp_path, kind), {"parallel": 2, "ctx_size": 512}
+    plan, plain = (planned(path, speculate=each, **pins) for each in (True, False))
+    assert (plan.n_seq_max, plan.n_rs_seq, plain.n_seq_max) == (3, 0, 2)
+    assert plan.memory.host.kv_cache > plain.memory.host.kv_cache
+    assert planned(path, model_draft=str(tiny_chat), **pins).draft
 
 
 def test_own_heads_are_used_unasked_and_a_recurrent_state_is_then_held_several_times(tmp_path):

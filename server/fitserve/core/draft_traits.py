@@ -6,6 +6,8 @@ from typing import Literal
 # How far a sequence can be cut back: to any length; to where its latest batch began, as with a
 # sliding window; or not at all, as with a recurrent state. Further back it needs a state snapshot.
 Rewind = Literal["any", "batch", "none"]
+# Repeats in the text; what a grammar expects; a draft model or the model's own heads.
+DraftSource = Literal["ngram", "grammar", "drafter"]
 
 LONGEST_DRAFT = 31
 # The most of the served model's hidden states that wait to be read by its heads, over all requests.

@@ -99,6 +99,8 @@ class ModelInfo:
     experts_used: int = 0
     # False with a sliding window or a recurrent state, which cost memory for each sequence.
     keeps_every_token: bool = True
+    # Whether it has a recurrent state that a spare sequence id can keep while a draft is tried.
+    checkpoints_state: bool = False
     # T5, whole or its encoder alone.
     has_encoder: bool = False
 

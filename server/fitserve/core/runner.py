@@ -27,6 +27,8 @@ class Capacity:
     rewind: Rewind = "any"
     # Even so, a recurrent state may go back over this many tokens of a run that is at most one longer.
     rollback: int = 0
+    # A sequence id beyond `slots`. It holds a checkpoint of a recurrent state while a longer draft is tried.
+    spare_slot: int | None = None
     # Each slot keeps this many of its latest tokens in cells that it shares with no other.
     window: int = 0
     # False when a prompt is read as a whole, so that its start is of no use to another.
@@ -42,7 +44,12 @@ class Capacity:
 
     def longest_draft(self, known: int) -> int:
         """The most tokens that can be taken back, after this many known ones in the same run."""
-        return self.rollback + 1 - known if self.rewind == "none" else self.rows - known
+        is_limited = self.rewind == "none" and self.spare_slot is None
+        return (min(self.rollback + 1, self.rows) if is_limited else self.rows) - known
+
+    def needs_checkpoint(self, rows: int) -> bool:
+        """Whether a run of this length can be taken back only as a whole."""
+        return self.rewind == "none" and rows > self.rollback + 1
 
     def snapshot_bytes(self, length: int, *, partial: bool) -> int:
         forgetful = self.state_bytes + self.window_token_bytes * min(length, self.window)
@@ -70,7 +77,13 @@ class Runner(Protocol):
         """The rows of logits in order, which the caller may change, until the next call."""
 
     def share(self, source: int, target: int, length: int) -> None:
-        """Let an empty slot hold the first cells of another, without copying them."""
+        """Let an empty slot hold the first cells of another, without copying them.
+
+        With a recurrent state, `length` is all that the source has.
+        """
+
+    def share_state(self, source: int, target: int) -> None:
+        """Give the target the source's recurrent state in place of its own. No cell is shared."""
 
     def truncate(self, slot: int, length: int) -> None: ...
 

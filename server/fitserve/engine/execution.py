@@ -80,6 +80,9 @@ def _encode(job: TileJob, projector: Projector, patience_seconds: float) -> None
 
 def _compute(chunks: list[Chunk], runner: Runner, projector: Projector | None) -> BatchResult:
     started = time.perf_counter()
+    for chunk in chunks:
+        if chunk.is_checkpointed:
+            runner.share_state(chunk.slot, _spare_slot(runner))
     logits = forward_with_pictures(chunks, runner, projector) if projector else runner.forward(chunks)
     result = BatchResult(chunks, [], time.perf_counter() - started)
     row = 0
@@ -87,11 +90,24 @@ def _compute(chunks: list[Chunk], runner: Runner, projector: Projector | None) -
         sampled = _sample(chunk, logits[row : row + chunk.outputs])
         row += chunk.outputs
         result.sampled.append(sampled)
-        if sampled.accepted < chunk.drafted:
-            # At once: the next batch could recycle the window's cells that this falls back on.
-            kept = chunk.start + len(chunk.tokens) - chunk.drafted + sampled.accepted
-            runner.truncate(chunk.slot, chunk.sequence.position(kept))
+        if chunk.drafted:
+            # At once: the next batch could overwrite the window or the state that this falls back on.
+            _settle_draft(chunk, chunk.kept(sampled.accepted), runner)
     return result
+
+
+def _settle_draft(chunk: Chunk, kept: int, runner: Runner) -> None:
+    if kept < chunk.rows:
+        if chunk.is_checkpointed:
+            runner.share_state(_spare_slot(runner), chunk.slot)
+        runner.truncate(chunk.slot, chunk.sequence.position(chunk.start + kept))
+    if chunk.is_checkpointed:
+        runner.truncate(_spare_slot(runner), 0)
+
+
+def _spare_slot(runner: Runner) -> int:
+    assert runner.capacity.spare_slot is not None
+    return runner.capacity.spare_slot
 
 
 def _sample(chunk: Chunk, logits: NDArray[np.float32]) -> Sampled:

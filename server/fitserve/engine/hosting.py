@@ -61,7 +61,8 @@ class HostedModel:
         self._disk: DiskCache | None = None
         if runner is not None:
             if loaded.cells:
-                runner.capacity = replace(runner.capacity, slots=runner.capacity.slots - 1)
+                # The disk cache uses the last id between steps, and a draft's checkpoint within one.
+                runner.capacity = replace(runner.capacity, slots=plan.n_seq_max - 1)
             costs, lookahead = CostModel(plan.cost), None
             if loaded.drafter and plan.draft:
                 lookahead = Lookahead(loaded.drafter, plan.draft, runner.capacity, costs)

@@ -79,6 +79,7 @@ def summarize(table: TensorTable, model: Model, overrides: Overrides) -> ModelIn
         experts=number("expert_count"),
         experts_used=number("expert_used_count"),
         keeps_every_token=model.keeps_every_token,
+        checkpoints_state=model.checkpoints_state,
         has_encoder=model.has_encoder,
     )
 

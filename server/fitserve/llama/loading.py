@@ -70,7 +70,8 @@ def load(
             # So that warming up reserves the larger compute buffer, and a lack of memory shows now.
             adapters.apply(tuple((adapter, 1.0) for adapter in plan.adapters[:1]))
             if plan.task == "generate" and not model.has_encoder:
-                runner = LlamaRunner(context)
+                has_spare_slot = model.checkpoints_state and plan.n_seq_max > plan.n_parallel
+                runner = LlamaRunner(context, has_spare_slot=has_spare_slot)
                 if drafter:
                     drafter.start()
                 return runner, None

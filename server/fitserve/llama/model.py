@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from fitserve.core.disk_cache import UNSPLITTABLE
 from fitserve.core.draft_traits import Rewind
 from fitserve.core.errors import AllocationError, FitserveError, ModelError
 from fitserve.core.plan import LlamaSettings
@@ -111,6 +112,11 @@ class Model:
     @property
     def keeps_every_token(self) -> bool:
         return self.rewind == "any"
+
+    @property
+    def checkpoints_state(self) -> bool:
+        """Whether a sequence can share its recurrent state alone, without its cells."""
+        return self.rewind == "none" and not self.architecture.startswith(UNSPLITTABLE)
 
 
 def load_failure(path: str, logged: Transcript) -> FitserveError:

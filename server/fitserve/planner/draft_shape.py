@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fitserve.core.draft_traits import LONGEST_DRAFT
 from fitserve.core.plan import LlamaSettings, Rope
-from fitserve.planner.kinds import CONTEXT_STEP, round_up
+from fitserve.planner.kinds import CONTEXT_STEP, MOST_SEQUENCES, round_up
 from fitserve.planner.problem import Draft, Problem
 
 # A drafter reads only the end of a long request, so it needs few cells however long the context is.
@@ -13,7 +13,7 @@ _CELLS, _REACH = 4_096, 2_048
 # whose every sequence has a window or a state.
 _STREAMS, _COSTLY_STREAMS = 16, 4
 _ROWS = 128
-# The second is for a recurrent model, which keeps a copy of its state for each token that it may take back.
+# The second is for llama.cpp's rollback, which keeps a copy of each recurrent state for each drafted token.
 _LONGEST, _LONGEST_ROLLED_BACK = 16, 3
 
 
@@ -23,13 +23,28 @@ def longest_draft(problem: Problem, settings: LlamaSettings) -> int:
     return min(wanted, LONGEST_DRAFT, settings.n_ubatch - 1)
 
 
-def ready_for_drafts(problem: Problem, settings: LlamaSettings) -> LlamaSettings:
+def wants_spare_state(problem: Problem) -> bool:
+    return problem.model.checkpoints_state and problem.model.task == "generate" and problem.options.speculate
+
+
+def ready_for_drafts(problem: Problem, settings: LlamaSettings, *, has_spare_state: bool) -> LlamaSettings:
     """The served model's own settings."""
-    if (draft := problem.draft) is None:
+    draft = problem.draft
+    # Without llama.cpp's rollback, a drafter is of no use unless there is a spare state.
+    if has_spare_state or (draft and not draft.needs_rollback and wants_spare_state(problem)):
+        settings = _with_spare_state(settings)
+    if draft is None:
         return settings
     return replace(
         settings, load_heads=draft.is_own, n_rs_seq=longest_draft(problem, settings) * draft.needs_rollback
     )
+
+
+def _with_spare_state(settings: LlamaSettings) -> LlamaSettings:
+    """If the disk cache has a spare sequence id already, drafts use the same one."""
+    ids = min(settings.n_parallel + 1, MOST_SEQUENCES, settings.n_batch, settings.n_ctx)
+    ids = max(ids, settings.n_seq_max)
+    return replace(settings, n_seq_max=ids, n_outputs_max=max(settings.n_outputs_max, ids))
 
 
 def reach(problem: Problem, draft: Draft, settings: LlamaSettings) -> int:

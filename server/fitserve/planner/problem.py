@@ -21,7 +21,7 @@ class Draft:
     model: ModelInfo
     dry_run: DryRun
     traits: DraftTraits
-    # Whether the served model is recurrent.
+    # Whether llama.cpp keeps copies of the served model's recurrent state, to take a draft back.
     needs_rollback: bool = False
     # Of another model, as the user named it.
     reference: str | None = None

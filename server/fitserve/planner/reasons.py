@@ -10,6 +10,7 @@ from fitserve.planner import shapes
 from fitserve.planner.adapters import adapter_notes, adapter_reasons
 from fitserve.planner.card_reasons import card_notes, card_reasons
 from fitserve.planner.disk_cache import disk_notes, disk_reasons
+from fitserve.planner.draft_shape import wants_spare_state
 from fitserve.planner.memory import Sized, estimate, on_host
 from fitserve.planner.overrides import override_notes
 from fitserve.planner.placement import pinned_layers
@@ -72,6 +73,8 @@ def notes_for(problem: Problem, sized: Sized) -> Iterator[str]:
     yield from rope_notes(model, problem.options)
     yield from adapter_notes(problem)
     yield from disk_notes(problem, settings)
+    if wants_spare_state(problem) and settings.n_seq_max == settings.n_parallel and not settings.n_rs_seq:
+        yield "Repeats and grammars give no drafts, since a spare recurrent state does not fit."
     if has_unasked_kv_type(problem, sized):
         yield "The KV cache is quantized to q8_0 because nothing else fits; that costs a little accuracy."
     if settings.load_mode == "mmap":
@@ -174,7 +177,9 @@ def _ubatch(problem: Problem, sized: Sized) -> str:
 
 def _parallel(problem: Problem, sized: Sized) -> str:
     if not problem.model.keeps_every_token:
-        return "Each request has a window or a recurrent state of its own, and memory allows this many."
+        reason = "Each request has a window or a recurrent state of its own, and memory allows this many."
+        takes_drafts = wants_spare_state(problem) and sized.settings.n_seq_max > sized.settings.n_parallel
+        return reason + " One more state is kept, to take wrong drafts back." * takes_drafts
     if sized.settings.n_parallel < shapes.MOST_PARALLEL:
         return "Fewer than usual, since each needs rows of logits and memory is tight."
     return "Requests share one KV cache, so a slot that is not in use costs little."

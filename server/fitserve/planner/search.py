@@ -89,7 +89,8 @@ def _floor_rung(problem: Problem) -> int:
 def _at_best_context(problem: Problem, ubatch: int) -> list[Sized]:
     """Choose the context, and then the placements that fit at it."""
     lean = replace(shapes.lean_shape(problem), ubatch=ubatch)
-    roomy = lean if problem.frugal else replace(shapes.roomy_shape(problem), ubatch=ubatch)
+    drafting = replace(shapes.drafting_shape(problem), ubatch=ubatch)
+    roomy = drafting if problem.frugal else replace(shapes.roomy_shape(problem), ubatch=ubatch)
     rungs, floor = problem.kind.contexts(), _floor_rung(problem)
     n_ctx = rungs[0] if len(rungs) == 1 else None
     if not (n_ctx or problem.frugal):
@@ -97,6 +98,8 @@ def _at_best_context(problem: Problem, ubatch: int) -> list[Sized]:
     n_ctx = n_ctx or _largest(problem, lean, rungs[floor:], _keeps_margin) or rungs[-1]
     # More sequences are worth having only where they cost neither the margin nor speed.
     placed = [each for each in _placed(problem, roomy, n_ctx) if _keeps_margin(each)]
+    if drafting not in (roomy, lean) and (not placed or problem.hardware.devices):
+        placed += [each for each in _placed(problem, drafting, n_ctx) if _keeps_margin(each)]
     if not placed or problem.hardware.devices:
         placed += _placed(problem, lean, n_ctx)
     return placed

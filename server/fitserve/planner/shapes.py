@@ -7,7 +7,7 @@ from fitserve.core.errors import SettingsError
 from fitserve.core.kernels import ATTENTION, STOCK
 from fitserve.core.model_info import HOST
 from fitserve.core.plan import KvType, LlamaSettings
-from fitserve.planner.draft_shape import ready_for_drafts
+from fitserve.planner.draft_shape import ready_for_drafts, wants_spare_state
 from fitserve.planner.kinds import AIM_CONTEXT, MOST_SEQUENCES, round_up
 from fitserve.planner.problem import Problem
 from fitserve.planner.projector import least_ubatch
@@ -30,6 +30,8 @@ class Shape:
     ubatch: int
     kv_type: KvType = "f16"
     load_mode: Literal["none", "mmap"] = "none"
+    # One more recurrent state, as the checkpoint that a wrong draft goes back to.
+    has_spare_state: bool = False
 
     def quantized(self) -> Self:
         return replace(self, kv_type="q8_0")
@@ -37,7 +39,7 @@ class Shape:
 
 def roomy_shape(problem: Problem) -> Shape:
     """Many parallel requests, for where memory allows."""
-    lean = lean_shape(problem)
+    lean = drafting_shape(problem)
     if problem.model.keeps_every_token:
         return replace(lean, parallel=MOST_PARALLEL)
     # Each sequence has a window or a state of its own, and together they get a sixteenth of the memory.
@@ -49,6 +51,11 @@ def roomy_shape(problem: Problem) -> Shape:
     each = max((many - few) // (most.parallel - lean.parallel), 1)
     affordable = max(problem.budgets.values()) // 16 // each
     return next((replace(lean, parallel=count) for count in (16, 8) if count <= affordable), lean)
+
+
+def drafting_shape(problem: Problem) -> Shape:
+    """The lean shape, with what a recurrent model needs to take drafts from repeats and grammars."""
+    return replace(lean_shape(problem), has_spare_state=wants_spare_state(problem))
 
 
 def lean_shape(problem: Problem) -> Shape:
@@ -95,7 +102,8 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
         type_v=type_v if flash_attn or type_v in PLAIN_TYPES else "f16",
     )
     ubatch = max(shape.ubatch, least_ubatch(problem))
-    return ready_for_drafts(problem, problem.kind.with_batches(base, shape.parallel, ubatch))
+    batched = problem.kind.with_batches(base, shape.parallel, ubatch)
+    return ready_for_drafts(problem, batched, has_spare_state=shape.has_spare_state)
 
 
 def has_own_attention(settings: LlamaSettings) -> bool:

@@ -75,7 +75,7 @@ def drafting_for(
     if model.task != "generate" or model.has_encoder:
         return without("only a decoder that generates takes drafts")
     own = sizer.draft_traits
-    if own.rewind == "none" and not own.rolls_back:
+    if own.rewind == "none" and not (own.rolls_back or model.checkpoints_state):
         return without("llama.cpp cannot take a wrong guess back from this model's recurrent state")
     if options.model_draft:
         file = draft_file(options.model_draft)

@@ -281,6 +281,35 @@ def test_forced_tokens_take_no_step_unless_their_logprobs_are_wanted(top_logprob
     assert len(reply.logprobs) == (0 if top_logprobs is None else 9)
 
 
+@pytest.mark.parametrize("memory", [{}, {"rewind": "none", "spare_slot": 8}])
+def test_a_seed_fixes_the_text_round_forced_tokens_whatever_is_drafted_or_reported(memory):
+    def reply(seed, speculate=True, guess=(), **reported):
+        rig = Rig(policy={"speculate": speculate}, **memory)
+        form = Form(5, 6, *[None, None, 4, 3, None, 4] * 5, guess=guess)
+        sequence = rig.add([0, 1], 50, Sampling(temperature=4, seed=seed), constraint=form, **reported)
+        rig.finish()
+        return tuple(rig.replies[sequence].tokens)
+
+    plain = [reply(seed, speculate=False) for seed in range(5)]
+    assert len(set(plain)) == len(plain)
+    ways = [{}, {"guess": [1]}, {"top_logprobs": 0}, {"top_logprobs": 2, "guess": [2]}]
+    for way in (*ways, {"prompt_logprobs": True, "top_logprobs": 0}):
+        assert [reply(seed, **way) for seed in range(5)] == plain
+
+
+def test_a_recurrent_model_drafts_a_long_repeat_alone_and_costs_a_crowd_no_batch():
+    def finish(streams):
+        # A row costs a tenth of a step.
+        cost = StepCost(((1, 0.01), (512, 0.52)))
+        rig = Rig(cost, lambda context: context[-5], rewind="none", slots=16, spare_slot=16)
+        for stream in range(streams):
+            rig.add([*divmod(stream, 4), *[0, 1, 2, 3, 4] * 4], 64)
+        return rig.finish()
+
+    assert len(finish(1)) < 64 / 4
+    assert {len(step.batches) for step in finish(16)} == {1}
+
+
 @pytest.mark.parametrize(("max_tokens", "finish"), [(2, "length"), (3, "stop")])
 def test_a_reply_that_is_all_forced_needs_no_step(max_tokens, finish):
     rig = Rig()

@@ -11,6 +11,8 @@ MEMORIES = {
     "attention": {},
     "window": {"rewind": "batch", "window": 24, "window_token_bytes": 1},
     "recurrent": {"rewind": "none", "state_bytes": 50},
+    "checkpoint": {"rewind": "none", "state_bytes": 50},
+    "rollback+checkpoint": {"rewind": "none", "state_bytes": 50, "rollback": 2},
 }
 
 
@@ -23,6 +25,7 @@ def random_rig(chance, memory):
     }
     sizes = {"cells": chance.choice([48, 100, 250, 400]), "rows": chance.choice([1, 7, 32, 200])}
     sizes["idle_cells"] = (None, 20)[slots % 2]
+    sizes["spare_slot"] = slots if "checkpoint" in memory else None
     return Rig(policy=policy, slots=slots, outputs=chance.choice([1, 4, 64]), **sizes, **MEMORIES[memory])
 
 
@@ -46,10 +49,12 @@ def random_prompt(chance, rig):
     return (start + rest)[: rig.capacity.cells - 1] or [0]
 
 
-@pytest.mark.parametrize("memory", MEMORIES)
-@pytest.mark.parametrize("failing_share", [0, 0.2])
+@pytest.mark.parametrize(
+    ("memory", "failing_share"),
+    [*((each, 0.2 if each == "checkpoint" else 0) for each in MEMORIES), ("attention", 0.2), ("window", 0.2)],
+)
 def test_every_request_ends_once_with_its_own_answer_and_no_cell_leaks(memory, failing_share):
-    pauses = cached = drafted = restored = 0
+    pauses = cached = drafted = restored = rollbacks = returns = 0
     for seed in range(60):
         chance = random.Random(seed)
         rig = random_rig(chance, memory)
@@ -97,6 +102,9 @@ def test_every_request_ends_once_with_its_own_answer_and_no_cell_leaks(memory, f
         pauses += stats.pauses
         cached += stats.cached_prompt_tokens
         drafted += stats.accepted_draft_tokens
+        rollbacks += rig.runner.rollbacks
+        returns += rig.runner.returns_to_checkpoint
     # The runs did reach the hard paths.
     assert min(pauses, cached, restored) > 10
     assert (drafted > 0) == (memory != "recurrent")
+    assert (rollbacks > 0, returns > 0) == ("rollback" in memory, "checkpoint" in memory)

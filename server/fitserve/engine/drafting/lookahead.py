@@ -94,7 +94,7 @@ class Lookahead:
             for chunk, sampled in zip(batch.chunks, batch.sampled, strict=True):
                 stream, states = self._streams.get(chunk.sequence), computed.get(chunk.slot)
                 if isinstance(stream, HeadStream) and states is not None and len(states) == chunk.rows:
-                    stream.keep(chunk.start, states[: chunk.rows - chunk.drafted + sampled.accepted])
+                    stream.keep(chunk.start, states[: chunk.kept(sampled.accepted)])
         for stream in self._streams.values():
             assert isinstance(stream, HeadStream)
             stream.trim(min(KEPT_STATES // len(self._streams), TAIL))

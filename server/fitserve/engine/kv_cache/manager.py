@@ -162,7 +162,9 @@ class KvCacheManager:
                 self._evict(victim, keep)
             else:
                 slot = self._free.pop()
-                self._tree.fork(slot, source, length)
+                # A recurrent sequence is shared whole, and cut once its state snapshot is restored.
+                is_whole = self._capacity.rewind == "none"
+                self._tree.fork(slot, source, self._tree.length(source) if is_whole else length)
                 self._moves.append(Share(source, slot, self._position(slot)))
                 return slot
             if not is_cached:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from operator import attrgetter
 
 from fitserve.core.runner import Capacity
 from fitserve.engine.scheduling.chunked_prefill import ChunkedPrefill
 from fitserve.engine.scheduling.cost_model import BatchShape, CostModel
 from fitserve.engine.scheduling.draft_budget import DraftBudget
 from fitserve.engine.scheduling.gap import Gap
+from fitserve.engine.scheduling.recurrent_draft_budget import RecurrentDraftBudget
 from fitserve.engine.scheduling.sequence import Sequence
 from fitserve.engine.scheduling.step import Chunk, shape_of
 from fitserve.engine.scheduling.tiles import TileCache
@@ -17,8 +17,6 @@ from fitserve.engine.scheduling.tiles import TileCache
 _LONGEST_DECODE = 32
 # A split reads the weights twice and its cost is an estimate, so it must promise this much more speed.
 _SPLIT_MARGIN = 1.05
-
-_rows = attrgetter("rows")
 
 
 class BatchBuilder:
@@ -32,7 +30,8 @@ class BatchBuilder:
         self.tiles = tiles or TileCache()
         self._capacity = capacity
         self._costs = costs
-        self._drafts = DraftBudget(capacity, costs)
+        self._is_recurrent = capacity.rewind == "none"
+        self._drafts = (RecurrentDraftBudget if self._is_recurrent else DraftBudget)(capacity, costs)
         self.gap = Gap(gap_seconds, is_pinned=True) if gap_seconds else Gap()
         self._prefill = ChunkedPrefill(capacity, costs, self.gap, self.tiles)
 
@@ -64,9 +63,14 @@ class BatchBuilder:
         """Split a step only where the cost model says that two batches are quicker than one.
 
         llama.cpp's attention looks at every sequence's cells when runs of unequal length share a batch.
+
+        With a recurrent state it computes each length as a ubatch of its own, so a split costs nothing.
+        It is also needed: a later ubatch moves states without the copies that take a wrong draft back.
         """
         if len(chunks) < 2:
             return [chunks] if chunks else []
+        if self._is_recurrent:
+            return [group for group, _ in self._equal_runs(chunks)]
         seconds = self._costs.seconds
         batches: list[list[Chunk]] = []
         shapes: list[BatchShape] = []
@@ -92,7 +96,9 @@ class BatchBuilder:
 
     def _equal_runs(self, chunks: list[Chunk]) -> Iterator[tuple[list[Chunk], BatchShape]]:
         """Groups of chunks of one length, each within what a batch can hold."""
-        for _, equal in groupby(sorted(chunks, key=_rows), _rows):
+        # A purely recurrent model's ubatch takes only slots that follow each other.
+        ordered = sorted(chunks, key=lambda each: (_run_length(each), self._is_recurrent and each.slot))
+        for _, equal in groupby(ordered, _run_length):
             group: list[Chunk] = []
             shape = BatchShape()
             for chunk in equal:
@@ -106,3 +112,9 @@ class BatchBuilder:
 
     def _fits(self, shape: BatchShape) -> bool:
         return shape.rows <= self._capacity.rows and shape.outputs <= self._capacity.outputs
+
+
+def _run_length(chunk: Chunk) -> int:
+    """Of the text after its last image. Images are computed apart, before the rest of the batch."""
+    first = max(chunk.tiles[-1][0].end - chunk.start, 0) if chunk.tiles else 0
+    return max(chunk.rows - first, 0)

@@ -9,7 +9,7 @@ from fitserve.engine.scheduling.step import Chunk, shape_of
 from fitserve.engine.speculative.proposer import Proposal, Proposer
 
 # A draft must promise this much more speed, as both its odds and its cost are estimates.
-_MARGIN = 1.05
+MARGIN = 1.05
 
 
 class DraftBudget:
@@ -21,7 +21,7 @@ class DraftBudget:
         """Draft what the grammar expects. It is nearly always accepted, and costs about one row."""
         for chunk in chunks:
             if chunk.sequence.likely and chunk.rows == chunk.sequence.pending:
-                chunk.add_draft(chunk.sequence.likely[: self._room(chunk)])
+                chunk.add_draft(chunk.sequence.likely[: self._room(chunk)], "grammar")
 
     def add_drafts(self, streams: list[Chunk]) -> None:
         """Each stream in turn takes the draft that gives the step the most tokens a second, or none."""
@@ -30,9 +30,9 @@ class DraftBudget:
         expected = float(len(streams))
         for chunk in streams:
             best, plain, to_beat = None, 0.0, 0.0
-            for source, proposal in self._proposals(chunk, total):
+            for proposer, proposal in self._proposals(chunk, total):
                 plain = plain or seconds(total)
-                to_beat = to_beat or _MARGIN ** (1 / len(streams)) * expected / plain
+                to_beat = to_beat or MARGIN ** (1 / len(streams)) * expected / plain
                 rows = proposal.rows
                 grown = BatchShape(
                     total.rows + rows,
@@ -43,20 +43,20 @@ class DraftBudget:
                 )
                 price = (seconds(grown) - plain) * (1 - proposal.due / rows)
                 if (speed := (expected + proposal.gain) / (plain + price)) > to_beat:
-                    to_beat, best = speed, (source, proposal, grown)
+                    to_beat, best = speed, (proposer, proposal, grown)
             if best is not None:
-                source, proposal, total = best
+                proposer, proposal, total = best
                 expected += proposal.gain
-                chunk.add_draft(source.draft(proposal.rows), proposal.silent)
+                chunk.add_draft(proposer.draft(proposal.rows), proposer.source, proposal.silent)
 
     def _proposals(self, chunk: Chunk, step: BatchShape) -> Iterator[tuple[Proposer, Proposal]]:
         # A row costs at least its share of a full batch, so an unlikely token cannot repay it.
         hopeless = min(0.1 + step.rows / 40, 0.5)
-        for source in () if chunk.drafted else chunk.sequence.proposers:
-            for proposal in source.proposals(self._room(chunk)):
+        for proposer in () if chunk.drafted else chunk.sequence.proposers:
+            for proposal in proposer.proposals(self._room(chunk)):
                 if proposal.chance < hopeless:
                     break
-                yield source, proposal
+                yield proposer, proposal
 
     def _room(self, chunk: Chunk) -> int:
         """The longest draft that the reply and the batch have room for."""

@@ -282,9 +282,10 @@ class Scheduler:
     def _advance(self, chunk: Chunk, sampled: Sampled) -> None:
         """Count the chunk as computed, without its rejected draft tokens, and append the new ones."""
         sequence = chunk.sequence
-        kept = len(chunk.tokens) - chunk.drafted + sampled.accepted
-        tokens = chunk.tokens[:kept]
-        self.kv_cache.extend(chunk.slot, tokens if chunk.start else keyed(tokens, sequence.request))
+        kept = chunk.kept(sampled.accepted)
+        if tokens := chunk.tokens[:kept]:
+            self.kv_cache.extend(chunk.slot, tokens if chunk.start else keyed(tokens, sequence.request))
+        sequence.can_checkpoint = kept == chunk.rows or chunk.is_checkpointed
         self.stats.drafted_tokens += chunk.drafted
         self.stats.accepted_draft_tokens += sampled.accepted
         sequence.computed += kept
@@ -336,7 +337,7 @@ class Scheduler:
             self._builder.tiles.forget(sequence.request.tiles)
         if sequence.slot is not None:
             self.kv_cache.release(sequence.slot, keep_cells=keep_cells and not sequence.sharing.lacks_state)
-        sequence.sharing.awaits_disk = sequence.sharing.lacks_state = False
+        sequence.sharing.awaits_disk = sequence.sharing.lacks_state = sequence.can_checkpoint = False
         sequence.status, sequence.slot, sequence.computed, sequence.sharing.leader = status, None, 0, None
 
 

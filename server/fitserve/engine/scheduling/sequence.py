@@ -91,6 +91,9 @@ class Sequence:
     status: Status = Status.WAITING
     slot: int | None = None
     computed: int = 0
+    # False while its recurrent state may have a rollback pending. llama.cpp carries that out with the
+    # sequence's next token, so a checkpoint that is taken before would hold the rejected tokens.
+    can_checkpoint: bool = False
     priority: Priority = field(default_factory=Priority)
     sharing: PrefixSharing = field(default_factory=PrefixSharing)
     reported: Reporting = field(default_factory=Reporting)

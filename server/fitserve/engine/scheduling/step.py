@@ -5,6 +5,7 @@ from collections.abc import Sequence as Several
 from dataclasses import dataclass, field
 
 from fitserve.core.adapters import Mix
+from fitserve.core.draft_traits import DraftSource
 from fitserve.core.pictures import EncodedTile, Tile
 from fitserve.engine.kv_cache.moves import Move
 from fitserve.engine.kv_cache.snapshots import Snapshot
@@ -25,7 +26,10 @@ class Chunk:
     outputs: int
     prompt_length: int
     drafted: int = 0
+    draft_source: DraftSource | None = None
     silent: range = range(0)
+    # Its recurrent state is kept as it was before the chunk, and a wrong draft goes back to there.
+    is_checkpointed: bool = False
     # Those that have cells among its tokens.
     tiles: Several[tuple[Tile, EncodedTile]] = ()
 
@@ -48,7 +52,13 @@ class Chunk:
     def shape(self) -> BatchShape:
         return BatchShape.of_run(len(self.tokens), self.start, self.outputs)
 
-    def add_draft(self, draft: list[int], silent: range = range(0)) -> None:
+    def kept(self, accepted: int) -> int:
+        """How many of its tokens stay computed, if so many of its draft are accepted."""
+        rejected = self.drafted - accepted
+        return 0 if rejected and self.is_checkpointed else self.rows - rejected
+
+    def add_draft(self, draft: list[int], source: DraftSource, silent: range = range(0)) -> None:
+        self.draft_source = source
         self.silent = range(self.rows + silent.start, self.rows + silent.stop)
         self.tokens += draft
         self.drafted = len(draft)

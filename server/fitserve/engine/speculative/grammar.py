@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fitserve.core.cache_scope import CacheScope
-from fitserve.core.draft_traits import LONGEST_DRAFT
+from fitserve.core.draft_traits import LONGEST_DRAFT, DraftSource
 from fitserve.core.tokenizer import Tokenizer, encode_continuation
 from fitserve.engine.speculative.proposer import Proposal
 
@@ -93,6 +93,8 @@ class _Guess:
 
 class GrammarProposer:
     """A `Proposer` for one reply. It scores its guess at every token, drafted or not."""
+
+    source: DraftSource = "grammar"
 
     def __init__(self, fields: Fields, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._fields = fields

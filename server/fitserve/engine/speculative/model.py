@@ -7,6 +7,7 @@ guesses are scored by grade of confidence.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fitserve.core.draft_traits import DraftSource
 from fitserve.engine.speculative.proposer import Proposal
 
 _GRADES = 6
@@ -62,6 +63,8 @@ class GuessRates:
 
 class ModelProposer:
     """A `Proposer` for one sequence. Its guesses hold until the sequence gains a token."""
+
+    source: DraftSource = "drafter"
 
     def __init__(self, rates: GuessRates) -> None:
         self._rates = rates

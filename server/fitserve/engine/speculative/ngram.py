@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from fitserve.core.draft_traits import DraftSource
 from fitserve.core.pictures import without_pictures
 from fitserve.engine.speculative.proposer import Proposal
 
@@ -31,6 +32,8 @@ class AcceptanceRates:
 
 class NgramProposer:
     """A `Proposer`. It scores its guess at every token, drafted or not, so learning costs nothing."""
+
+    source: DraftSource = "ngram"
 
     def __init__(self, tokens: Sequence[int], rates: AcceptanceRates) -> None:
         # One character a token, so that str.rfind does the searching and no index is needed.

@@ -7,6 +7,8 @@ rejected one wastes a row, so a proposer also says how likely its draft is to be
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from fitserve.core.draft_traits import DraftSource
+
 
 class Proposal(NamedTuple):
     """A draft of some length."""
@@ -23,6 +25,8 @@ class Proposal(NamedTuple):
 
 class Proposer(Protocol):
     """One for each sequence and source."""
+
+    source: DraftSource
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Take in the tokens that the sequence has gained."""

@@ -16,8 +16,10 @@ NO_LOGITS: NDArray[np.float32] = np.empty((0, 0), np.float32)
 
 
 class LlamaRunner:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, has_spare_slot: bool = False) -> None:
+        """With `has_spare_slot` the last sequence id is kept for checkpoints of a recurrent state."""
         self._context = context
+        self._has_spare_slot = has_spare_slot
         self._reserved: mmap.mmap | None = None
         self.capacity = self._measure()
 
@@ -32,15 +34,17 @@ class LlamaRunner:
         self.clear()
         (whole, partial), (whole_after, partial_after) = sizes
         window, rewind = context.model.window, context.model.rewind
+        rollback = native.llama_n_rs_seq(context.handle)
         window_token_bytes = partial_after - partial if window else 0
         return Capacity(
             cells=context.n_ctx,
-            slots=context.n_seq_max,
-            # A window can be rewound over a draft only if nothing was computed after it.
-            rows=context.n_ubatch if window else context.n_batch,
+            slots=context.n_seq_max - self._has_spare_slot,
+            spare_slot=context.n_seq_max - 1 if self._has_spare_slot else None,
+            # A window or a state can be rewound over a draft only if no later ubatch was computed.
+            rows=context.n_ubatch if window or rollback else context.n_batch,
             outputs=context.n_outputs_max,
             rewind=rewind,
-            rollback=native.llama_n_rs_seq(context.handle),
+            rollback=rollback,
             window=window,
             state_bytes=whole,
             token_bytes=whole_after - whole - window_token_bytes,
@@ -58,7 +62,13 @@ class LlamaRunner:
         return self._context.logits(outputs) if outputs else NO_LOGITS
 
     def share(self, source: int, target: int, length: int) -> None:
-        native.llama_memory_seq_cp(self._context.memory, source, target, 0, length)
+        # Some hybrids abort on a range, even one that covers the whole sequence.
+        end = -1 if self.capacity.rewind == "none" else length
+        native.llama_memory_seq_cp(self._context.memory, source, target, 0, end)
+
+    def share_state(self, source: int, target: int) -> None:
+        # A recurrent state ignores the range. It is copied only when one of the two computes a token.
+        native.llama_memory_seq_cp(self._context.memory, source, target, 0, 0)
 
     def truncate(self, slot: int, length: int) -> None:
         if not native.llama_memory_seq_rm(self._context.memory, slot, length or -1, -1):
