@@ -46,7 +46,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)
 endif()
 
-add_library(base MODULE base/cpu.cpp base/memory_breakdown.cpp base/projector_memory.cpp)
+add_library(base MODULE base/cell_positions.cpp base/cpu.cpp base/memory_breakdown.cpp base/projector_memory.cpp)
 install(TARGETS base DESTINATION fitserve/native)
 
 set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
@@ -54,7 +54,7 @@ set(avx2-vnni_flags ${avx2_flags} -mavxvnni)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(avx512-vnni_flags ${avx512_flags} -mavx512vnni)
 
-file(GLOB sources CONFIGURE_DEPENDS attention/*.cpp ggml/*.cpp graph/*.cpp matmul/*.cpp rows/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS attention/*.cpp ggml/*.cpp graph/*.cpp matmul/*.cpp recurrent/*.cpp rows/*.cpp)
 foreach(name IN LISTS FITSERVE_SETS)
   add_library(${name} MODULE ${sources})
   if(name STREQUAL neon)

@@ -9,7 +9,7 @@ namespace {
 using ggml::Tensor;
 
 // Rows of results that one job merges.
-constexpr int64_t kMergedRows = 16;
+constexpr int64_t kMergedRows = 4;
 
 class Attention final : public Step {
   public:
@@ -28,8 +28,8 @@ class Attention final : public Step {
         const Results results(operands_, worker.shared());
         worker.share(std::ssize(plan_.jobs), [&](int64_t at) {
             const AttentionJob& job = plan_.jobs[at];
-            const bool has_few_rows = std::ssize(job.segment->queries) * operands_.group <= kFewRows;
-            (has_few_rows ? attend_few_rows : attend_many_rows)(operands_, job, worker.scratch(), results);
+            const auto attend = job.rows <= kFewRows ? attend_few_rows : attend_many_rows;
+            attend(operands_, job, plan_.found.sights.data(), worker.scratch(), results);
         });
         if (plan_.merges.empty()) return;
         const int64_t rows = std::ssize(plan_.merges) * operands_.heads;

@@ -4,7 +4,9 @@
 #include <bit>
 #include <cmath>
 
+#include "attention/positions.h"
 #include "ggml/abi.h"
+#include "simd/convert.h"
 
 namespace fitserve {
 
@@ -20,6 +22,7 @@ struct Operands {
           mask(node.src[3]),
           sinks(node.src[4]),
           kv_rows(node.src[5]),
+          positions(positions_of(k)),
           key_size(static_cast<int>(k.ne[0])),
           value_size(static_cast<int>(v.ne[0])),
           heads(static_cast<int>(q.ne[2])),
@@ -40,6 +43,11 @@ struct Operands {
 
     const uint16_t* mask_row(int query) const {
         return mask->at<uint16_t>(query % slice_queries, 0, query / slice_queries % mask->ne[3]);
+    }
+
+    // What the mask adds to a score. A node without a mask adds nothing.
+    float bias(int query, int32_t column, float slope) const {
+        return mask != nullptr ? slope * from_f16(mask_row(query)[column]) : 0;
     }
 
     const float* query_row(int query, int head) const {
@@ -65,6 +73,7 @@ struct Operands {
 
     const ggml::Tensor &out, &q, &k, &v;
     const ggml::Tensor *mask, *sinks, *kv_rows;
+    CellPositions positions;
     int key_size, value_size, heads, kv_heads, group, slices, slice_queries;
     float max_bias, soft_cap, scale;
 };

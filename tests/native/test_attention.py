@@ -1,6 +1,7 @@
-"""Attention against float64."""
+"""Attention against float64, and each query against itself alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ HEAD_SIZES = [
     (256, 256),
     (576, 512),
 ]
-CACHES = ["F16", "BF16", "Q8_0"]
+CACHES = ["F16", "BF16", "Q8_0", "Q4_0"]
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Case:
     has_mask: bool = True
     spread: float = 1.0
     threads: int = 2
+    # By cell: its position, and its x, y and token. None is a graph without a cache.
+    positions: tuple[np.ndarray, np.ndarray] | None = None
 
 
 def cache(rng, name, shape):
@@ -69,6 +72,23 @@ def reference(case, queries, keys, values, sinks):
         yield (weights @ v / np.maximum(total, 1e-300)).transpose(1, 0, 2)
 
 
+def attend(library, case, queries, k, v, sinks):
+    with our_graph(library, case.threads, nodes=1) as graph:
+        inputs = [graph.input(each) for each in (queries, k, v)]
+        # Laid out as llama.cpp has them: a token's heads lie side by side.
+        operands = [graph.op("permute", each, 0, 2, 1, 3) for each in inputs]
+        operands.append(graph.input(case.mask[:, None].astype(np.float16)) if case.has_mask else None)
+        if case.kv_rows is not None:
+            operands.append(graph.input(case.kv_rows.astype(np.int32)))
+        name = "flash_attn_ext" if case.kv_rows is None else "flash_attn_ext_rows"
+        node = graph.op(name, *operands, case.sizes[0] ** -0.5, case.max_bias, case.soft_cap)
+        if case.has_sinks:
+            bind("ggml_flash_attn_ext_add_sinks", None, type(node), type(node))(node, graph.input(sinks))
+        layers = [(inputs[1].value, *(each.ctypes.data for each in case.positions))] if case.positions else []
+        with library.knowing_positions(layers):
+            return graph.prepared(node).results()[0]
+
+
 def check(library, rng, case):
     slices, count, columns = case.mask.shape
     heads, cells = case.kv_heads * case.group, case.cells or columns
@@ -78,17 +98,7 @@ def check(library, rng, case):
         for name, size in zip(case.caches, case.sizes, strict=True)
     )
     sinks = rng.normal(0, 3, heads).astype(np.float32) if case.has_sinks else np.full(heads, -np.inf)
-    with our_graph(library, case.threads, nodes=1) as graph:
-        # Laid out as llama.cpp has them: a token's heads lie side by side.
-        operands = [graph.op("permute", graph.input(each), 0, 2, 1, 3) for each in (queries, k, v)]
-        operands.append(graph.input(case.mask[:, None].astype(np.float16)) if case.has_mask else None)
-        if case.kv_rows is not None:
-            operands.append(graph.input(case.kv_rows.astype(np.int32)))
-        name = "flash_attn_ext" if case.kv_rows is None else "flash_attn_ext_rows"
-        node = graph.op(name, *operands, case.sizes[0] ** -0.5, case.max_bias, case.soft_cap)
-        if case.has_sinks:
-            bind("ggml_flash_attn_ext_add_sinks", None, type(node), type(node))(node, graph.input(sinks))
-        [found] = graph.prepared(node).results()
+    found = attend(library, case, queries, k, v, sinks)
     expected = np.array(list(reference(case, queries.astype(np.float64), keys, values, sinks)))
     assert np.abs(found - expected).max() < 2e-5 * max(case.spread, 1)
 
@@ -189,3 +199,84 @@ def test_a_mask_of_no_pattern(library):
     rng = np.random.default_rng(0)
     mask = rng.choice([0, 0, -np.inf, -1.5], (2, 11, 203))
     check(library, rng, Case(mask, rng.integers(-1, 150, (2, 203)), cells=150))
+
+
+class Tokens:
+    """Sequences that start alike, and then part. Any of their queries can be computed in any batch."""
+
+    def __init__(self, rng, case, window, has_image):
+        self.rng, self.case, self.window = rng, case, window
+        shared = int(rng.choice([0, 40, 300]))
+        ends = shared + np.cumsum([0, *rng.integers(1, 200, 4)])
+        self.sequences = [np.r_[:shared, start:end] for start, end in pairwise(ends)]
+        self.positions, self.places = np.zeros(ends[-1], np.int32), np.zeros((ends[-1], 3), np.int32)
+        for tokens in self.sequences:
+            index = np.arange(len(tokens))
+            # An image's 150 tokens share position 20.
+            in_image = (index - 20).clip(0, 149) * has_image
+            self.positions[tokens] = index - in_image
+            self.places[tokens, :2] = np.transpose([in_image % 15, in_image // 15])
+        heads = case.kv_heads * case.group
+        self.queries = case.spread * rng.standard_normal((ends[-1], heads, case.sizes[0]), np.float32)
+        self.caches = [
+            cache(rng, name, (ends[-1], case.kv_heads, size))[0]
+            for name, size in zip(case.caches, case.sizes, strict=True)
+        ]
+        self.sinks = rng.normal(0, 3, heads).astype(np.float32)
+
+    def computed(self, library, runs, threads, *, as_slices=False):
+        """Each run is a sequence and a range in it. The cells lie anywhere, and somewhere else each time."""
+        stored = self.rng.permutation(len(self.positions))
+        cell_of = np.argsort(stored)
+        asked = [(self.sequences[sequence], at) for sequence, places in runs for at in places]
+        mask = np.full((len(asked), len(stored)), -np.inf)
+        for row, (tokens, at) in zip(mask, asked, strict=True):
+            seen = tokens[max(at + 1 - self.window, 0) : at + 1]
+            distances = self.positions[seen] - self.positions[tokens[at]]
+            row[cell_of[seen]] = distances if self.case.max_bias else 0
+        slices = len(runs) if as_slices else 1
+        case = replace(self.case, mask=mask.reshape(slices, -1, len(stored)), threads=threads)
+        case.positions = self.positions[stored], self.places[stored]
+        case.kv_rows = np.tile(np.arange(len(stored)), (slices, 1)) if as_slices else None
+        queries = self.queries[[tokens[at] for tokens, at in asked]]
+        k, v = (each._replace(data=each.data[stored]) for each in self.caches)
+        found = attend(library, case, queries.reshape(slices, -1, *queries.shape[1:]), k, v, self.sinks)
+        return found.reshape(len(asked), -1)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_query_has_the_same_bits_alone_and_in_any_batch(library, seed):
+    rng = np.random.default_rng(seed)
+    case = Case(None, sizes=[(32, 32), (64, 64), (80, 80), (192, 128)][seed % 4])
+    case.kv_heads, case.group = int(rng.integers(1, 4)), int(rng.choice([1, 2, 3, 4, 8, 20]))
+    case.caches = tuple(rng.choice(CACHES if case.sizes[0] % 32 == 0 else CACHES[:2], 2))
+    case.soft_cap, case.has_sinks = float(rng.choice([0, 0, 3])), rng.random() < 0.4
+    case.max_bias, case.spread = 8.0 * (seed % 7 == 6), float(rng.choice([1, 1, 60]))
+    window = [10**9, 10**9, 150, 10**9, 7][seed % 5]
+    tokens = Tokens(rng, case, window, has_image=seed % 5 == 1)
+    ends = [len(each) for each in tokens.sequences]
+
+    for most, as_slices in ((1, True), (1, False), (4, False), (120, False)):
+        counts = np.minimum(rng.integers(1, most + 1, len(ends)), ends)
+        runs = [
+            (at, range(end - count, end)) for at, (end, count) in enumerate(zip(ends, counts, strict=True))
+        ]
+        together = tokens.computed(library, runs, int(rng.integers(1, 17)), as_slices=as_slices)
+        for (sequence, places), rows in zip(runs, np.split(together, np.cumsum(counts)[:-1]), strict=True):
+            at = int(rng.integers(len(places)))
+            [alone] = tokens.computed(library, [(sequence, [places[at]])], int(rng.choice([1, 1, 5])))
+            assert alone.any() and np.array_equal(alone, rows[at])
+
+
+@pytest.mark.parametrize("reach", [10**9, 64])
+def test_a_passage_has_the_same_bits_alone_and_packed_with_others(library, reach):
+    rng = np.random.default_rng(0)
+    passage = np.arange(5).repeat([33, 1, 300, 2, 140])
+    index = np.arange(len(passage))
+    mask = seeing((passage[:, None] == passage) & (abs(index[:, None] - index) <= reach))
+    queries = rng.standard_normal((1, len(passage), 2, 32), np.float32)
+    k, v = rng.standard_normal((2, len(passage), 2, 32)).astype(np.float16)
+    packed = attend(library, Case(mask[None], sizes=(32, 32), threads=7), queries, k, v, None)
+    for own in (passage == each for each in range(5)):
+        case = Case(mask[own][:, own][None], sizes=(32, 32), threads=1)
+        assert np.array_equal(attend(library, case, queries[:, own], k[own], v[own], None), packed[:, own])

@@ -3,14 +3,16 @@
 import ctypes
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import EngineError
+from fitserve.core.kernels import STOCK
 from fitserve.core.plan import LlamaSettings, Pooling, Rope
-from fitserve.llama.bindings.extension import using_kernels
+from fitserve.llama.bindings.extension import cell_positions, kernel_library, using_kernels
 from fitserve.llama.bindings.library import native, transcript
 from fitserve.llama.bindings.tensor_types import type_numbers
 from fitserve.llama.model import Model, load_failure
@@ -73,6 +75,9 @@ class Context:
         if not self.handle:
             raise load_failure(settings.path, logged)
         self.memory: Any = native.llama_get_memory(self.handle)
+        self._owned = ExitStack()
+        self._owned.callback(native.llama_free, self.handle)
+        self.sums_by_position = self._share_positions(model.kernels[0])
         # llama.cpp adjusts these.
         self.n_ctx: int = native.llama_n_ctx(self.handle)
         self.n_batch: int = native.llama_n_batch(self.handle)
@@ -86,6 +91,13 @@ class Context:
         self._vocabulary_size = model.vocabulary_size
         self.batch = Batch(self.n_batch, self.n_seq_max)
 
+    def _share_positions(self, kernels: str) -> bool:
+        if kernels == STOCK:
+            return False
+        layers = cell_positions(self.memory) if self.memory else []
+        self._owned.enter_context(kernel_library(kernels).knowing_positions(layers or []))
+        return layers is not None
+
     def _native_pooling(self, settings: LlamaSettings) -> int:
         if settings.task == "rerank":
             return int(native.LLAMA_POOLING_TYPE_RANK)
@@ -96,9 +108,8 @@ class Context:
         )
 
     def close(self) -> None:
-        if self.handle:
-            native.llama_free(self.handle)
-            self.handle = self.memory = None
+        self._owned.close()
+        self.handle = self.memory = None
 
     def __enter__(self) -> Self:
         return self

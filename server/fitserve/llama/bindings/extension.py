@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from importlib.metadata import version
@@ -19,7 +19,11 @@ BINDING_RELEASE = "0.3.38"
 
 _FindSymbol = CFUNCTYPE(c_void_p, c_char_p)
 _ReportBuffer = CFUNCTYPE(None, c_void_p, c_size_t, c_size_t, c_size_t)
+_ReportCells = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 _ReportProjector = CFUNCTYPE(None, c_size_t, c_int, c_bool)
+
+# The addresses of a layer's tensor of keys, of its cells' positions, and of their places in an image.
+CellPositions = tuple[int, int, int]
 
 
 class KernelLibrary:
@@ -35,6 +39,19 @@ class KernelLibrary:
         multiplies = _function(library, "multiplies", c_bool, c_int)
         self.tensor_types = [name for name, number in type_numbers().items() if multiplies(number)]
         self.nodes_taken: Callable[[], int] = _function(library, "nodes_taken", c_uint64)
+        self._note_positions = _function(library, "note_positions", None, c_void_p, c_void_p, c_void_p)
+        self._forget_positions = _function(library, "forget_positions", None, c_void_p)
+
+    @contextmanager
+    def knowing_positions(self, layers: Sequence[CellPositions]) -> Iterator[None]:
+        """Attention sums by position meanwhile, so that it does not matter where a sequence's cells lie."""
+        for layer in layers:
+            self._note_positions(*layer)
+        try:
+            yield
+        finally:
+            for keys, _, _ in layers:
+                self._forget_positions(keys)
 
     @contextmanager
     def in_use(self, left_to_stock: tuple[str, ...] = ()) -> Iterator[None]:
@@ -80,6 +97,14 @@ def memory_breakdown(context: int) -> dict[int, tuple[int, int, int]] | None:
         sizes[buffer_type] = weights, kv_cache, compute
 
     return sizes if ask(_FindSymbol(_find_symbol), context, _ReportBuffer(report)) else None
+
+
+def cell_positions(memory: int) -> list[CellPositions] | None:
+    """Of a context's KV caches. None for a kind of cache that we cannot read."""
+    ask = _function(_base(), "cell_positions", c_bool, _FindSymbol, c_void_p, _ReportCells)
+    layers: list[CellPositions] = []
+    report = _ReportCells(lambda *addresses: layers.append(addresses))
+    return layers if ask(_FindSymbol(_find_symbol), memory, report) else None
 
 
 def projector_memory(
