@@ -33,6 +33,13 @@ class Cache:
     def kept(self, name: str) -> Path | None:
         return next((self._folder / name).glob("*.whl"), None)
 
+    def llama_source(self) -> Path:
+        """Of the pinned llama.cpp. It is fetched if no build has done so."""
+        if not self._source.exists():
+            self._fetch_tools()
+            self._fetch_source()
+        return self._source / "vendor" / "llama.cpp"
+
     def wheel(self, recipes: list[Recipe]) -> Path:
         """Of one recipe, or of the binding's with the modules that follow it."""
         if wheel := self.kept(name_of(recipes)):
@@ -80,7 +87,7 @@ class Cache:
         return wheel.replace(folder / wheel.name)
 
     def _compile_module(self, label: str, backend: Backend, options: list[str], folder: Path) -> Path:
-        source, build, log = self._source / "vendor" / "llama.cpp", folder / "build", folder / "build.log"
+        source, build, log = self.llama_source(), folder / "build", folder / "build.log"
         cmake, target = str(self._tools / "cmake/data/bin/cmake"), f"ggml-{backend.in_ggml}"
         variables = (toolkits.rocm_environment() if backend is ROCM else {}) | self._environment()
         # After a failure, the toolkit may be another one. What has been compiled stays.

@@ -45,8 +45,9 @@ AWKWARD = {
 def written(chat, *calls):
     """The reply that the template writes for these calls."""
     made = [ToolCall(f"call_{n}", name, json.dumps(arguments)) for n, (name, arguments) in enumerate(calls)]
-    prompt = chat.prompt(Message("user", "Hi"), Message("assistant", tool_calls=made), tools=TOOLS)
-    return prompt.removesuffix("<|over|><|assistant|>").partition("<|assistant|>")[2]
+    messages = Message("user", "Hi"), Message("assistant", tool_calls=made)
+    prompt = chat.prompt(*messages, tools=TOOLS, add_generation_prompt=False)
+    return prompt.removesuffix("<|assistant|>").removesuffix("<|over|>").partition("<|assistant|>")[2]
 
 
 def parsed(reply):

@@ -154,7 +154,7 @@ def test_bare_arguments_take_their_type_from_the_schema(schema, text, value):
         (OPEN_THINKING, f"Maybe {CALL}? No.</think>Four", Collected("Four", f"Maybe {CALL}? No.")),
         ("gemma-4", "<|channel>thought\nHm.\n<channel|>Four", Collected("Four", "Hm.")),
         (
-            "{# <think></think> <response></response> #}",
+            "{# <think></think> <response></response> #}" + CHATML,
             "<think>Hm.</think><response>Four</response>",
             Collected("Four", "Hm."),
         ),

@@ -4,6 +4,7 @@ from datetime import date
 import pytest
 
 from fitserve.chat.conversation import Message, NamedTool, Tool, ToolCall
+from fitserve.chat.templates.pairing import LoneResult, paired
 from fitserve.core.errors import ContextOverflow, RequestError
 from tests.chat.small_templates import CHATML, CLOCK, MAY_THINK, OPEN_THINKING, TEMPLATES, TOOLS, with_calls
 from tests.support.scripted_chat import BOS, Collected, ScriptedChat, SmallTokenizer
@@ -77,10 +78,17 @@ def test_history_is_repaired_only_as_far_as_the_template_needs(template, message
 
 def test_what_cannot_be_repaired_gives_the_templates_reason():
     chat = ScriptedChat(
-        CHATML + "{{ raise_exception('No user query') if messages[-1].role != 'user' else '' }}"
+        CHATML + "{{ raise_exception('Too long') if messages[-1].content | length > 20 else '' }}"
     )
-    with pytest.raises(RequestError, match=r"failed: No user query\.$"):
-        chat.prompt(Message("system", "s"))
+    with pytest.raises(RequestError, match=r"failed: Too long\.$"):
+        chat.prompt(Message("user", "word " * 5))
+
+
+def test_a_template_that_would_drop_a_message_refuses_the_chat():
+    chat = ScriptedChat("{{ messages[-1].content }}")
+    assert chat.prompt(*turns("system:s", "user:a")) == "s\n\na"
+    with pytest.raises(RequestError, match="would drop or misplace a message whose role is user"):
+        chat.prompt(*turns("user:a", "assistant:b", "user:c"))
 
 
 def test_the_extras_of_transformers_templates_work():
@@ -88,7 +96,7 @@ def test_the_extras_of_transformers_templates_work():
         "{% for m in messages %}{% generation %}{{ m.content | tojson }}{% endgeneration %}{% break %}"
         "{% endfor %} {{ strftime_now('%Y') }}"
     )
-    assert ScriptedChat(template).prompt(Message("user", "<é>"), HI) == f'"<é>" {date.today().year}'
+    assert ScriptedChat(template).prompt(Message("user", "<é>")) == f'"<é>" {date.today().year}'
 
 
 @pytest.mark.parametrize(
@@ -147,12 +155,11 @@ def test_the_stable_prefix_is_what_the_next_turn_repeats():
 
 
 def test_effort_and_keyword_arguments_reach_the_template():
-    chat = ScriptedChat("{{ reasoning_effort }} {{ enable_thinking }} {{ thinking }} {{ mood }}")
-    assert chat.prompt(reasoning_effort="high", template_kwargs={"mood": "calm"}) == "high True True calm"
-    assert (
-        chat.prompt(reasoning_effort="low", template_kwargs={"enable_thinking": False}) == "low False False "
-    )
-    assert chat.prompt() == "   "
+    chat = ScriptedChat("{{ reasoning_effort }} {{ enable_thinking }} {{ thinking }} {{ mood }}" + STRICT)
+    assert chat.prompt(reasoning_effort="high", template_kwargs={"mood": "calm"}) == "high True True calm[Hi]"
+    prompt = chat.prompt(reasoning_effort="low", template_kwargs={"enable_thinking": False})
+    assert prompt == "low False False [Hi]"
+    assert chat.prompt() == "   [Hi]"
     assert ScriptedChat(TEMPLATES["gpt-oss"]).prompt(reasoning_effort="none").startswith("Effort: low")
 
 
@@ -224,7 +231,53 @@ def test_ids_are_mapped_to_what_the_template_takes():
 def test_parallel_calls_are_paired_with_their_results_where_a_turn_holds_one():
     *asked, first, second = exchange('{"n": "zero"}', '{"n": "one"}')
     prompt = ScriptedChat(TEMPLATES["llama-3"]).prompt(*asked, second, first)
-    assert re.findall(r"zero|one|result \d", prompt) == ["one", "result 1", "zero", "result 0"]
+    assert re.findall(r"zero|one|result \d", prompt) == ["zero", "result 0", "one", "result 1"]
+
+
+def calls(*ids):
+    return Message("assistant", tool_calls=[ToolCall(id_, f"tool_{n}", "{}") for n, id_ in enumerate(ids)])
+
+
+def result(text, call_id=None, name=None):
+    return Message("tool", text, tool_call_id=call_id, name=name)
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([calls("a", "b"), result("B", "b"), result("A")], ["A", "B"]),
+        ([calls("", ""), result("B", name="tool_1"), result("A", name="tool_0")], ["A", "B"]),
+        ([calls("a", "a"), result("B", "a", "tool_1"), result("A", "a")], ["A", "B"]),
+        ([calls("a", "b"), result("A", "x"), result("B", "y")], ["A", "B"]),
+        ([calls("a", "b"), result("B", "b")], ["[no result]", "B"]),
+        ([calls("a", "b"), result("A", "a"), result("B", "b"), result("more", "a")], ["A\n\nmore", "B"]),
+        ([calls("a"), Message("assistant", "Wait."), result("A", "a")], ["Wait.", "A"]),
+        (
+            [calls("a"), result("X", "x"), result("A", "a")],
+            ["A", "[result of a call of a tool that is not shown]\nX"],
+        ),
+        (
+            [calls("a"), HI, calls("b"), result("A", "a"), result("B", "b")],
+            ["[no result]", "Hi", "B", "[result of the earlier call tool_0 {}]\nA"],
+        ),
+    ],
+)
+def test_results_find_their_calls_however_a_client_marks_them(messages, expected):
+    assert [
+        (each.label + "\n" if isinstance(each, LoneResult) else "") + each.text
+        for each in paired(messages)
+        if each.text
+    ] == expected
+
+
+def test_a_speakers_name_leads_the_text_unless_the_template_writes_it():
+    messages = (
+        Message("user", "a", name="Ada"),
+        Message("assistant", "b", name="Bot"),
+        Message("user", "c", name="user"),
+    )
+    assert ScriptedChat(STRICT).prompt(*messages) == "[Ada: a][b][c]"
+    assert ScriptedChat(STRICT.replace("[{{", "{{ m.name }}[{{")).prompt(*messages) == "Ada[a]Bot[b]user[c]"
 
 
 def test_a_system_message_outlasts_a_tool_result():

@@ -15,6 +15,7 @@ THINKING = {
         "<|end|>",
         resume="<|start|>assistant",
         answer="<|channel|>final<|message|>",
+        remark="<|channel|>commentary<|message|>",
         framing={"<|channel|>": "<|message|>", "<|start|>assistant": "", "<|end|>": ""},
         reopens=True,
         efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
@@ -75,6 +76,8 @@ UNSHOWN = {
 PYTHON_TAG = "<|python_tag|>"
 # Kimi's template writes the id that it is given, where the model writes one of this form.
 KIMI_ID = "functions.{name}:{index}"
+# An earlier version numbers each turn's calls itself, and writes the given id only with the result.
+KIMI_ID_IN_TURN = "functions.{name}:{place}"
 
 
 def harmony(head: str) -> Family:

@@ -119,7 +119,7 @@ class Family:
     calls: tuple[CallFormat, ...]
     # Common mistakes, which are read as calls in a reply that has no grammar.
     slips: tuple[CallFormat, ...] = ()
-    # The only ids that its templates take, from `name`, `index` and a nine-character `digest`.
+    # The only ids that its templates take, from `name`, `index`, `place` in its turn and a `digest`.
     history_id: str | None = None
 
 
@@ -133,9 +133,13 @@ class ToolSupport:
     needs_descriptions: bool = False
     writes_calls: bool = False
     writes_results: bool = False
+    # Also of a call that the history lacks.
+    writes_lone_results: bool = False
     writes_parallel_calls: bool = False
     # Some templates take a turn with any text for an answer, and leave its calls out.
     writes_calls_after_text: bool = True
+    # gpt-oss's takes a call's text for its reasoning, and fails if it has both.
+    refuses_text_with_reasoning: bool = False
     arguments_as_text: bool = False
     # The content of a turn that holds only calls. Some templates fail on None, others write a turn for "".
     empty_content: str | None = ""

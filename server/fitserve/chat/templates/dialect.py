@@ -14,6 +14,7 @@ from fitserve.chat.templates.derivation.thinking import by_effort, derive_thinki
 from fitserve.chat.templates.derivation.tools import derive_tools
 from fitserve.chat.templates.jinja import Template
 from fitserve.chat.templates.renderer import ANSWER, ANSWERED, ASKED, RULED, RULES, Renderer
+from fitserve.chat.templates.tool_schemas.probing import SchemaProbe
 
 # For all probes together. What has not been found by then, the template is taken to lack.
 _LONGEST_PROBING_SECONDS = 3
@@ -27,7 +28,8 @@ class Dialect:
         self.renderer = renderer = Renderer(template, time.thread_time() + _LONGEST_PROBING_SECONDS)
         late = {"role": "system", "content": "probelate"}
         prompt = renderer.probe([RULED, ASKED, ANSWERED, late, ASKED])
-        self.takes_late_system = RULES in prompt and late["content"] in prompt
+        self.takes_late_system = RULES in prompt and late["content"] in prompt.partition(ANSWER)[2]
+        self.writes_names = "probename" in renderer.probe([{**ASKED, "name": "probename"}])
         # Some templates write the system message only into a final turn of the user's.
         self.keeps_system_after_results = RULES in renderer.probe([RULED, ASKED, ANSWERED])
         self._usual_invitation = self._find_invitation({})
@@ -55,6 +57,7 @@ class Dialect:
         self.spelled = frozenset(
             texts_in((sample, thinking, *self.other_thinking, family.calls, family.slips))
         )
+        self.schemas = SchemaProbe(renderer)
         renderer.deadline = None
 
     def invitation(self, variables: Mapping[str, Any]) -> str:

@@ -2,21 +2,21 @@
 
 import hashlib
 import json
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, pairwise
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from fitserve.chat.conversation import Message, Tool, ToolCall
 from fitserve.chat.formats.markers import MarkerGuard
 from fitserve.chat.formats.records import Thinking, ToolSupport
-from fitserve.chat.formats.schemas import members
 from fitserve.chat.templates.dialect import Dialect
+from fitserve.chat.templates.pairing import LoneResult, paired
+from fitserve.chat.templates.remarks import REMARK
 from fitserve.chat.templates.renderer import Turn
+from fitserve.chat.templates.tool_schemas.listing import Listing, definition
 from fitserve.limits.offload import stop_if_abandoned
-
-T = TypeVar("T")
 
 # A model that was not trained on results takes one for a request to call again. Older results keep these
 # words, so that each prompt starts with the one before it.
@@ -42,11 +42,17 @@ class History:
         self._guard = guard
 
     def tools(self, tools: Sequence[Tool]) -> list[Any]:
-        is_described = bool(self._support and self._support.needs_descriptions)
-        return [self._guard.value(_definition(tool, is_described=is_described)) for tool in tools]
+        """Those that the template is to list."""
+        if not (self._support and self._support.lists_tools):
+            return []
+        listing = Listing(self._dialect.schemas, needs_descriptions=self._support.needs_descriptions)
+        return list(map(self._guard.value, listing.definitions(tools)))
 
-    def turns(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Turn]:
-        turns = [self._turn(message) for message in self._with_ids(messages)]
+    def turns(
+        self, messages: Sequence[Message], tools: Sequence[Tool], *, invites: bool = True
+    ) -> list[Turn]:
+        """`invites` tells whether the model is to reply to them."""
+        turns = list(map(self._turn, self._with_ids(paired(messages, awaits_results=not invites))))
         if support := self._support:
             for turn, following in pairwise([*turns, {}]):
                 if "is_result" in turn and "is_result" not in following:
@@ -60,54 +66,63 @@ class History:
                 turns = list(_one_call_a_turn(turns, support))
         return self._place_system(turns)
 
-    def _with_ids(self, messages: Sequence[Message]) -> Iterator[Message]:
-        """Gives each result its call's name, and both an id of the form that the template takes."""
+    def _with_ids(self, messages: Iterable[Message]) -> Iterator[Message]:
+        """Gives each call and its result an id of their own, in the form that the template takes."""
         pattern = self._support.family.history_id if self._support else None
+        taken = {""}
         indices = count()
-        unanswered: _Unanswered[ToolCall] = _Unanswered()
+        unanswered: Iterator[ToolCall] = iter(())
 
-        def renamed(call: ToolCall) -> ToolCall:
-            if not pattern:
-                return call
+        def renamed(place: int, call: ToolCall) -> ToolCall:
             index = next(indices)
-            digest = hashlib.sha256(f"{index} {call.id!a}".encode()).hexdigest()[:9]
-            return replace(call, id=pattern.format(name=call.name, index=index, digest=digest))
+            if pattern or call.id in taken:
+                digest = hashlib.sha256(f"{index} {call.id!a}".encode()).hexdigest()[:9]
+                form = pattern or "call_{digest}"
+                return replace(call, id=form.format(name=call.name, index=index, place=place, digest=digest))
+            taken.add(call.id)
+            return call
 
         for message in messages:
             if message.tool_calls:
-                calls = list(map(renamed, message.tool_calls))
-                unanswered = _Unanswered(zip((call.id for call in message.tool_calls), calls, strict=True))
-                message = replace(message, tool_calls=calls)
-            elif message.role == "tool" and (
-                call := unanswered.take(message.tool_call_id) or unanswered.oldest()
-            ):
-                message = replace(message, tool_call_id=call.id, name=message.name or call.name)
+                message = replace(message, tool_calls=list(map(renamed, count(), message.tool_calls)))
+                unanswered = iter(message.tool_calls)
+            elif message.role == "tool" and not isinstance(message, LoneResult):
+                message = replace(message, tool_call_id=next(unanswered).id)
             yield message
 
     def _turn(self, message: Message) -> Turn:
         stop_if_abandoned()
         guard, support = self._guard.text, self._support
-        text = guard(message.text)
-        if support and message.role == "tool" and not support.writes_results:
+        text = guard(self._labelled(message))
+        if support and message.role == "tool" and not _is_written(message, support):
             return {
                 "role": "user",
                 "content": f"<tool_response>\n{text}\n</tool_response>",
                 "is_result": True,
             }
         turn: Turn = {"role": message.role, "content": text}
-        if message.name:
+        if message.name and (self._dialect.writes_names or message.role in ("assistant", "tool")):
             turn["name"] = guard(message.name)
         if message.role == "tool":
             turn["tool_call_id"] = guard(message.tool_call_id or "")
         if message.reasoning:
             turn["reasoning_content"] = guard(message.reasoning)
-            # gpt-oss's template refuses a call that comes with both text and thinking under its name for it.
-            field = self._dialect.reasoning_field
-            if field and not (field == "thinking" and text and message.tool_calls):
+            if field := self._dialect.reasoning_field:
                 turn[field] = turn["reasoning_content"]
         if support and message.tool_calls:
             turn.update(self._calls(support, text, message.tool_calls))
+            if text and message.reasoning and support.refuses_text_with_reasoning:
+                turn |= {"content": support.empty_content, REMARK: text}
         return turn
+
+    def _labelled(self, message: Message) -> str:
+        """Its text, led by what the template has no place for: which call it answers, or who speaks."""
+        if isinstance(message, LoneResult) and message.label:
+            return f"{message.label}\n{message.text}"
+        is_named = message.role in ("user", "system") and message.name and message.name != message.role
+        return (
+            f"{message.name}: {message.text}" if is_named and not self._dialect.writes_names else message.text
+        )
 
     def _calls(self, support: ToolSupport, text: str, calls: Sequence[ToolCall]) -> Turn:
         guard = self._guard.text
@@ -132,7 +147,8 @@ class History:
         return arguments if isinstance(arguments, dict) else {"arguments": self._guard.text(text)}
 
     def _instructions(self, support: ToolSupport, tools: Sequence[Tool]) -> str:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools(tools))
+        functions = (self._guard.value(definition(tool)["function"]) for tool in tools)
+        listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
         example = support.family.calls[0].spell([("tool_name", {"argument_name": "value"})])
         return (
             f"These tools are at your disposal, each with the JSON schema of its arguments:\n{listed}\n\n"
@@ -161,7 +177,7 @@ class History:
     def _keeps_system(self, last: Turn) -> bool:
         dialect = self._dialect
         return dialect.renderer.takes_system and (
-            last["role"] != "tool" or dialect.keeps_system_after_results
+            last["role"] == "user" or dialect.keeps_system_after_results
         )
 
 
@@ -169,25 +185,32 @@ def alternating(turns: Iterable[Turn]) -> list[Turn]:
     """For a template that wants the user to start, and the two sides to take turns."""
     groups: list[list[Turn]] = []
     previous: Turn = {"role": None}
-    user_has_spoken = False
+    user_has_spoken = is_answered = False
     for turn in turns:
         role = turn["role"]
         if role == previous["role"] != "tool" and "tool_calls" not in previous:
             groups[-1].append(turn)
         elif role == "assistant" and not user_has_spoken:
             groups += [[{"role": "user", "content": ""}], [turn]]
-        elif role == "user" and previous["role"] == "tool":
+        elif role == "user" and previous["role"] == "tool" and not is_answered:
             groups += [[{"role": "assistant", "content": ""}], [turn]]
         else:
             groups.append([turn])
         previous, user_has_spoken = turn, user_has_spoken or role != "system"
+        is_answered = is_answered if role == "tool" else role == "assistant" and "tool_calls" not in turn
     return list(map(_joined, groups))
 
 
 def _joined(turns: Sequence[Turn]) -> Turn:
     if len(turns) == 1:
         return turns[0]
-    return {**turns[-1], "content": "\n\n".join(filter(None, (turn["content"] for turn in turns)))}
+    joined, texts = dict(turns[-1]), [turn["content"] for turn in turns]
+    if joined["role"] != "assistant" and len({turn.get("name") for turn in turns}) > 1:
+        joined.pop("name", None)
+        texts = [
+            f"{turn['name']}: {turn['content']}" if "name" in turn else turn["content"] for turn in turns
+        ]
+    return joined | {"content": "\n\n".join(filter(None, texts))}
 
 
 def _text_then_calls(turn: Turn, support: ToolSupport) -> list[Turn]:
@@ -196,49 +219,26 @@ def _text_then_calls(turn: Turn, support: ToolSupport) -> list[Turn]:
     return [{"role": "assistant", "content": turn["content"]}, {**turn, "content": support.empty_content}]
 
 
+def _is_written(result: Message, support: ToolSupport) -> bool:
+    """Whether the template takes this result in the tool's role."""
+    if isinstance(result, LoneResult):
+        return support.writes_lone_results and not result.label
+    return support.writes_results
+
+
 def _one_call_a_turn(turns: Sequence[Turn], support: ToolSupport) -> Iterator[Turn]:
     """Each call of a turn is followed by its own result."""
-    waiting: _Unanswered[Turn] = _Unanswered()
+    waiting: deque[Turn] = deque()
     for turn in turns:
-        if turn["role"] != "tool":
-            yield from iter(waiting.oldest, None)
-            calls = turn.get("tool_calls", ())
-            first = [{**turn, "tool_calls": calls[:1]}] if calls else []
+        if turn["role"] == "tool" and waiting:
+            yield waiting.popleft()
+        else:
+            yield from waiting
+            waiting.clear()
+        if calls := turn.get("tool_calls"):
             empty = {"role": "assistant", "content": support.empty_content}
-            later = [{**empty, "tool_calls": [call]} for call in calls[1:]]
-            waiting = _Unanswered((each["tool_calls"][0]["id"], each) for each in first + later)
-            if calls:
-                continue
-        elif asked := waiting.take(turn["tool_call_id"]):
-            yield asked
-        yield turn
-    yield from iter(waiting.oldest, None)
-
-
-class _Unanswered(Generic[T]):
-    """A turn's calls by their ids, which clients may repeat. Each operation takes constant time."""
-
-    def __init__(self, calls: Iterable[tuple[str, T]] = ()) -> None:
-        self._in_order = OrderedDict(enumerate(calls))
-        self._places: dict[str | None, list[int]] = {}
-        for place, (call_id, _) in reversed(self._in_order.items()):
-            self._places.setdefault(call_id, []).append(place)
-
-    def take(self, call_id: str | None) -> T | None:
-        places = self._places.get(call_id)
-        return self._in_order.pop(places.pop())[1] if places else None
-
-    def oldest(self) -> T | None:
-        return self.take(next(iter(self._in_order.values()))[0]) if self._in_order else None
-
-
-def _definition(tool: Tool, *, is_described: bool) -> dict[str, Any]:
-    parameters = dict(tool.parameters or {"type": "object"})
-    parameters.setdefault("properties", {})
-    if is_described:
-        parameters["properties"] = {
-            key: {"description": "", **node} if isinstance(node, dict) else node
-            for key, node in members(parameters).items()
-        }
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
+            waiting.append({**turn, "tool_calls": calls[:1]})
+            waiting.extend({**empty, "tool_calls": [call]} for call in calls[1:])
+        else:
+            yield turn
+    yield from waiting

@@ -1,7 +1,7 @@
 """A conversation's prompt, in tokens."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,10 +10,14 @@ from fitserve.chat.conversation import Conversation, Message, Tool
 from fitserve.chat.formats.markers import MarkerGuard, structural_markers
 from fitserve.chat.formats.records import Thinking, ToolSupport
 from fitserve.chat.formats.reply import Reply, Start, expected_reply, offered_tools
+from fitserve.chat.templates.audit import audit
+from fitserve.chat.templates.derivation.probes import TOOL
 from fitserve.chat.templates.dialect import dialect_of
 from fitserve.chat.templates.history import History, alternating, split_thinking
 from fitserve.chat.templates.jinja import REMEDY, TemplateRefusal
 from fitserve.chat.templates.pictures import MarkedPictures, picture_spelling
+from fitserve.chat.templates.remarks import REMARK, with_remarks
+from fitserve.chat.templates.renderer import Turn
 from fitserve.core.errors import ContextOverflow, RequestError
 from fitserve.core.pictures import Tile
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
@@ -149,18 +153,37 @@ class PromptWriter:
         variables = {**self._constants, **variables}
         for attempt in [support, ToolSupport(support.family)] if support else [None]:
             history = History(self.dialect, attempt, self._guard)
-            turns = history.turns(messages, tools)
-            listed = history.tools(tools) if attempt and attempt.lists_tools else ()
-            render = partial(self.dialect.renderer.render, tools=listed, variables=variables)
+            turns = history.turns(messages, tools, invites=variables["add_generation_prompt"])
+            listed = history.tools(tools)
             for arrange in (list, alternating):
                 try:
+                    arranged = arrange(turns)
+                    render = self._faithful(arranged, listed, attempt, variables)
                     if pictures:
-                        return pictures.rendered(arrange(turns), self._picture_spelling, render), attempt
-                    return render(arrange(turns)), attempt
+                        return pictures.rendered(arranged, self._picture_spelling, render), attempt
+                    return render(arranged), attempt
                 except TemplateRefusal as refusal:
                     reasons.append(str(refusal))
         remedy = "" if self.dialect.renders_plain_chat({}) else f" {REMEDY}"
         raise RequestError(f"The chat template failed: {reasons[0].rstrip('.')}.{remedy}", "messages")
+
+    def _faithful(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Any],
+        support: ToolSupport | None,
+        variables: Mapping[str, Any],
+    ) -> Callable[[Sequence[Turn]], str]:
+        """A way to render these turns that loses none of them. Raises `TemplateRefusal` if there is none."""
+        render = partial(self.dialect.renderer.render, tools=tools, variables=variables)
+        found = audit(turns, partial(render, tools=[TOOL] if tools else []))
+        if found.lost:
+            raise TemplateRefusal(f"it would drop or misplace a message whose role is {found.lost['role']}")
+        places = found.remarks | {at for at, turn in enumerate(turns) if REMARK in turn}
+        if not (support and places):
+            return render
+        thinking = self.dialect.thinking
+        return partial(with_remarks, render=render, places=places, support=support, thinking=thinking)
 
     @cached_property
     def _picture_spelling(self) -> str:

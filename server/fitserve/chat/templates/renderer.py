@@ -27,7 +27,7 @@ class Renderer:
         self.deadline: float | None = deadline
         self._no_tools: Mapping[str, Any] = {}
         self._in_parts: frozenset[str] = frozenset()
-        self._needs_reasoning = False
+        self._needs_reasoning = self._needs_text = False
         # transformers passes None for no tools, but a template made only for tools loops over them.
         shapes: list[Mapping[str, Any]] = [{"tools": None}, {}]
         for self._no_tools in shapes:
@@ -37,6 +37,9 @@ class Renderer:
         if not self._finds(ANSWER, "assistant", chat):
             self._needs_reasoning = True
             self._needs_reasoning = ANSWER in self.probe(chat)
+        self._needs_text = ANSWER in self.probe(chat) and not self.probe(
+            [ASKED, ANSWERED | {"content": ""}, ASKED]
+        )
         # Some templates invite another reply whether asked to or not.
         self._always_invites = self.invitation() == self.invitation(add_generation_prompt=False)
         self.takes_system = self._finds(RULES, "system", [RULED, ASKED])
@@ -96,6 +99,8 @@ class Renderer:
     def _shaped(self, turn: Turn, variables: Mapping[str, Any]) -> Turn:
         if self._needs_reasoning and turn["role"] == "assistant":
             turn = {"reasoning_content": "", "thinking": "", **turn}
+        if self._needs_text and turn["role"] == "assistant" and not (turn["content"] or "tool_calls" in turn):
+            turn = {**turn, "content": " "}
         if turn["role"] in self._in_parts and not isinstance(turn["content"], list):
             languages = {key: variables.get(key, "en") for key in _LANGUAGES if key in self.template.source}
             turn = {**turn, "content": [{"type": "text", "text": turn["content"] or "", **languages}]}

@@ -3,7 +3,15 @@
 import re
 from dataclasses import replace
 
-from fitserve.chat.formats.families import BARE_OBJECT, GENERIC, KIMI_ID, PYTHON_TAG, UNSHOWN, harmony
+from fitserve.chat.formats.families import (
+    BARE_OBJECT,
+    GENERIC,
+    KIMI_ID,
+    KIMI_ID_IN_TURN,
+    PYTHON_TAG,
+    UNSHOWN,
+    harmony,
+)
 from fitserve.chat.formats.records import MARKER, NAME, CallFormat, Family, Thinking, ToolSupport
 from fitserve.chat.formats.spellings import JsonArguments, QuotedArguments, TaggedArguments
 from fitserve.chat.templates.derivation.calls import CallProbe
@@ -17,7 +25,7 @@ from fitserve.chat.templates.derivation.probes import (
     VALUE_A,
     Manner,
 )
-from fitserve.chat.templates.renderer import ANSWER, ANSWERED, ASKED, Renderer
+from fitserve.chat.templates.renderer import ANSWER, ANSWERED, ASKED, QUESTION, Renderer
 
 _CLIENTS_ID = "call_{digest}_{index}"
 
@@ -27,23 +35,42 @@ def derive_tools(renderer: Renderer, thinking: Thinking) -> ToolSupport:
     lists_tools = DESCRIPTION in listing
     for as_text in (False, True):
         if (manner := _manner(renderer, as_text)) and (family := _family(renderer, thinking, manner)):
-            after_text = renderer.last_turn(manner.turn([{KEY_A: VALUE_A}], ANSWER), [TOOL])
+            remarked = manner.turn([{KEY_A: VALUE_A}], ANSWER)
+            after_text = renderer.last_turn(remarked, [TOOL])
+            with_reasoning = renderer.last_turn(remarked | {"thinking": "probethought"}, [TOOL])
             return ToolSupport(
                 family,
                 lists_tools=lists_tools,
                 needs_descriptions=lists_tools and not renderer.probe([ASKED], [UNDESCRIBED_TOOL]),
-                writes_calls=True,
+                writes_calls=_opens_later_calls(renderer, manner, family),
                 writes_results=RESULT in renderer.probe(manner.exchange(), [TOOL]),
+                writes_lone_results=_writes_lone_results(renderer),
                 writes_parallel_calls=renderer.probe(manner.exchange(2), [TOOL]).count(VALUE_A) == 2,
                 writes_calls_after_text=VALUE_A in after_text,
+                refuses_text_with_reasoning=bool(after_text) and not with_reasoning,
                 arguments_as_text=as_text,
                 empty_content=manner.content,
             )
     writes_results = RESULT in renderer.probe(Manner().exchange(), [TOOL])
     for sign, family in UNSHOWN.items():
         if lists_tools and sign in listing:
-            return ToolSupport(family, lists_tools=True, writes_results=writes_results)
+            lone = _writes_lone_results(renderer)
+            return ToolSupport(
+                family, lists_tools=True, writes_results=writes_results, writes_lone_results=lone
+            )
     return ToolSupport(GENERIC)
+
+
+def _opens_later_calls(renderer: Renderer, manner: Manner, family: Family) -> bool:
+    """DeepSeek R1's template opens only a chat's first calls, and writes later ones into the user's turn."""
+    exchange, opener = manner.exchange(), family.calls[0].opener
+    first, later = (renderer.probe(turns, [TOOL]) for turns in (exchange, [*exchange, ANSWERED, *exchange]))
+    return opener not in first.rpartition(QUESTION)[2] or opener in later.rpartition(QUESTION)[2] or not later
+
+
+def _writes_lone_results(renderer: Renderer) -> bool:
+    result = {"role": "tool", "tool_call_id": "", "content": RESULT}
+    return RESULT in renderer.probe([ASKED, ANSWERED, result], [TOOL])
 
 
 def _manner(renderer: Renderer, as_text: bool) -> Manner | None:
@@ -77,6 +104,10 @@ def _family(renderer: Renderer, thinking: Thinking, manner: Manner) -> Family | 
             forms = [replace(form, id_pattern="[a-zA-Z0-9]{9}") for form in forms]
         elif manner.call_id(0) not in turn:
             history_id = None
+    elif f"{TOOL_NAME}:70" not in renderer.last_turn(
+        replace(manner, ids="functions.{name}:7{index}").turn([{}]), [TOOL]
+    ):
+        history_id = KIMI_ID_IN_TURN
     if forms[0].keys and not forms[-1].opener:
         forms.append(replace(forms[0], opener=PYTHON_TAG, is_marked=True))
     return Family(

@@ -1,0 +1,154 @@
+"""A tool as a template is given it. What the template would not print of its schema joins a description."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fitserve.chat.conversation import Tool
+from fitserve.chat.formats.schemas import members
+from fitserve.chat.formats.spellings import kind_of
+from fitserve.chat.templates.tool_schemas.probing import Outline, Place, SchemaProbe, holds_schemas
+from fitserve.chat.templates.tool_schemas.simplifying import LISTED, NAMED, Node, simplified
+from fitserve.limits.offload import stop_if_abandoned
+
+# Generators write these unasked, and they tell a model nothing.
+_BOILERPLATE = ("title", "$schema", "$id", "$comment")
+# What lies deeper goes into a description without being probed. So does all once probing has taken this long.
+_DEEPEST, _LONGEST_PROBING_SECONDS = 6, 3
+
+
+def definition(tool: Tool) -> Node:
+    """In the form that transformers gives to templates."""
+    parameters = dict(tool.parameters or {"type": "object"})
+    parameters.setdefault("properties", {})
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+class Listing:
+    """For one request."""
+
+    def __init__(self, probe: SchemaProbe, *, needs_descriptions: bool) -> None:
+        self._probe = probe
+        self._needs_descriptions = needs_descriptions
+        self._deadline = time.thread_time() + _LONGEST_PROBING_SECONDS
+
+    def definitions(self, tools: Sequence[Tool]) -> list[Node]:
+        listed = [self._definition(tool) for tool in tools]
+        if not tools or self._probe.takes(listed):
+            return listed
+        # Hermes's template prints a schema whole, but first fails on a type such as ["string", "null"].
+        return [
+            each if self._probe.takes([each]) else self._definition(tool, simplifies=True)
+            for tool, each in zip(tools, listed, strict=True)
+        ]
+
+    def _definition(self, tool: Tool, *, simplifies: bool = False) -> Node:
+        """A tool that the template prints in full is left as it is."""
+        listed = definition(tool)
+        function = listed["function"]
+        kept, lost = self._split(function["parameters"], ())
+        function["parameters"], function["description"] = (
+            self._completed(function) if lost or simplifies else (kept, tool.description)
+        )
+        if self._needs_descriptions:
+            function["parameters"]["properties"] = {
+                name: {"description": "", **node} if isinstance(node, dict) else node
+                for name, node in members(function["parameters"]).items()
+            }
+        return listed
+
+    def _completed(self, function: Node) -> tuple[Node, str]:
+        """What is lost of an argument joins its own description if that is printed, and else the tool's."""
+        schema = simplified(function["parameters"])
+        kept, lost = self._split(schema, ())
+        properties, homeless = dict(members(kept)), {}
+        for name, rest in members(lost).items():
+            node, place = properties.get(name), (self._probe.step(Outline.of(schema), "properties", name),)
+            if (
+                isinstance(node, dict)
+                and self._probe.fate(place, Outline.of(schema["properties"][name]), "description", "")
+                == "printed"
+            ):
+                properties[name] = node | {"description": _noted(node.get("description"), "Schema", rest)}
+            else:
+                homeless[name] = rest
+        if members(lost):
+            lost = {word: value for word, value in (lost | {"properties": homeless}).items() if value != {}}
+        return kept | {"properties": properties}, _noted(function["description"], "Arguments' schema", lost)
+
+    def _split(self, node: Any, place: Place) -> tuple[Any, Any]:
+        """The schema less what the template fails on, and the part of it that the template does not print."""
+        if not isinstance(node, Mapping):
+            return node, {}
+        stop_if_abandoned()
+        if place and (len(place) > _DEEPEST or time.thread_time() > self._deadline):
+            return node, node
+        if self._probe.invents_properties(place, Outline.of(node)):
+            node = {**node, "properties": {}}
+        kept, lost, outline = dict(node), {}, Outline.of(node)
+        for keyword, value in node.items():
+            if _says_nothing(keyword, node, is_root=not place):
+                continue
+            fate = self._probe.fate(place, outline, keyword, value)
+            if fate == "fails":
+                del kept[keyword]
+            if fate in ("fails", "lost"):
+                lost[keyword] = value
+            elif fate == "printed" and holds_schemas(keyword, kind_of(value)):
+                kept[keyword], rest = self._split_inner(value, place, outline, keyword)
+                lost |= {keyword: rest} if rest else {}
+        return kept, lost
+
+    def _split_inner(self, value: Any, place: Place, outline: Outline, keyword: str) -> tuple[Any, Any]:
+        if keyword in NAMED:
+            kept, lost = {}, {}
+            for name, node in value.items():
+                inner = (*place, self._probe.step(outline, keyword, name))
+                kept[name], rest = self._split(node, inner)
+                if not self._probe.prints_name(inner):
+                    lost[name] = _without_titles(node)
+                elif rest:
+                    lost[name] = rest
+            return kept, lost
+        inner = (*place, self._probe.step(outline, keyword))
+        if keyword not in LISTED:
+            return self._split(value, inner)
+        # Alternatives make sense only side by side.
+        parts = [self._split(node, inner) for node in value]
+        is_whole = not any(rest for _, rest in parts)
+        return [part for part, _ in parts], {} if is_whole else list(map(_without_titles, value))
+
+
+def _says_nothing(keyword: str, node: Mapping[str, Any], *, is_root: bool) -> bool:
+    value = node[keyword]
+    if keyword == "title":
+        # But it names a choice that is listed alone.
+        return "const" not in node and not (isinstance(node.get("enum"), list) and len(node["enum"]) == 1)
+    if keyword == "type":
+        return is_root or (value == "object" and bool(members(node)))
+    is_default = keyword == "additionalProperties" and isinstance(value, bool)
+    is_empty = keyword in ("properties", "required", "description") and not value
+    return keyword in _BOILERPLATE or is_default or is_empty
+
+
+def _without_titles(node: Any) -> Any:
+    if not isinstance(node, Mapping):
+        return node
+    bare = {}
+    for keyword, value in node.items():
+        if keyword in _BOILERPLATE and _says_nothing(keyword, node, is_root=False):
+            continue
+        if not holds_schemas(keyword, kind_of(value)):
+            bare[keyword] = value
+        elif keyword in NAMED:
+            bare[keyword] = {name: _without_titles(each) for name, each in value.items()}
+        else:
+            bare[keyword] = list(map(_without_titles, value)) if keyword in LISTED else _without_titles(value)
+    return bare
+
+
+def _noted(description: Any, label: str, schema: Any) -> str:
+    note = f"({label}: {json.dumps(schema, ensure_ascii=False)})" if schema else ""
+    return " ".join(filter(None, (str(description or ""), note)))

@@ -1,0 +1,139 @@
+"""Rewrites a schema in the keywords that most templates print: `type`, `enum`, `properties`, `items`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from fitserve.chat.formats.schemas import assertions, members
+from fitserve.chat.formats.spellings import kind_of
+
+Node = dict[str, Any]
+
+DEFINITIONS = ("$defs", "definitions")
+# The keywords that hold schemas: by name, in a list, or just one.
+NAMED = ("properties", "patternProperties", *DEFINITIONS)
+LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
+SINGLE = ("items", "additionalProperties")
+# Definitions that refer to each other would grow exponentially if every reference were expanded.
+_MOST_GROWTH, _DEEPEST = 3, 48
+
+
+def simplified(schema: Mapping[str, Any]) -> Node:
+    """It means the same. A reference that recurs, or would be too large, stays with its definition."""
+    body = {keyword: value for keyword, value in schema.items() if keyword not in DEFINITIONS}
+    result: Node = _Simplifier(schema).node(body, (id(schema),))
+    references = set(_references(result))
+    if any(not reference.startswith("#") for reference in references):
+        return result | {keyword: schema[keyword] for keyword in DEFINITIONS if keyword in schema}
+    while references:
+        match _steps(references.pop()):
+            case [keyword, name, *_] if keyword in DEFINITIONS and name in members(schema, keyword):
+                if name not in members(result, keyword):
+                    result[keyword] = {**members(result, keyword), name: schema[keyword][name]}
+                    references.update(_references(schema[keyword][name]))
+    return result
+
+
+class _Simplifier:
+    def __init__(self, root: Mapping[str, Any]) -> None:
+        self._root = root
+        self._room = _MOST_GROWTH * len(json.dumps(root))
+        self._sizes: dict[int, int] = {}
+
+    def node(self, schema: Any, within: tuple[int, ...]) -> Any:
+        """`within` has the identities of the schemas that hold this one."""
+        if not isinstance(schema, Mapping) or len(within) > _DEEPEST:
+            return schema
+        within = (*within, id(schema))
+        node = {keyword: self._value(keyword, value, within) for keyword, value in schema.items()}
+        if node.get("default") is None:
+            # It says no more than that the property is optional, and gpt-oss's template may fail on it.
+            node.pop("default", None)
+        if (target := self._target(node.get("$ref"), within)) is not None:
+            node = _merged(node, "$ref", self.node(target, within))
+        match node:
+            case {"allOf": [dict(only)]}:
+                node = _merged(node, "allOf", only)
+        for keyword in ("anyOf", "oneOf"):
+            match node.get(keyword):
+                case [dict(only), {"type": "null"}] | [{"type": "null"}, dict(only)]:
+                    node = _merged(node, keyword, only | {"nullable": True})
+        return _typed(node)
+
+    def _value(self, keyword: str, value: Any, within: tuple[int, ...]) -> Any:
+        if keyword in NAMED and isinstance(value, Mapping):
+            return {name: self.node(each, within) for name, each in value.items()}
+        if keyword in (*LISTED, "items") and isinstance(value, list):
+            return [self.node(each, within) for each in value]
+        return self.node(value, within) if keyword in SINGLE else value
+
+    def _target(self, reference: Any, within: tuple[int, ...]) -> Mapping[str, Any] | None:
+        if not isinstance(reference, str) or not reference.startswith("#/"):
+            return None
+        target: Any = self._root
+        try:
+            for step in _steps(reference):
+                target = target[int(step) if isinstance(target, list) else step]
+        except (LookupError, TypeError, ValueError):
+            return None
+        if not isinstance(target, Mapping) or id(target) in within:
+            return None
+        if id(target) not in self._sizes:
+            self._sizes[id(target)] = len(json.dumps(target))
+        if self._sizes[id(target)] > self._room:
+            return None
+        self._room -= self._sizes[id(target)]
+        return target
+
+
+def _merged(node: Node, keyword: str, inner: Node) -> Node:
+    """With `inner` in place of the keyword, unless both limit the value with one keyword."""
+    outer = {word: value for word, value in node.items() if word != keyword}
+    if any(outer[word] != inner[word] for word in assertions(outer) & assertions(inner)):
+        return node
+    descriptions = dict.fromkeys(str(each["description"]) for each in (outer, inner) if "description" in each)
+    return inner | outer | ({"description": " ".join(descriptions)} if descriptions else {})
+
+
+def _typed(node: Node) -> Node:
+    """Templates look at `type` first, and print choices or members only for the type that they expect."""
+    if "const" in node and "enum" not in node:
+        node["enum"] = [node.pop("const")]
+    kinds = node.get("type") or _implied_types(node)
+    if isinstance(kinds, list) and kinds:
+        others = [kind for kind in kinds if kind != "null"] or kinds
+        node |= {"type": others if len(others) > 1 else others[0]} | (
+            {"nullable": True} if others != kinds else {}
+        )
+    return node
+
+
+def _implied_types(node: Node) -> list[Any]:
+    """Takes out an `anyOf` that holds nothing but types."""
+    if "properties" in node:
+        return ["object"]
+    if isinstance(node.get("enum"), list):
+        return list(dict.fromkeys(map(kind_of, node["enum"])))
+    branches = node.get("anyOf", node.get("oneOf"))
+    if not isinstance(branches, list) or not all(isinstance(each, dict) for each in branches):
+        return []
+    kinds = [each.get("type") for each in branches]
+    if not all(isinstance(kind, str) for kind in kinds) or ("oneOf" in node and len(set(kinds)) > 1):
+        return []
+    if all(len(each) == 1 for each in branches):
+        node.pop("anyOf", None)
+    return list(dict.fromkeys(kinds + ["null"] * any(each.get("nullable") for each in branches)))
+
+
+def _steps(reference: str) -> list[str]:
+    return [unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:]]
+
+
+def _references(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping) and isinstance(reference := value.get("$ref"), str):
+        # One to an anchor may lead into any definition, as one to an id may.
+        yield reference if reference == "#" or reference.startswith("#/") else "elsewhere"
+    if isinstance(value, Mapping | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _references(each)
