@@ -147,7 +147,9 @@ def _lone_file(path: Path, options: ModelOptions) -> Weights:
     files = LocalFiles.under(path.parent, subfolders=False)
     if not start.startswith(MAGIC):
         if path.suffix.lower() == ".safetensors":
-            return _checkpoint(files, path.name, options)
+            # sentence-transformers keeps its modules' configs in subfolders.
+            whole = LocalFiles.under(path.parent) if "modules.json" in files.names else files
+            return _checkpoint(whole, path.name, options)
         if path.name.endswith(".safetensors.index.json"):
             return _checkpoint(LocalFiles.under(path.parent), None, options)
         refuse_pickles(str(path), [path.name])

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from gguf import PoolingType
 
 from fitserve.core.errors import ModelError
 from fitserve.core.options import ModelOptions
@@ -207,6 +208,14 @@ def test_what_would_be_computed_otherwise_is_refused_by_name_before_the_weights_
         (imported_projector if is_of_projector else imported)("org/repo")
     assert named in str(refusal.value) and "\n" not in str(refusal.value)
     assert "model.safetensors" not in hub.downloads
+
+
+def test_a_weights_file_named_alone_keeps_its_pooling(tmp_path):
+    folder = variants.write_embedder(tmp_path / "m", "lasttoken")
+    assert read_header(imported(folder / "model.safetensors")).number("pooling_type") == PoolingType.LAST
+    (folder / "1_Pooling" / "config.json").unlink()
+    with pytest.raises(ModelError, match=r"1_Pooling/config\.json is missing"):
+        imported(folder)
 
 
 def test_an_image_processor_inside_the_processors_config(tmp_path):

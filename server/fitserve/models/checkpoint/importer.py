@@ -94,7 +94,7 @@ class Importer:
             writer.kv_data[0].pop(pooling, None)
             writer.add_pooling_type(self._modules.pooling)
         is_ranking = pooling in writer.kv_data[0] and writer.kv_data[0][pooling].value == PoolingType.RANK
-        positions = self._config.get("max_position_embeddings") or self._config.get("n_positions")
+        positions = self._config.get("n_positions" if writer.arch == "gpt2" else "max_position_embeddings")
         length = self._modules.max_seq_length(positions, is_cross_encoder=is_ranking)
         for key, value in (
             self._modules.metadata() | ({"fitserve.max_seq_length": length} if length else {})

@@ -39,6 +39,10 @@ class SentenceTransformer:
             unknown += keys.MODULE_ENTRY.check(listing, entry)
             if kind == "Transformer" and entry["path"]:
                 raise unsupported(listing, "path", entry["path"], [""])
+            if kind == "Pooling" and f"{entry['path']}/config.json" not in self.folder:
+                raise ModelError(
+                    f"{self._module_path(kind)} is missing, which says how its vectors are pooled."
+                )
             if kind in keys.MODULES:
                 unknown += keys.MODULES[kind].check(self._module_path(kind), self.module(kind) or {})
         kinds = [kind for kind in map(_kind, self._modules) if kind != "Dropout"]
