@@ -75,6 +75,17 @@ def test_a_file_that_aborts_llama_cpp_is_one_line(tmp_path):
         plan(path)
 
 
+def test_a_setting_that_aborts_llama_cpp_is_ruled_out_and_a_pinned_one_is_named(tmp_path, capfd):
+    # With a quantized KV cache, its graph has more nodes than llama.cpp allows it.
+    shape = replace(REAL["granite-3.1-1b-a400m"], vocabulary=300)
+    path = write_model(tmp_path / "granite.gguf", shape, "q8_0", hollow=True)
+    assert "does not fit" in plan(path, {"ram": "1100MiB"}).refusal
+    assert "fatal error" in capfd.readouterr().err
+    with pytest.raises(ModelError, match="aborts on this model with --cache-type-k q8_0 and --cache-type-v"):
+        plan(path, cache_type_k="q8_0", cache_type_v="q8_0")
+    assert "fatal error" not in capfd.readouterr().err
+
+
 def test_a_replaced_file_is_read_again(tmp_path):
     path = tmp_path / "m.gguf"
     tasks = [plan(write_model(path, TINY[kind])).task for kind in ("dense", "encoder")]

@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fitserve.core import aborts
 from fitserve.core.draft_traits import DraftTraits
+from fitserve.core.errors import ModelError
 from fitserve.core.hardware import AttentionSupport
 from fitserve.core.model_info import Allocation, ModelInfo
 from fitserve.core.plan import KvType, LlamaSettings, Overrides
@@ -14,6 +16,9 @@ from fitserve.hardware.store import Store
 
 if TYPE_CHECKING:
     from fitserve.llama.dry_run import DryRuns
+
+# The abort may have had another cause, such as a lack of memory, so it is tried again after a day.
+_ABORT_LIFETIME = 86_400.0
 
 
 class Sizer:
@@ -59,14 +64,34 @@ class Sizer:
             # These change no buffer.
             sizing = replace(settings, path="", n_threads=1, n_threads_batch=1, n_parallel=1, mlock=False)
             key = (self.identity, astuple(sizing), self._devices if settings.devices else None)
-            self._sizes[settings] = self._store.remembered(
-                Allocation,
-                key,
-                lambda: self._native().allocation(
-                    self.model_with(settings.overrides), replace(sizing, path=str(self.path))
-                ),
-            )
+            self._sizes[settings] = self._store.remembered(Allocation, key, lambda: self._allocation(sizing))
         return self._sizes[settings]
+
+    def _allocation(self, settings: LlamaSettings) -> Allocation:
+        if suspect := self.aborting(settings):
+            raise ModelError(f"llama.cpp aborts on this model with {suspect}.")
+        model = self.model_with(settings.overrides)
+        # With devices, a worker that has gone would get a setting the blame. The host's dry run comes first.
+        is_telling = _suspect(settings) and not settings.devices
+        with aborts.attempting(self._attempt(settings) if is_telling else None):
+            return self._native().allocation(model, replace(settings, path=str(self.path)))
+
+    def aborting(self, settings: LlamaSettings) -> str:
+        """Which of these settings has aborted a dry run of this model, if any has."""
+        attempt = self._attempt(settings)
+        if known := self._store.get(str, attempt):
+            return known
+        if attempt not in aborts.watch.aborted or not (suspect := _suspect(settings)):
+            return ""
+        name, without_it = suspect
+        # If this aborts too, the next setting is suspected, and at last the file.
+        self.dry_run(without_it)
+        self._store.put(attempt, name, _ABORT_LIFETIME)
+        return name
+
+    def _attempt(self, settings: LlamaSettings) -> str:
+        drafts = settings.load_heads, settings.runs_heads, settings.n_rs_seq > 0
+        return ascii(("abort", self.identity, settings.type_k, settings.type_v, settings.flash_attn, drafts))
 
     def attention_on(self, device: str, type_k: KvType, type_v: KvType) -> AttentionSupport:
         def ask() -> AttentionSupport:
@@ -78,6 +103,9 @@ class Sizer:
                 type_k=type_k,
                 type_v=type_v,
             )
+            if (type_k, type_v) != ("f16", "f16"):
+                # On the host, an abort is traced to its setting.
+                self.dry_run(replace(whole, devices=(), n_gpu_layers=0))
             return self._native().attention_support(self.model, whole)
 
         key = self.identity, self._devices, device, type_k, type_v
@@ -97,3 +125,16 @@ class Sizer:
 
         self._runs = self._runs or DryRuns()
         return self._runs
+
+
+def _suspect(settings: LlamaSettings) -> tuple[str, LlamaSettings] | None:
+    """The least usual of these settings, with the way to do without it, and the settings without it."""
+    types = {"k": settings.type_k, "v": settings.type_v}
+    if flags := [f"--cache-type-{part} {kind}" for part, kind in types.items() if kind != "f16"]:
+        return f"{' and '.join(flags)}; f16 works", replace(settings, type_k="f16", type_v="f16")
+    if settings.load_heads or settings.n_rs_seq:
+        plain = replace(settings, load_heads=False, runs_heads=False, n_rs_seq=0)
+        return "--draft-heads or --model-draft; it works without them", plain
+    if settings.flash_attn:
+        return "--flash-attn on; off works", replace(settings, flash_attn=False)
+    return None

@@ -8,9 +8,11 @@ import sys
 import threading
 import time
 import traceback
+from functools import partial
 from queue import SimpleQueue
 from typing import IO, NoReturn
 
+from fitserve.core import aborts
 from fitserve.core.children import become_child, received, take_stdin
 from fitserve.core.errors import FitserveError
 from fitserve.probe.process import UNWIND_SECONDS, Reporter
@@ -27,7 +29,8 @@ def main() -> NoReturn:
         if orders.empty():
             # Most jobs need llama.cpp, and there is time.
             importlib.import_module("fitserve.llama.header")
-        job, arguments = pickle.loads(orders.get())
+        job, arguments, aborts.watch.aborted = pickle.loads(orders.get())
+        aborts.watch.announce = partial(reporter.send, "attempting")
         reporter.send("result", getattr(jobs, job)(*arguments, reporter))
     except FitserveError as error:
         reporter.send("error", error)

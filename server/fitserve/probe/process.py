@@ -19,6 +19,8 @@ Progress = Callable[[str, float], None]
 UNWIND_SECONDS = 2.0
 # -P keeps a file in the working directory from standing in for a library.
 _COMMAND = (sys.executable, "-P", "-m", "fitserve.probe")
+# Deaths that no setting is to blame for.
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGILL")
 
 _waiting: list[subprocess.Popen[bytes]] = []
 
@@ -53,23 +55,44 @@ def _start() -> subprocess.Popen[bytes]:
 
 def in_probe(job: str, arguments: tuple[object, ...], progress: Progress | None) -> Any:
     """Run a function of `jobs`. Returns once the probe has ended, and so freed all that it held."""
+    aborted: set[str] = set()
+    while True:
+        try:
+            return _run(job, arguments, aborted, progress)
+        except _Aborted as abort:
+            aborted.add(abort.attempt)
+
+
+class _Aborted(Exception):
+    """The probe died in an attempt that it can do without."""
+
+    def __init__(self, attempt: str) -> None:
+        self.attempt = attempt
+
+
+def _run(job: str, arguments: tuple[object, ...], aborted: set[str], progress: Progress | None) -> Any:
     probe = _waiting.pop() if _waiting else _start()
     assert probe.stdin is not None and probe.stdout is not None
-    activity = "starting"
+    activity, attempt = "starting", None
     try:
         # Pickled twice, so that reading it imports nothing on the probe's second thread.
-        send(probe.stdin, pickle.dumps((job, arguments)))
+        send(probe.stdin, pickle.dumps((job, arguments, aborted)))
         for message in _messages(probe.stdout):
             match message:
                 case ("progress", label, done) if progress:
                     progress(label, done)
                 case ("doing", now):
                     activity = now
+                case ("attempting", now):
+                    attempt = now
                 case ("result", result):
                     return result
                 case ("error", error):
                     raise error
-        raise ModelError(_cause_of_death(probe.wait(), activity))
+        status = probe.wait()
+        if attempt and attempt not in aborted and signal_name(status) not in _FROM_OUTSIDE:
+            raise _Aborted(attempt)
+        raise ModelError(_cause_of_death(status, activity))
     finally:
         with suppress(OSError):
             probe.stdin.close()
