@@ -103,6 +103,8 @@ class ModelInfo:
     checkpoints_state: bool = False
     # T5, whole or its encoder alone.
     has_encoder: bool = False
+    # Of the second tokenizer, for a vocabulary that llama.cpp splits otherwise than its publisher.
+    tokenizer_size: int = 0
 
     @property
     def blocks(self) -> int:

@@ -20,6 +20,7 @@ from fitserve.llama.draft_traits import traits_of
 from fitserve.llama.header import read_header, summarize
 from fitserve.llama.model import Model
 from fitserve.llama.placement import find_devices
+from fitserve.llama.vocabulary.pipeline import tokenizer_fault
 
 _CACHED_LAYER = re.compile(r"layer +(\d+): dev = ")
 _CACHE_SIZE = re.compile(r": size = +([\d.]+) MiB \( *\d+ cells")
@@ -38,6 +39,8 @@ class DryRuns:
 
     def describe(self, path: Path, overrides: Overrides = ()) -> ModelInfo:
         table = read_header(path)
+        if fault := tokenizer_fault(table.metadata.get):
+            raise ModelError(f"{path.name} cannot be served: {fault}.")
         tokens = len(table.metadata.get("tokenizer.ggml.tokens", ()))
         model = self._model(LlamaSettings(path=str(path)), str(table.architecture), tokens)
         return summarize(table, model, overrides)

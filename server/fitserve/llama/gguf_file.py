@@ -15,7 +15,7 @@ from fitserve.llama.bindings.library import transcript
 
 ALIGNMENT = 32
 
-_INT32, _STRING, _ARRAY = 5, 8, 9
+_UINT8, _INT8, _INT32, _STRING, _ARRAY = 0, 1, 5, 8, 9
 _NUMBERS: dict[int, Any] = {
     0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16, 4: ctypes.c_uint32,
     5: ctypes.c_int32, 6: ctypes.c_float, 7: ctypes.c_bool, 10: ctypes.c_uint64,
@@ -71,20 +71,33 @@ def read_table(shards: Sequence[Path]) -> TensorTable:
 def read_tokens(path: Path) -> tuple[list[str], list[int]]:
     """The text and the type of each token. A file without types has only ordinary ones."""
     with _opened(path) as (handle, _):
-
-        def array(name: bytes, kind: int) -> tuple[int, int]:
-            at = gguf.find_key(handle, b"tokenizer.ggml." + name)
-            is_usable = at >= 0 and gguf.get_kv_type(handle, at) == _ARRAY
-            return at, gguf.get_arr_n(handle, at) if is_usable and gguf.get_arr_type(
-                handle, at
-            ) == kind else 0
-
-        (at, count), text_at = array(b"tokens", _STRING), gguf.get_arr_str
+        (at, count), text_at = _array(handle, "tokenizer.ggml.tokens", _STRING), gguf.get_arr_str
         texts = [text_at(handle, at, token).decode(errors="replace") for token in range(count)]
-        at, typed = array(b"token_type", _INT32)
+        at, typed = _array(handle, "tokenizer.ggml.token_type", _INT32)
         if not typed:
             return texts, [1] * count
         return texts, ctypes.cast(gguf.get_arr_data(handle, at), ctypes.POINTER(_NUMBERS[_INT32]))[:typed]
+
+
+def read_texts(path: Path, key: str) -> list[str]:
+    """An array of strings. Empty if the file has none under this key."""
+    with _opened(path) as (handle, _):
+        (at, count), text_at = _array(handle, key, _STRING), gguf.get_arr_str
+        return [text_at(handle, at, index).decode(errors="replace") for index in range(count)]
+
+
+def read_bytes(path: Path, key: str) -> bytes:
+    """An array of 8-bit integers. Empty if the file has none under this key."""
+    with _opened(path) as (handle, _):
+        at, count = _array(handle, key, _UINT8, _INT8)
+        return ctypes.string_at(gguf.get_arr_data(handle, at), count) if count else b""
+
+
+def _array(handle: int, key: str, *kinds: int) -> tuple[int, int]:
+    """Its index, and its length if its items are of one of these kinds."""
+    at = gguf.find_key(handle, key.encode())
+    is_usable = at >= 0 and gguf.get_kv_type(handle, at) == _ARRAY and gguf.get_arr_type(handle, at) in kinds
+    return at, gguf.get_arr_n(handle, at) if is_usable else 0
 
 
 def retyped_header(shards: Sequence[Path], types: Mapping[str, int], file_type: int) -> bytes:

@@ -16,6 +16,7 @@ from fitserve.llama.gguf_file import StoredTensor, TensorTable, read_table
 from fitserve.llama.model import Model
 from fitserve.llama.placement import EXPERT_TENSORS
 from fitserve.llama.quantize import precision_of
+from fitserve.llama.vocabulary.pipeline import pipeline_bytes
 
 _BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.(\d+)\.")
 _LOOKUP = re.compile(r"((per_layer_)?token_embd|position_embd|token_types)\.")
@@ -60,6 +61,7 @@ def summarize(table: TensorTable, model: Model, overrides: Overrides) -> ModelIn
     # BERT reports a kind of RoPE, yet looks its positions up in a table, and aborts beyond its end.
     can_stretch = model.has_rope and all(tensor.name != "position_embd.weight" for tensor in table.tensors)
     has_logits = task == "generate" or not model.reads_both_ways
+    merges = len(table.metadata.get("tokenizer.ggml.merges", ()))
     return ModelInfo(
         path=model.path,
         architecture=model.architecture,
@@ -72,7 +74,7 @@ def summarize(table: TensorTable, model: Model, overrides: Overrides) -> ModelIn
         width=width,
         attention_width=heads * (key_size + number("attention.value_length", key_size)),
         vocabulary=model.vocabulary_size,
-        merges=len(table.metadata.get("tokenizer.ggml.merges", ())),
+        merges=merges,
         layers=layers_of(table, number("block_count"), overrides, has_logits=has_logits),
         lookup_size=sum(tensor.size for tensor in table.tensors if _LOOKUP.match(tensor.name)),
         largest_tensor=max(tensor.size for tensor in table.tensors),
@@ -81,6 +83,7 @@ def summarize(table: TensorTable, model: Model, overrides: Overrides) -> ModelIn
         keeps_every_token=model.keeps_every_token,
         checkpoints_state=model.checkpoints_state,
         has_encoder=model.has_encoder,
+        tokenizer_size=pipeline_bytes(table.metadata.get, model.vocabulary_size, merges),
     )
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import json
 import re
 import unicodedata
 import weakref
@@ -11,9 +12,10 @@ from pathlib import Path
 from fitserve.core.errors import ModelError
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.tokenizer import TOKEN_BREAK, SpecialTokens, check_ids
-from fitserve.llama.bindings.library import native
+from fitserve.llama.bindings.library import native, return_freed_memory
 from fitserve.llama.model import Model
-from fitserve.llama.word_pieces import WordPieces
+from fitserve.llama.vocabulary.library import LibraryTokenizer, Vocabulary
+from fitserve.llama.vocabulary.pipeline import MORE_ENDS_KEY, pipeline_of
 
 _SENTENCEPIECE, _BPE = native.LLAMA_VOCAB_TYPE_SPM, native.LLAMA_VOCAB_TYPE_BPE
 _CONTROL, _USER_DEFINED = native.LLAMA_TOKEN_ATTR_CONTROL, native.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -47,10 +49,8 @@ class LlamaTokenizer:
             raise ModelError(f"{Path(model.path).name} has no vocabulary, so it cannot read text.")
         self.vocabulary_size = model.vocabulary_size
         # llama.cpp composes no text for BPE.
-        self._composes = self._setting("normalizer.nfc") == "true" or self._setting("pre") in (
-            "qwen2",
-            "qwen35",
-        )
+        stated = self._setting("normalizer.nfc")
+        self._composes = stated == "true" if stated else self._setting("pre") in ("qwen2", "qwen35")
         self._pieces: dict[int, bytes] = {}
         get_attributes = native.llama_vocab_get_attr
         marked = {
@@ -59,8 +59,8 @@ class LlamaTokenizer:
             if (attributes := get_attributes(self._vocab, token)) & _MARKED
         }
         self.markers: Mapping[str, int] = {text: token for token in marked if (text := self._text(token))}
-        is_wordpiece = self._kind == native.LLAMA_VOCAB_TYPE_WPM
-        self._word_pieces = self._read_word_pieces(marked) if is_wordpiece else None
+        self._library = self._library_tokenizer(marked)
+        return_freed_memory()
         self.special = self._find_special(marked)
         # SentencePiece puts a space before a text, which is wrong for a part that continues another.
         spaced = self._kind in (_SENTENCEPIECE, _BPE) and self.piece(self._tokenize("a")[0]).startswith(b" ")
@@ -72,18 +72,16 @@ class LlamaTokenizer:
     def _text(self, token: int) -> str:
         return str(native.llama_vocab_get_text(self._vocab, token).decode(errors="replace"))
 
-    def _read_word_pieces(self, marked: Mapping[int, int]) -> WordPieces:
-        lowercase = self._setting("normalizer.lowercase") or "true"
-        added = {text: token for text, token in self.markers.items() if marked[token] & _USER_DEFINED}
-        return WordPieces(
-            ((self._text(token), token) for token in range(self.vocabulary_size) if token not in marked),
-            {text: token for text, token in self.markers.items() if text not in added},
-            added,
-            # No piece spells this character, and llama.cpp has no other way to name the unknown token.
-            unknown=self._tokenize("\U0002a6d6")[0],
-            lowercase=lowercase == "true",
-            strip_accents=(self._setting("normalizer.strip_accents") or lowercase) == "true",
-        )
+    def _library_tokenizer(self, marked: Mapping[int, int]) -> LibraryTokenizer | None:
+        if (pipeline := pipeline_of(self._model.metadata)) is None:
+            return None
+        tokens = range(self.vocabulary_size)
+        control = {token for token, attributes in marked.items() if not attributes & _USER_DEFINED}
+        # No piece spells this character, and llama.cpp has no other way to name the unknown token.
+        *_, unknown = 0, *self._by_llama_cpp("\U0002a6d6")
+        vocabulary = Vocabulary(Path(self._model.path), [*map(self._text, tokens)], marked, control, unknown)
+        scores = (native.llama_vocab_get_score(self._vocab, token) for token in tokens)
+        return LibraryTokenizer(vocabulary, pipeline, scores)
 
     def _find_special(self, marked: Mapping[int, int]) -> SpecialTokens:
         def role(name: str) -> int | None:
@@ -91,12 +89,16 @@ class LlamaTokenizer:
             return token if 0 <= token < self.vocabulary_size else None
 
         bos, eos = role("bos"), role("eos")
-        around = tuple(self._tokenize("", add_special=True))
+        around = tuple(self._by_llama_cpp("", add_special=True))
         starts = len(around) > 1 or (around[:1] == (bos,) and native.llama_vocab_get_add_bos(self._vocab))
         named = [role(name) for name in ("eos", "eot", "fim_pad", "fim_rep", "fim_sep")]
+        named += [
+            int(end) for end in [self._setting("eom_token_id")] if end and int(end) < self.vocabulary_size
+        ]
         candidates = {*marked, *(token for token in named if token is not None)}
+        ends = [token for token in candidates if native.llama_vocab_is_eog(self._vocab, token)]
         return SpecialTokens(
-            end_of_generation=frozenset(t for t in candidates if native.llama_vocab_is_eog(self._vocab, t)),
+            end_of_generation=frozenset([*ends, *json.loads(self._model.metadata(MORE_ENDS_KEY) or "[]")]),
             bos=bos,
             eos=eos,
             leading=around[:1] if starts else (),
@@ -116,9 +118,6 @@ class LlamaTokenizer:
     def encode(self, text: str, *, add_special: bool = False, parse_markers: bool = True) -> list[int]:
         tokens: list[int] = []
         for part in self._parts(text):
-            if self._word_pieces:
-                tokens += self._word_pieces.encode(part, parse_markers=parse_markers)
-                continue
             continues = bool(tokens) and tokens[-1] not in self.special.control
             tokens += (self._continue if continues else self._tokenize)(part, parse_markers=parse_markers)
         if not add_special:
@@ -154,7 +153,13 @@ class LlamaTokenizer:
                 return tokens[len(self._newline) :]
         return self._tokenize(text, parse_markers=parse_markers)
 
-    def _tokenize(self, text: str, *, add_special: bool = False, parse_markers: bool = False) -> list[int]:
+    def _tokenize(self, text: str, *, parse_markers: bool = False) -> list[int]:
+        tokenize = self._library.encode if self._library else self._by_llama_cpp
+        return tokenize(text, parse_markers=parse_markers)
+
+    def _by_llama_cpp(
+        self, text: str, *, add_special: bool = False, parse_markers: bool = False
+    ) -> list[int]:
         raw = text.encode(errors="replace")
         room = len(raw) + 8
         while True:

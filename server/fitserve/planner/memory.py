@@ -229,6 +229,7 @@ def _host_other(problem: Problem, settings: LlamaSettings) -> int:
     model = problem.model
     tensors = sum(part.dense.count + part.experts.count for part in model.parts)
     vocabulary = _PER_TOKEN * model.vocabulary + _PER_MERGE * model.merges + _grammar(problem)
+    vocabulary += model.tokenizer_size
     buffers = (
         _kernel_scratch(problem, settings) + _output(problem, settings) + disk_buffers(problem, settings)
     )

@@ -15,6 +15,11 @@ QWEN_PATTERN = (
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 # SentencePiece's types of piece, and of model.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _UNIGRAM = 1
@@ -22,13 +27,19 @@ _UNIGRAM = 1
 
 def read_tokenizer(folder: Subfolder, settings: Mapping[str, Any]) -> Json:
     if "tokenizer.json" in folder:
-        tokenizer: Json = folder.json("tokenizer.json")
+        tokenizer: Json = folder.json("tokenizer.json") | {"has_all_steps": True}
     elif name := next((name for name in ("tokenizer.model", "spiece.model") if name in folder), None):
         tokenizer = _from_sentencepiece(folder.bytes(name), settings)
     elif "vocab.txt" in folder:
-        tokenizer = _from_word_list(folder.text("vocab.txt"), settings)
+        tokenizer = _from_word_list(folder.text("vocab.txt"))
     else:
         tokenizer = _from_merges(folder, settings)
+    is_bert = (tokenizer.get("normalizer") or {}).get("type") == "BertNormalizer"
+    if is_bert and "Bert" in (settings.get("tokenizer_class") or "Bert"):
+        # transformers' BertTokenizer lets its settings overrule tokenizer.json.
+        tokenizer["normalizer"] |= {
+            own: settings[key] for key, own in _BERT_SETTINGS.items() if key in settings
+        }
     # Later entries win. transformers lays these files over tokenizer.json in the same way.
     tokenizer["added_tokens"] = [
         *(_added(token, text, special=False) for text, token in folder.json("added_tokens.json").items()),
@@ -45,22 +56,21 @@ def _added(token: int, text: str, *, special: bool = True) -> Json:
 def _template(leading: str | None, trailing: str | None) -> Json:
     return {
         "type": "TemplateProcessing",
-        "single": [{"SpecialToken": {"id": text}} for text in (leading, trailing)],
+        "single": [{"SpecialToken": {"id": leading}}, {"Sequence": {}}, {"SpecialToken": {"id": trailing}}],
     }
 
 
-def _from_word_list(text: str, settings: Mapping[str, Any]) -> Json:
+def _from_word_list(text: str) -> Json:
     vocab = {word: token for token, word in enumerate(text.removesuffix("\n").split("\n"))}
-    normalizer = {
-        "lowercase": settings.get("do_lower_case", True),
-        "strip_accents": settings.get("strip_accents"),
-    }
     return {
         "model": {"vocab": vocab, "unk_token": "[UNK]"},
         "added_tokens": [
             _added(vocab[mark], mark) for role in _ROLES if (mark := f"[{role.upper()}]") in vocab
         ],
-        "normalizer": {"type": "BertNormalizer", **normalizer},
+        "normalizer": {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
+        | {"lowercase": True, "strip_accents": None},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "has_all_steps": True,
         "post_processor": _template("[CLS]", "[SEP]"),
     }
 

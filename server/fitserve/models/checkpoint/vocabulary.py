@@ -1,15 +1,19 @@
 """Writes a checkpoint's tokenizer as the GGUF vocabulary that splits text the same way."""
 
 import base64
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
 from fitserve.core.errors import ModelError
+from fitserve.llama.vocabulary.pipeline import MORE_ENDS_KEY, PIPELINE_KEY
 from fitserve.models.checkpoint.families import CONVERTER
 from fitserve.models.checkpoint.tokenizer_files import QWEN_PATTERN, read_tokenizer
+from fitserve.models.checkpoint.tokenizer_steps import own_pipeline, space_before, step_of, steps_of
 from fitserve.models.files import Subfolder
 
 Json = Mapping[str, Any]
@@ -60,11 +64,21 @@ def describe_vocabulary(folder: Subfolder, model_config: Json, size: int, writer
         _describe_byte_pairs(folder, tokenizer, texts, size, writer)
     else:
         _describe_word_pieces(tokenizer, texts, types, writer)
+    splitter = getattr(writer.kv_data[0].get("tokenizer.ggml.pre"), "value", None)
+    if pipeline := own_pipeline(str(folder), tokenizer, settings, writer.arch, splitter):
+        writer.add_string(PIPELINE_KEY, json.dumps(pipeline))
+        if pipeline["model"]["type"] == "BPE" and not splitter:
+            writer.add_token_merges(_merges(model))
     # llama.cpp aborts on a text that two tokens share.
     first = {text: token for token, text in sorted(texts.items(), reverse=True)}
     used = [token in texts and first[texts[token]] == token for token in range(size)]
     writer.add_token_list([texts[token] if used[token] else f"[PAD{token}]" for token in range(size)])
     writer.add_token_types([int(types[token] if used[token] else TokenType.UNUSED) for token in range(size)])
+    single = step_of(tokenizer, "TemplateProcessing").get("single") or ()
+    if any("SpecialToken" in one and "SpecialToken" in other for one, other in pairwise(single)):
+        raise ModelError(
+            f"The post_processor in {folder} has several start or end tokens, which is not imported."
+        )
     _describe_roles(tokenizer, settings, model_config, ids, writer)
     if template := chat_template(folder):
         writer.add_chat_template(template)
@@ -81,43 +95,20 @@ def _settings(folder: Subfolder) -> Json:
     return {**folder.json("special_tokens_map.json"), **folder.json("tokenizer_config.json")}
 
 
-def _steps(component: Json | None) -> Iterator[Json]:
-    """Normalizers, pre-tokenizers and post-processors each come alone or as a sequence."""
-    if component and component["type"] == "Sequence":
-        for inner in next(value for value in component.values() if isinstance(value, list)):
-            yield from _steps(inner)
-    elif component:
-        yield component
-
-
-def _step(tokenizer: Json, kind: str) -> Json:
-    parts = ("normalizer", "pre_tokenizer", "post_processor")
-    return next((step for part in parts for step in _steps(tokenizer.get(part)) if step["type"] == kind), {})
-
-
-def _space_before(tokenizer: Json) -> str:
-    """Whether a text gets a leading space: `never`, `first`, or `always`, that is after each marker too."""
-    if metaspace := _step(tokenizer, "Metaspace"):
-        return str(
-            metaspace.get("prepend_scheme", "always" if metaspace.get("add_prefix_space") else "never")
-        )
-    return "always" if _step(tokenizer, "Prepend") else "never"
-
-
 def _describe_unigram(tokenizer: Json, size: int, writer: GGUFWriter) -> None:
     scores = [float(score) for _, score in tokenizer["model"]["vocab"]]
     writer.add_tokenizer_model("t5")
     writer.add_token_scores(scores + [0.0] * (size - len(scores)))
-    writer.add_add_space_prefix(_space_before(tokenizer) != "never")
+    writer.add_add_space_prefix(space_before(tokenizer) != "never")
     writer.add_remove_extra_whitespaces(True)
-    if table := _step(tokenizer, "Precompiled").get("precompiled_charsmap"):
+    if table := step_of(tokenizer, "Precompiled").get("precompiled_charsmap"):
         writer.add_precompiled_charsmap(base64.b64decode(table))
 
 
 def _describe_word_pieces(
     tokenizer: Json, texts: dict[int, str], types: Mapping[int, TokenType], writer: GGUFWriter
 ) -> None:
-    normalizer = _step(tokenizer, "BertNormalizer")
+    normalizer = step_of(tokenizer, "BertNormalizer")
     lowercase = normalizer.get("lowercase", False)
     strip_accents = normalizer.get("strip_accents")
     writer.add_tokenizer_model("bert")
@@ -126,17 +117,24 @@ def _describe_word_pieces(
         "tokenizer.ggml.normalizer.strip_accents", lowercase if strip_accents is None else strip_accents
     )
     # llama.cpp marks the pieces that start a word, BERT those that continue one.
+    prefix = tokenizer["model"].get("continuing_subword_prefix", "##")
     for token, text in texts.items():
         if types[token] == TokenType.NORMAL:
-            texts[token] = text[2:] if text.startswith("##") and len(text) > 2 else _SPACE + text
+            texts[token] = (
+                text.removeprefix(prefix) if text.startswith(prefix) and text != prefix else _SPACE + text
+            )
+
+
+def _merges(model: Json) -> list[str]:
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ())]
 
 
 def _describe_byte_pairs(
     folder: Subfolder, tokenizer: Json, texts: Mapping[int, str], size: int, writer: GGUFWriter
 ) -> None:
     model = tokenizer["model"]
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ())]
-    space = _space_before(tokenizer)
+    merges = _merges(model)
+    space = space_before(tokenizer)
     if model.get("byte_fallback") and space != "first":
         # llama.cpp's SentencePiece merges by the score of the result, not by the rank of the pair.
         ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(merges)))}
@@ -157,19 +155,19 @@ def _describe_byte_pairs(
         return
     steps = tuple(
         step["pattern"].get("Regex") if step["type"] == "Split" else step["type"]
-        for step in _steps(tokenizer.get("pre_tokenizer"))
+        for step in steps_of(tokenizer.get("pre_tokenizer"))
         if step.get("use_regex", True)
     )
     if steps not in _WORD_SPLITTERS:
         raise ModelError(f"The tokenizer in {folder} splits words in a way that is not imported. {CONVERTER}")
     writer.add_tokenizer_pre(_WORD_SPLITTERS[steps])
-    writer.add_bool("tokenizer.ggml.normalizer.nfc", bool(_step(tokenizer, "NFC")))
+    writer.add_bool("tokenizer.ggml.normalizer.nfc", bool(step_of(tokenizer, "NFC")))
 
 
 def _around_a_text(tokenizer: Json) -> tuple[str | None, str | None]:
-    if bert := _step(tokenizer, "BertProcessing") or _step(tokenizer, "RobertaProcessing"):
+    if bert := step_of(tokenizer, "BertProcessing") or step_of(tokenizer, "RobertaProcessing"):
         return bert["cls"][0], bert["sep"][0]
-    template = _step(tokenizer, "TemplateProcessing").get("single") or [{}]
+    template = step_of(tokenizer, "TemplateProcessing").get("single") or [{}]
     return template[0].get("SpecialToken", {}).get("id"), template[-1].get("SpecialToken", {}).get("id")
 
 
@@ -207,5 +205,7 @@ def _describe_roles(
     ):
         if tokens:
             add(tokens[0])
+    if ends[3:]:
+        writer.add_string(MORE_ENDS_KEY, json.dumps(ends[3:]))
     writer.add_add_bos_token(bool(leading))
     writer.add_add_eos_token(bool(trailing) and not word_pieces)
