@@ -34,10 +34,26 @@ constexpr std::pair<std::string_view, Op> kOpNames[] = {
     {"SET_ROWS", Op::set_rows},
     {"ROPE", Op::rope},
     {"FLASH_ATTN_EXT", Op::flash_attn},
+    {"ADD_ID", Op::add_id},
+    {"DIV", Op::div},
+    {"SCALE", Op::scale},
+    {"CLAMP", Op::clamp},
+    {"SUM_ROWS", Op::sum_rows},
+    {"SOFT_MAX", Op::soft_max},
+    {"ARGSORT", Op::argsort},
+    {"CONT", Op::cont},
+    {"CONCAT", Op::concat},
+    {"SSM_CONV", Op::ssm_conv},
+    {"SSM_SCAN", Op::ssm_scan},
+    {"GATED_DELTA_NET", Op::gated_delta_net},
+    {"SIGMOID", Op::sigmoid},
+    {"SOFTPLUS", Op::softplus},
+    {"TANH", Op::tanh},
     {"GELU", Op::gelu},
     {"SILU", Op::silu},
     {"GEGLU", Op::geglu},
     {"SWIGLU", Op::swiglu},
+    {"SWIGLU_OAI", Op::swiglu_oai},
 };
 
 // Ours by ggml's number. The functions of the two families stand in a node's first parameter.
@@ -105,8 +121,8 @@ const char* connect(FindSymbol find) {
     unary_family = read_names(op_name, "UNARY", plain_ops);
     library.custom_op = read_names(op_name, "CUSTOM", plain_ops);
     glu_family = read_names(op_name, "GLU", plain_ops);
-    read_names(unary_name, "SILU", unary_ops);
-    read_names(glu_name, "SWIGLU", glu_ops);
+    read_names(unary_name, "SOFTPLUS", unary_ops);
+    read_names(glu_name, "SWIGLU_OAI", glu_ops);
     return nullptr;
 }
 
@@ -114,6 +130,17 @@ Op op_of(const Tensor& node) {
     if (node.op == unary_family) return look_up(unary_ops, node.op_params[0]);
     if (node.op == glu_family) return look_up(glu_ops, node.op_params[0]);
     return look_up(plain_ops, node.op);
+}
+
+std::optional<int32_t> uses_of(const Graph& graph, const Tensor& tensor) {
+    // ggml hashes the address without its lowest bits, and probes linearly.
+    const size_t hash = reinterpret_cast<uintptr_t>(&tensor) >> 4;
+    for (size_t probes = 0; probes < graph.slots; ++probes) {
+        const size_t slot = (hash + probes) % graph.slots;
+        if ((graph.filled_slots[slot / 32] >> slot % 32 & 1) == 0) break;
+        if (graph.tensors_by_slot[slot] == &tensor) return graph.use_counts[slot];
+    }
+    return std::nullopt;
 }
 
 }  // namespace ggml

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 
 namespace ggml {
 
@@ -57,10 +58,26 @@ enum class Op : uint8_t {
     set_rows,
     rope,
     flash_attn,
+    add_id,
+    div,
+    scale,
+    clamp,
+    sum_rows,
+    soft_max,
+    argsort,
+    cont,
+    concat,
+    ssm_conv,
+    ssm_scan,
+    gated_delta_net,
     gelu,
     silu,
+    sigmoid,
+    softplus,
+    tanh,
     geglu,
     swiglu,
+    swiglu_oai,
 };
 
 enum class Status : int32_t { alloc_failed = -2, success = 0 };
@@ -70,7 +87,7 @@ struct Buffer;
 struct Device;
 
 struct Tensor {
-    static constexpr int32_t kMustCompute = 16;
+    static constexpr int32_t kOutput = 2, kMustCompute = 16;
 
     Type type;
     Buffer* buffer;
@@ -114,7 +131,12 @@ struct Tensor {
 struct Graph {
     int32_t capacity, n_nodes, n_leafs;
     Tensor** nodes;
-    void* gap[7];
+    void* gap[3];
+    // By a tensor's slot in the hash table of all tensors that follows. A bit says whether a slot is filled.
+    int32_t* use_counts;
+    size_t slots;
+    uint32_t* filled_slots;
+    Tensor** tensors_by_slot;
     int32_t order;
     uint64_t uid;
 };
@@ -209,5 +231,8 @@ const char* connect(FindSymbol find);
 extern Library library;
 
 Op op_of(const Tensor& node);
+
+// How often the tensor is a node's source, in the whole of which `graph` may be a part. None if it is not known.
+std::optional<int32_t> uses_of(const Graph& graph, const Tensor& tensor);
 
 }  // namespace ggml

@@ -3,21 +3,19 @@
 #include <algorithm>
 
 #include "ggml/weight_buffer.h"
+#include "graph/nodes.h"
 #include "matmul/lookup.h"
 #include "matmul/product.h"
+#include "recurrent/convolution.h"
+#include "recurrent/recurrence.h"
 #include "rows/chain.h"
 
 namespace fitserve {
 namespace {
 
-using ggml::Op;
 using ggml::Tensor;
 
 constexpr int32_t kAllThreads = -1;
-
-bool computes(const Tensor& node) {
-    return ggml::op_of(node) != Op::view && (node.flags & Tensor::kMustCompute) != 0 && node.elements() > 0;
-}
 
 // Only a product and a lookup can read a repacked weight, and only as their first operand.
 void restore_unreadable_weights(const Tensor& node) {
@@ -59,14 +57,20 @@ void Program::translate(const ggml::Graph& graph, int threads) {
     attention_plans_.clear();
     rope_tables_.clear();
     Stretch* stretch = nullptr;
+    PlannedSteps planned;
     uint64_t taken = 0;
     for (int32_t at = 0; at < graph.n_nodes; ++at) {
         Tensor& node = *graph.nodes[at];
         if (!computes(node)) continue;
         restore_unreadable_weights(node);
-        if (stretch != nullptr && stretch->steps.back()->absorb(node)) {
+        if (!planned.contains(&node)) {
+            plan_convolution(graph, at, planned);
+            plan_recurrence(graph, at, planned);
+        }
+        auto plan = planned.extract(&node);
+        if (plan ? plan.mapped() == nullptr : stretch != nullptr && stretch->steps.back()->absorb(node)) {
             ++taken;
-        } else if (auto step = step_for(node, threads)) {
+        } else if (auto step = plan ? std::move(plan.mapped()) : step_for(node, threads)) {
             if (stretch == nullptr) stretch = &open_stretch();
             stretch->steps.push_back(std::move(step));
             ++taken;

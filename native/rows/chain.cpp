@@ -1,6 +1,11 @@
+// A chain cuts each of its operations into the same number of *units*, usually tokens, and a job takes some
+// units through all operations. That is right as long as no unit touches bytes that another one writes.
 #include "rows/chain.h"
 
+#include <numeric>
 #include <vector>
+
+#include "ggml/weight_buffer.h"
 
 namespace fitserve {
 namespace {
@@ -14,100 +19,129 @@ constexpr int64_t kJobElements = 4096;
 struct Access {
     const uint8_t* start;
     const uint8_t* end;
-    // Unit u touches only its own `unit_bytes` from `start`. 0 if any unit may touch any byte.
-    size_t unit_bytes;
+    // The tensor is so many equal parts at even distances. 1 if any unit may touch any byte.
+    int64_t parts = 1;
+    size_t part_stride = 0;
     bool writes;
 
+    Access(const RowOperand& operand, bool writes)
+        : start(operand.tensor->at(0)), end(start + ggml::library.nbytes(operand.tensor)), writes(writes) {
+        const Tensor& tensor = *operand.tensor;
+        for (int axis = 1; axis < 4 && operand.is_in_step; ++axis) {
+            if (tensor.ne[axis] == 1) continue;
+            const bool continues = parts > 1 && tensor.nb[axis] == parts * part_stride;
+            if (!continues) part_stride = tensor.nb[axis];
+            parts = (continues ? parts : 1) * tensor.ne[axis];
+        }
+    }
+
+    size_t unit_stride(int64_t units) const { return parts / units * part_stride; }
+
     // ggml gives the memory of a spent tensor to a later one, so this goes by address and not by tensor.
-    bool collides_with(const Access& other) const {
-        const bool overlaps = start < other.end && other.start < end;
-        const bool same_units = start == other.start && unit_bytes == other.unit_bytes && unit_bytes != 0;
-        return overlaps && (writes || other.writes) && !same_units;
+    bool collides_with(const Access& other, int64_t units) const {
+        if (start >= other.end || other.start >= end || !(writes || other.writes)) return false;
+        const size_t stride = unit_stride(units);
+        const auto together = static_cast<size_t>(std::max(end, other.end) - std::min(start, other.start));
+        return stride != other.unit_stride(units) || together > stride * units;
     }
 };
 
-Access access_of(const Tensor& tensor, const RowOp& op, bool writes) {
-    const size_t bytes = ggml::library.nbytes(&tensor);
-    const size_t stride = tensor.nb[tensor.ne[2] > 1 ? 2 : 1];
-    const Tensor& input = *op.node.src[0];
-    const bool scatters = writes && ggml::op_of(op.node) == ggml::Op::set_rows;
-    const bool goes_by_unit = tensor.ne[1] == input.ne[1] && tensor.ne[2] == input.ne[2] && bytes <= stride * op.units;
-    return {tensor.at(0), tensor.at(0) + bytes, goes_by_unit && !scatters ? stride : 0, writes};
-}
+// An operation with what a chain must know of it.
+struct Link {
+    std::unique_ptr<RowOp> op;
+    std::vector<Access> accesses;
+    // The most that it can be cut into. Any divisor will do too.
+    int64_t units;
+    int64_t elements = 0;
+
+    explicit Link(std::unique_ptr<RowOp> row_op) : op(std::move(row_op)), units(op->rows) {
+        accesses.reserve(op->operands.size());
+        for (const RowOperand& operand : op->operands) {
+            if (operand.tensor == nullptr) continue;
+            const Access& access = accesses.emplace_back(operand, accesses.empty());
+            if (!operand.is_in_step) continue;
+            units = std::gcd(units, access.parts);
+            elements = std::max(elements, operand.tensor->elements());
+        }
+    }
+
+    bool is_serial() const { return units == 1 || elements <= kJobElements; }
+
+    bool collides_with(const Link& other, int64_t common_units) const {
+        return std::ranges::any_of(accesses, [&](const Access& own) {
+            return std::ranges::any_of(other.accesses,
+                                       [&](const Access& each) { return own.collides_with(each, common_units); });
+        });
+    }
+};
 
 std::unique_ptr<RowOp> row_op(const Tensor& node, RopeTables& rope_tables) {
-    return ggml::op_of(node) == ggml::Op::rope ? rope_op(node, rope_tables) : elementwise_op(node);
+    const ggml::Op kind = ggml::op_of(node);
+    if (kind == ggml::Op::other || !node.src[0]->has_float_rows() || is_repacked(*node.src[0])) return nullptr;
+    if (kind == ggml::Op::rope) return rope_op(node, rope_tables);
+    if (auto op = elementwise_op(node)) return op;
+    if (auto op = copy_op(node)) return op;
+    return routing_op(node);
 }
 
 class Chain final : public Step {
   public:
-    Chain(std::unique_ptr<RowOp> first, RopeTables& rope_tables)
-        : rope_tables_(rope_tables), is_serial_(is_small(*first)) {
+    Chain(Link first, RopeTables& rope_tables) : rope_tables_(rope_tables), units_(first.units) {
         add(std::move(first));
     }
 
     bool absorb(const Tensor& node) override {
         // A rotation that is made here but refused is made again for the next step, and finds its table.
         auto op = row_op(node, rope_tables_);
-        if (op == nullptr || is_small(*op) != is_serial_) return false;
-        if (!is_serial_ && (op->units != ops_[0]->units || collides(*op))) return false;
-        add(std::move(op));
+        if (op == nullptr) return false;
+        Link link(std::move(op));
+        if (is_serial_ && !link.is_serial()) return false;
+        if (!is_serial_) {
+            const int64_t units = std::gcd(units_, link.units);
+            const auto collides = [&](const Link& each) { return each.collides_with(link, units); };
+            if (units == 1 || std::ranges::any_of(links_, collides)) return false;
+            units_ = units;
+        }
+        add(std::move(link));
         return true;
     }
 
     void run(Worker& worker) override {
         if (is_serial_) {
             if (worker.index == 0) {
-                for (const auto& op : ops_) op->compute(0, op->units);
+                for (const Link& link : links_) link.op->compute(0, link.op->rows);
             }
             return worker.barrier();
         }
-        const int64_t units = ops_[0]->units;
-        const int64_t each = divide_up(kJobElements * units, ops_[0]->node.src[0]->elements());
-        worker.share(divide_up(units, each), [&](int64_t job) {
-            for (const auto& op : ops_) op->compute(job * each, std::min(units, (job + 1) * each));
+        const int64_t each = divide_up(kJobElements * units_, elements_);
+        worker.share(divide_up(units_, each), [&](int64_t job) {
+            for (const Link& link : links_) {
+                const int64_t rows = link.op->rows / units_;
+                link.op->compute(job * each * rows, std::min(units_, (job + 1) * each) * rows);
+            }
         });
     }
 
   private:
-    static bool is_small(const RowOp& op) { return op.units == 1 || op.node.src[0]->elements() <= kJobElements; }
-
-    template <class Visit>
-    static void for_each_access(const RowOp& op, Visit visit) {
-        visit(access_of(op.node, op, true));
-        // The last source of a copy is its target.
-        const ggml::Op kind = ggml::op_of(op.node);
-        const int sources = kind == ggml::Op::cpy ? 1 : kind == ggml::Op::set_rows ? 2 : 3;
-        for (int at = 0; at < sources; ++at) {
-            if (op.node.src[at] != nullptr) visit(access_of(*op.node.src[at], op, false));
-        }
-    }
-
-    bool collides(const RowOp& op) const {
-        bool found = false;
-        for_each_access(op, [&](const Access& access) {
-            found =
-                found || std::ranges::any_of(accesses_, [&](const Access& each) { return each.collides_with(access); });
-        });
-        return found;
-    }
-
-    void add(std::unique_ptr<RowOp> op) {
-        if (!is_serial_) for_each_access(*op, [&](const Access& access) { accesses_.push_back(access); });
-        ops_.push_back(std::move(op));
+    void add(Link link) {
+        is_serial_ = is_serial_ && link.is_serial();
+        elements_ = std::max(elements_, link.elements);
+        links_.push_back(std::move(link));
     }
 
     RopeTables& rope_tables_;
-    bool is_serial_;
-    std::vector<std::unique_ptr<RowOp>> ops_;
-    std::vector<Access> accesses_;
+    int64_t units_;
+    // Of the largest tensor.
+    int64_t elements_ = 0;
+    bool is_serial_ = true;
+    std::vector<Link> links_;
 };
 
 }  // namespace
 
 std::unique_ptr<Step> chain_step(const Tensor& node, RopeTables& rope_tables) {
     auto op = row_op(node, rope_tables);
-    return op != nullptr ? std::make_unique<Chain>(std::move(op), rope_tables) : nullptr;
+    return op != nullptr ? std::make_unique<Chain>(Link(std::move(op)), rope_tables) : nullptr;
 }
 
 }  // namespace fitserve

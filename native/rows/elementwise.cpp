@@ -1,8 +1,8 @@
-// Sums, products, norms, activations, and storing keys and values as halves.
+// Arithmetic, norms, activations and gated units.
 #include <cmath>
+#include <functional>
 
-#include "rows/row_op.h"
-#include "simd/math.h"
+#include "rows/sums.h"
 
 namespace fitserve {
 namespace {
@@ -10,138 +10,114 @@ namespace {
 using ggml::Op;
 using ggml::Tensor;
 
-template <class Row>
-class EachRow final : public RowOp {
-  public:
-    EachRow(const Tensor& node, Row row) : RowOp(node, units_of(*node.src[0])), row_(row) {}
-
-    void compute(int64_t first_unit, int64_t end_unit) override {
-        for_each_row(*node.src[0], first_unit, end_unit, row_);
-    }
-
-  private:
-    Row row_;
-};
-
-template <class Row>
-std::unique_ptr<RowOp> each_row(const Tensor& node, Row row) {
-    return std::make_unique<EachRow<Row>>(node, row);
-}
-
-// Rows are whole vectors. Other widths are rare, and go to llama.cpp.
-template <class Function, class... Inputs>
-FITSERVE_INLINE void map(int64_t count, float* out, Function function, const Inputs*... inputs) {
-    for (int64_t at = 0; at < count; at += kLanes) store(out + at, function(load<Floats>(inputs + at)...));
-}
-
+// The right operand is repeated to the left one's shape. Its rows are as wide, or hold one value.
 template <class Function>
 std::unique_ptr<RowOp> binary(const Tensor& node, Function function) {
     const Tensor& right = *node.src[1];
-    if (!right.has_float_rows() || right.ne[0] != node.ne[0]) return nullptr;
-    return each_row(node, [&node, &right, function](int64_t i1, int64_t i2) {
+    if (!right.has_float_rows() || (right.ne[0] != node.ne[0] && right.ne[0] != 1)) return nullptr;
+    const RowOperands operands{in_step(&node), in_step(node.src[0]), RowOperand{&right, right.rows() == node.rows()}};
+    return each_row(node, operands, [&node, &right, function](RowIndex row) {
         const auto repeat = [](int64_t index, int64_t size) {
             return index < size ? index : size == 1 ? 0 : index % size;
         };
-        map(node.ne[0], node.at<float>(i1, i2), function, node.src[0]->at<float>(i1, i2),
-            right.at<float>(repeat(i1, right.ne[1]), repeat(i2, right.ne[2])));
+        const float* left = row.in(*node.src[0]);
+        const float* other =
+            right.at<float>(repeat(row.i1, right.ne[1]), repeat(row.i2, right.ne[2]), repeat(row.i3, right.ne[3]));
+        if (right.ne[0] > 1) return map_row(node.ne[0], row.in(node), function, left, other);
+        const Floats value = splat(*other);
+        map_row(node.ne[0], row.in(node), [=](Floats x) { return function(x, value); }, left);
     });
 }
 
 template <class Function>
 std::unique_ptr<RowOp> unary(const Tensor& node, Function function) {
-    return each_row(node, [&node, function](int64_t i1, int64_t i2) {
-        map(node.ne[0], node.at<float>(i1, i2), function, node.src[0]->at<float>(i1, i2));
-    });
+    return each_row(
+        node, [&node, function](RowIndex row) { map_row(node.ne[0], row.in(node), function, row.in(*node.src[0])); });
 }
 
 // The gate and what it scales are two tensors, or the halves of one, in either order.
 template <class Function>
-std::unique_ptr<RowOp> gated_unit(const Tensor& node, Function activation) {
+std::unique_ptr<RowOp> gated_unit(const Tensor& node, Function function) {
     const Tensor* second = node.src[1];
     if (second != nullptr && !second->has_float_rows()) return nullptr;
-    return each_row(node, [&node, second, activation](int64_t i1, int64_t i2) {
-        const int64_t count = node.ne[0];
-        const float* gate = node.src[0]->at<float>(i1, i2);
-        const float* up = second != nullptr ? second->at<float>(i1, i2) : gate + count;
+    const RowOperands operands{in_step(&node), in_step(node.src[0]), in_step(second)};
+    return each_row(node, operands, [&node, second, function](RowIndex row) {
+        const float* gate = row.in(*node.src[0]);
+        const float* up = second != nullptr ? row.in(*second) : gate + node.ne[0];
         if (second == nullptr && node.op_params[1] != 0) std::swap(gate, up);
-        map(count, node.at<float>(i1, i2), [=](Floats x, Floats y) { return activation(x) * y; }, gate, up);
+        map_row(node.ne[0], row.in(node), function, gate, up);
     });
-}
-
-template <class Term>
-FITSERVE_INLINE float mean_of(int64_t count, const float* row, Term term) {
-    // Two sums, to halve the chain of additions that wait for each other.
-    Floats even{};
-    Floats odd{};
-    for (int64_t at = 0; at < count; at += kLanes) {
-        even += term(load<Floats>(row + at));
-        std::swap(even, odd);
-    }
-    return sum_across(even + odd) / static_cast<float>(count);
 }
 
 std::unique_ptr<RowOp> norm(const Tensor& node, bool centres) {
-    return each_row(node, [&node, centres](int64_t i1, int64_t i2) {
+    return each_row(node, [&node, centres](RowIndex row) {
         const int64_t count = node.ne[0];
-        const float* row = node.src[0]->at<float>(i1, i2);
-        const float mean = centres ? mean_of(count, row, [](Floats x) { return x; }) : 0;
-        const float variance = mean_of(count, row, [=](Floats x) { return (x - mean) * (x - mean); });
+        const auto size = static_cast<float>(count);
+        const float* values = row.in(*node.src[0]);
+        const float mean = centres ? sum_of(count, values) / size : 0;
+        const float variance = sum_of(count, values, [=](Floats x) { return (x - mean) * (x - mean); }) / size;
         const float scale = 1 / std::sqrt(variance + node.float_param(0));
-        map(count, node.at<float>(i1, i2), [=](Floats x) { return (x - mean) * scale; }, row);
+        map_row(count, row.in(node), [=](Floats x) { return (x - mean) * scale; }, values);
     });
 }
 
-FITSERVE_INLINE void narrow(int64_t count, const float* from, uint16_t* to) {
-    for (int64_t at = 0; at < count; at += kLanes) store_f16(to + at, load<Floats>(from + at));
-}
-
-std::unique_ptr<RowOp> narrowing_op(const Tensor& node, Op op) {
-    const Tensor& source = *node.src[0];
-    if (op == Op::cpy && std::ranges::equal(source.ne, node.ne)) {
-        return each_row(node, [&node, &source](int64_t i1, int64_t i2) {
-            narrow(node.ne[0], source.at<float>(i1, i2), node.at<uint16_t>(i1, i2));
-        });
-    }
-    if (op != Op::set_rows || source.ne[2] != 1 || node.src[1]->type != ggml::Type::i64) return nullptr;
-    return each_row(node, [&node, &source](int64_t i1, int64_t /*i2*/) {
-        const Tensor& cells = *node.src[1];
-        const auto cell = load<int64_t>(cells.at(0) + i1 * cells.nb[0]);
-        if (cell >= 0 && cell < node.ne[1]) narrow(node.ne[0], source.at<float>(i1), node.at<uint16_t>(cell));
-    });
-}
-
-constexpr auto kSilu = [](Floats x) { return gated(x, x); };
+FITSERVE_INLINE Floats silu(Floats x) { return gated(x, x); }
 
 // The tanh form, which llama.cpp reads from a table of halves.
-constexpr auto kGelu = [](Floats x) {
+FITSERVE_INLINE Floats gelu(Floats x) {
     constexpr float kTwiceRootOfTwoOverPi = 1.59576912F;
-    return gated(x, kTwiceRootOfTwoOverPi * x * (1.0F + 0.044715F * x * x));
-};
+    return gated(x, kTwiceRootOfTwoOverPi * x * fused(0.044715F * x, x, 1.0F));
+}
+
+FITSERVE_INLINE Floats clamped(Floats x, float least, float most) {
+    return larger(splat(least), smaller(splat(most), x));
+}
 
 }  // namespace
 
 std::unique_ptr<RowOp> elementwise_op(const Tensor& node) {
-    const Op op = ggml::op_of(node);
-    if (op == Op::other || !node.src[0]->has_float_rows() || node.ne[3] != 1 || node.ne[0] % kLanes != 0)
-        return nullptr;
-    if (node.type == ggml::Type::f16 && node.nb[0] == sizeof(uint16_t)) return narrowing_op(node, op);
     if (!node.has_float_rows()) return nullptr;
+    const Op op = ggml::op_of(node);
     switch (op) {
         case Op::add:
             return binary(node, std::plus{});
         case Op::mul:
             return binary(node, std::multiplies{});
+        case Op::div:
+            return binary(node, std::divides{});
+        case Op::scale:
+            return unary(node, [by = node.float_param(0), bias = node.float_param(1)](Floats x) {
+                return fused(x, splat(by), bias);
+            });
+        case Op::clamp:
+            return unary(node, [least = node.float_param(0), most = node.float_param(1)](Floats x) {
+                return clamped(x, least, most);
+            });
         case Op::norm:
         case Op::rms_norm:
             return norm(node, op == Op::norm);
         case Op::silu:
-            return unary(node, kSilu);
+            return unary(node, [](Floats x) { return silu(x); });
         case Op::gelu:
-            return unary(node, kGelu);
+            return unary(node, [](Floats x) { return gelu(x); });
+        case Op::sigmoid:
+            return unary(node, [](Floats x) { return gated(splat(1), x); });
+        case Op::tanh:
+            return unary(node, [](Floats x) { return hyperbolic_tangent(x); });
+        case Op::softplus:
+            return each_row(node, [&node](RowIndex row) {
+                const float* values = row.in(*node.src[0]);
+                std::transform(values, values + node.ne[0], row.in(node), softplus);
+            });
         case Op::swiglu:
-            return gated_unit(node, kSilu);
+            return gated_unit(node, [](Floats gate, Floats up) { return silu(gate) * up; });
         case Op::geglu:
-            return gated_unit(node, kGelu);
+            return gated_unit(node, [](Floats gate, Floats up) { return gelu(gate) * up; });
+        case Op::swiglu_oai:
+            return gated_unit(node, [slope = node.float_param(2), limit = node.float_param(3)](Floats gate, Floats up) {
+                const Floats capped = smaller(splat(limit), gate);
+                return gated(capped, slope * capped) * (clamped(up, -limit, limit) + 1.0F);
+            });
         default:
             return nullptr;
     }
