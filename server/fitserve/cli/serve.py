@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 from dataclasses import asdict, replace
+from functools import partial
 from typing import NoReturn
 
 from fitserve.cli.plan_view import plans_view
@@ -17,6 +18,7 @@ from fitserve.probe import plan_models, replan_models
 from fitserve.processes.listener import is_loopback, listen, listen_on_ipv6_too, url_of
 from fitserve.processes.log import start_log
 from fitserve.processes.supervisor import Plans, Supervisor
+from fitserve.processes.survivors import plan_survivors
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +68,11 @@ def _make_plans(settings: Settings, previous: Plans | None, ceilings: dict[str, 
         if previous is None:
             plans = plan_models(settings.models, settings.machine, build=True, progress=progress)
         else:
-            plans = replan_models(
-                settings.models, settings.machine, previous, ceilings=ceilings, progress=progress
-            )
+            replan = partial(replan_models, machine=settings.machine, previous=previous, progress=progress)
+            plans = plan_survivors(settings.models, previous, partial(replan, ceilings=ceilings), replan)
+    for name, plan in plans.items():
+        if plan.failure:
+            log.error("The model %r cannot be loaded now: %s", name, plan.failure)
     if previous is None or any(plans[name].notes != previous[name].notes for name in plans):
         _summarize(plans, settings)
     return plans

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from fitserve.core.errors import Unavailable
 from fitserve.core.files import FileStamp
 
 
@@ -17,6 +18,8 @@ class Adapter:
     # The same in every process, for as long as the file is.
     fingerprint: str
     size: int
+    # Why a running server could not plan it again, as when its file has gone. It is then not loaded.
+    failure: str | None = None
 
 
 # Adapters, each with its scale. Without any it stands for the base model.
@@ -24,9 +27,14 @@ Mix = tuple[tuple[Adapter, float], ...]
 
 
 def applied(scaled: Iterable[tuple[Adapter, float]]) -> Mix:
-    """Equal for all lists that compute the same, so that their requests share steps and prefixes."""
+    """Equal for all lists that compute the same, so that their requests share steps and prefixes.
+
+    Raises `Unavailable` if one that counts has a `failure`.
+    """
     scales: dict[Adapter, float] = {}
     for adapter, scale in scaled:
+        if adapter.failure and scale:
+            raise Unavailable(f"The adapter {adapter.reference!r} cannot be loaded now: {adapter.failure}")
         scales[adapter] = scales.get(adapter, 0.0) + scale
     return tuple(sorted((pair for pair in scales.items() if pair[1]), key=lambda pair: pair[0].fingerprint))
 

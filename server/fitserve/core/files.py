@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 _SHARD = re.compile(r"(?P<before>.*)-\d{5}-of-(?P<count>\d{5})(?P<after>\.[^/]*)")
@@ -50,6 +51,10 @@ def file_stamp(first: Path) -> FileStamp:
         return tuple((state.st_size, state.st_mtime_ns) for state in map(Path.stat, shard_paths(first)))
     except OSError:
         return ()
+
+
+def changed_files(stamps: Mapping[str, FileStamp]) -> list[str]:
+    return [path for path, stamp in stamps.items() if file_stamp(Path(path)) != stamp]
 
 
 def file_fingerprint(first: Path) -> str:

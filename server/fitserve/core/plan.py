@@ -112,6 +112,7 @@ class ProjectorSettings:
     max_tokens: int | None = None
     # For encoded tiles.
     cache_bytes: int = 0
+    file_stamp: FileStamp = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,6 +169,8 @@ class Plan(LlamaSettings):
     precision: str = ""
     # When it does not fit: what it needs, what there is, and the ways out.
     refusal: str | None = None
+    # Why it could not be planned again at a restart. This plan is then the old one, and is never loaded.
+    failure: str | None = None
     # The planner's own two thread counts, where the calibration of this identity chose others.
     guessed_threads: tuple[int, int] | None = None
     calibration: str | None = None
@@ -177,6 +180,8 @@ class Plan(LlamaSettings):
     tool_format: str | None = None
     # All that are loaded with it, also for other names that share its weights.
     adapters: tuple[Adapter, ...] = ()
+    # Those that are not loaded, each with its `failure`.
+    failed_adapters: tuple[Adapter, ...] = ()
     # The most that stored prompts may take. 0 stores none.
     cache_disk: int = 0
     draft: DraftPlan | None = None
@@ -201,10 +206,22 @@ class PrecisionOption:
     plan: Plan
 
 
+def planned_files(plan: Plan) -> dict[str, FileStamp]:
+    """Every file that the plan was made from, as it was then. If one changes, the plan no longer holds."""
+    stamps = {each.path: each.file_stamp for each in (*plan.adapters, *plan.failed_adapters)}
+    if plan.projector:
+        stamps[plan.projector.path] = plan.projector.file_stamp
+    if plan.draft:
+        stamps[plan.draft.settings.path] = plan.draft.file_stamp
+    # Last, since a model's own heads are a drafter with its path and no stamp.
+    return stamps | {plan.path: plan.file_stamp}
+
+
 def differ_in_adapters_alone(first: Plan, second: Plan) -> bool:
     """Whether a model that was loaded by the one can go over to the other, and keep its weights and cache."""
     following = (
         "adapters",
+        "failed_adapters",
         "memory",
         "predicted",
         "cost",

@@ -70,7 +70,7 @@ def sampling_with(own: Sampling, options: ModelOptions) -> Sampling:
 
 def listed_adapters(options: ModelOptions, plan: Plan) -> Mix:
     """One name's own, of all that its plan holds."""
-    planned = {adapter.reference: adapter for adapter in plan.adapters}
+    planned = {adapter.reference: adapter for adapter in (*plan.adapters, *plan.failed_adapters)}
     if any(reference not in planned for reference, _ in options.lora):
         raise Unavailable("The model's adapters have just changed. Try again.")
     is_on = not options.lora_init_without_apply

@@ -1,13 +1,16 @@
 """What the probe is asked to do."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, dropwhile, tee
+from pathlib import Path
 from typing import Self
 
-from fitserve.core.errors import DoesNotFit
+from fitserve.core.adapters import Adapter
+from fitserve.core.errors import DoesNotFit, ModelError
+from fitserve.core.files import file_stamp
 from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.plan import Plan, PrecisionOption
 from fitserve.core.sharing import to_load
@@ -50,7 +53,8 @@ def again(
 ) -> dict[str, Plan]:
     """Clients are waiting, so nothing is calibrated, and no better precision is built."""
     with _Job(machine, report, may_imagine=False) as job:
-        subjects = job.build(job.choose(models, prefer_built=True))
+        chosen = {name: job.choose_again(name, options) for name, options in to_load(models).items()}
+        subjects = job.build({name: subject for name, (subject, _) in chosen.items()})
         subjects = {
             name: replace(each, problem=held_to(each.problem, ceilings)) for name, each in subjects.items()
         }
@@ -58,10 +62,13 @@ def again(
             smaller = smaller_than(subjects[failed].problem, previous[failed])
             subjects[failed] = replace(subjects[failed], problem=smaller)
         plans = _fitting(job.plan(subjects))
-    return {
-        name: noted(plan, *changes(previous[name], plan, failed=name == failed))
-        for name, plan in plans.items()
-    }
+    for name, (_, adapters) in chosen.items():
+        warnings = (
+            f"Warning: the adapter {each.reference} is not loaded. {each.failure}" for each in adapters
+        )
+        plan = replace(plans[name], failed_adapters=adapters)
+        plans[name] = noted(plan, *changes(previous[name], plan, failed=name == failed), *warnings)
+    return plans
 
 
 def beside(
@@ -144,6 +151,28 @@ class _Job:
                 candidates = _from_first_built(candidates)
             subjects[name] = self.subjects.best(options, source, candidates)
         return subjects
+
+    def choose_again(self, name: str, options: ModelOptions) -> tuple[Subject, tuple[Adapter, ...]]:
+        """The subject, and the adapters that it does without since they can no longer be read."""
+
+        def with_adapters(*lora: tuple[str, float]) -> Subject:
+            return self.choose({name: options.model_copy(update={"lora": lora})}, prefer_built=True)[name]
+
+        with suppress(ModelError):
+            return with_adapters(*options.lora), ()
+        # This raises if the model itself is at fault.
+        with_adapters()
+        sound, failed = [], []
+        for reference, scale in options.lora:
+            stamp = file_stamp(Path(reference))
+            try:
+                with_adapters((reference, scale))
+                sound.append((reference, scale))
+            except ModelError as error:
+                failed.append(
+                    Adapter(reference, reference, stamp, fingerprint="", size=0, failure=str(error))
+                )
+        return with_adapters(*sound), tuple(failed)
 
     def build(self, subjects: dict[str, Subject]) -> dict[str, Subject]:
         """Download and convert, but only once every model is known to fit."""

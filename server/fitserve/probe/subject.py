@@ -34,6 +34,7 @@ class Subject:
     drafting: Drafting
     projector: ProjectorOffer | None = None
     notes: tuple[str, ...] = ()
+    projector_stamp: FileStamp = ()
 
     @property
     def is_built(self) -> bool:
@@ -54,6 +55,8 @@ class Subject:
         """With what only the source knows: why this precision, and which others there are."""
         plan = replace(plan, reasons={"precision": self.candidate.reason} | plan.reasons)
         plan = replace(plan, file_stamp=self.file_stamp, notes=(*plan.notes, *self.notes))
+        if plan.projector:
+            plan = replace(plan, projector=replace(plan.projector, file_stamp=self.projector_stamp))
         if plan.fits:
             return plan
         return replace(plan, refusal=refusal_for(self.problem, sized_of(plan), self._smaller_precisions()))
@@ -111,9 +114,9 @@ class Subjects:
         problem, projector, notes = with_projector(
             problem, source, candidate.precision, self._survey.store, self._new_folder
         )
-        return Subject(
-            source, candidate, sizer, drafting.added_to(problem), stamp, drafting, projector, notes
-        )
+        projector_stamp = file_stamp(projector.path) if projector and projector.path else ()
+        problem = drafting.added_to(problem)
+        return Subject(source, candidate, sizer, problem, stamp, drafting, projector, notes, projector_stamp)
 
     def _sizer(self, source: Source, candidate: Candidate) -> Sizer:
         path = candidate.path

@@ -21,6 +21,8 @@ class Load:
     plans: dict[str, Plan]
     # The most that later plans may take of each pool that has run out.
     ceilings: dict[str, int] = field(default_factory=dict)
+    # Whether an earlier server process has been ready.
+    is_restart: bool = False
 
 
 @dataclass(frozen=True)

@@ -156,9 +156,9 @@ class _Server(uvicorn.Server):
 
     def _obey(self, order: Message) -> None:
         match order:
-            case Load(plans, ceilings):
+            case Load(plans, ceilings, is_restart):
                 self._service.ceilings = ceilings
-                self._tasks.append(asyncio.create_task(self._load(plans)))
+                self._tasks.append(asyncio.create_task(self._load(plans, is_restart)))
             case Wait(reason):
                 self._registry.obstacle = reason
             case Ping():
@@ -167,10 +167,10 @@ class _Server(uvicorn.Server):
                 self._registry.refuse_new_requests()
                 self.should_exit = True
 
-    async def _load(self, plans: dict[str, Plan]) -> None:
+    async def _load(self, plans: dict[str, Plan], is_restart: bool) -> None:
         try:
             self._registry.assign(plans, self._settings.models)
-            await self._registry.preload()
+            await self._registry.preload(is_restart=is_restart)
         except FitserveError as error:
             self._die(Failed(str(error)))
         except Exception as error:

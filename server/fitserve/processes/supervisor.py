@@ -82,7 +82,7 @@ class Supervisor:
                 return str(error)
             log.exception("Planning failed.")
             return f"Planning failed with {type(error).__name__}."
-        child.send(Load(self._plans, self._ceilings.by_pool))
+        child.send(Load(self._plans, self._ceilings.by_pool, self._has_been_ready))
         ready_at = None
         for report in child.reports():
             if isinstance(report, Ready):

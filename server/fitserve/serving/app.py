@@ -8,15 +8,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fitserve.config.settings import Settings, with_keys_from_file
 from fitserve.core.calibration import ThreadSetting
 from fitserve.core.errors import AllocationError
-from fitserve.core.files import file_stamp
+from fitserve.core.files import changed_files
 from fitserve.core.options import ModelOptions
-from fitserve.core.plan import Plan, fit_together
+from fitserve.core.plan import Plan, fit_together, planned_files
 from fitserve.engine.hosting import host
 from fitserve.engine.loader import load_watched
 from fitserve.engine.thread import EngineThread
@@ -90,12 +89,10 @@ class Service:
         return await self._load(name, plan, options)
 
     async def _plan_if_replaced(self, name: str, plan: Plan, options: ModelOptions) -> Plan | None:
-        stamps = {plan.path: plan.file_stamp} | {each.path: each.file_stamp for each in plan.adapters}
-        if plan.draft:
-            stamps.setdefault(plan.draft.settings.path, plan.draft.file_stamp)
-        if await asyncio.to_thread(lambda: {path: file_stamp(Path(path)) for path in stamps}) == stamps:
+        if changed := await asyncio.to_thread(changed_files, planned_files(plan)):
+            log.warning("The file of %s has changed, so it is planned again: %s", name, ", ".join(changed))
+        elif plan.failure is None:
             return None
-        log.warning("The file of %s has changed, so it is planned again.", name)
         return await asyncio.to_thread(self._replan, name, plan, options, failed=False)
 
     def _replan(self, name: str, before: Plan, options: ModelOptions, *, failed: bool) -> Plan:

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coro
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from fitserve.core.errors import FitserveError, ModelNotFound, Unavailable
+from fitserve.core.errors import FitserveError, ModelError, ModelNotFound, Unavailable
+from fitserve.core.files import changed_files
 from fitserve.core.options import ModelOptions
 from fitserve.core.plan import Plan, Task, differ_in_adapters_alone, request_memory
 from fitserve.core.serving import (
@@ -91,17 +92,32 @@ class ModelRegistry:
         if (slot := self._slots.get(name)) and slot.resident and slot.resident.plan is before:
             slot.plan = change(slot.plan)
 
-    async def preload(self, names: Collection[str] | None = None) -> None:
-        """Load, in order, the models that fit beside those before them."""
+    async def preload(self, names: Collection[str] | None = None, *, is_restart: bool = False) -> None:
+        """Load, in order, the models that fit beside those before them.
+
+        At a restart, one of several whose files do not load is left to load on demand.
+        """
         async with self._turn:
             for slot in [each for each in self._loaded if each.is_retired and not each.leases]:
                 await self._unload(slot)
             for slot in [each for each in self._loaded if each.has_new_adapters]:
                 await self._change_adapters(slot)
             for slot in [each for each in self._slots.values() if names is None or each.name in names]:
-                if slot.resident is None and self._fits(slot, self._loaded):
-                    await self._bring_in(slot)
-                    self._watch_idleness(slot)
+                try:
+                    await self._preload(slot)
+                except ModelError as error:
+                    if not is_restart or len(self._slots) == 1:
+                        raise
+                    log.error("The model %r cannot be loaded now: %s", slot.name, error)
+
+    async def _preload(self, slot: Slot) -> None:
+        if slot.resident is not None or slot.plan.failure or not self._fits(slot, self._loaded):
+            return
+        if plan := await self._plan_if_replaced(slot.name, slot.plan, slot.options):
+            self._set_plan(slot, plan)
+        if self._fits(slot, self._loaded):
+            await self._bring_in(slot)
+            self._watch_idleness(slot)
 
     @asynccontextmanager
     async def room_for(self, purpose: str, plan: Plan) -> AsyncIterator[None]:
@@ -137,6 +153,9 @@ class ModelRegistry:
             raise Unavailable("The server is stopping.")
         self.on_request()
         name, options, slot = self._find(name, task)
+        own = dict(options.lora)
+        failed = {each.path: each.file_stamp for each in slot.plan.failed_adapters if each.reference in own}
+        slot.is_stale |= bool(changed_files(failed))
         await self._acquire(slot)
         try:
             assert slot.resident is not None
@@ -187,7 +206,7 @@ class ModelRegistry:
         return self._served[found]
 
     async def _acquire(self, slot: Slot) -> None:
-        if slot.resident is not None and not slot.leaving:
+        if slot.resident is not None and not slot.leaving and not slot.is_stale:
             slot.leases += 1
             return
         waiter = asyncio.get_running_loop().create_future()
@@ -238,13 +257,13 @@ class ModelRegistry:
         async with self._turn:
             problem = None
             try:
-                if slot.resident is None and await self._prepare(slot):
+                if (slot.resident is None or slot.is_stale) and await self._prepare(slot):
                     await self._bring_in(slot)
                     log.info("Loaded %s on demand.", slot.name)
             except Exception as error:
                 problem = f"The model {slot.name!r} cannot be loaded now: {error}"
                 log.error("%s", problem, exc_info=not isinstance(error, FitserveError))
-            waiters, slot.waiters = slot.waiters, []
+            waiters, slot.waiters, slot.is_stale = slot.waiters, [], False
             for waiter in waiters:
                 if waiter.done():
                     continue
@@ -286,7 +305,8 @@ class ModelRegistry:
                 return False
             for other in [each for each in leaving if each.resident]:
                 await self._unload(other)
-                log.info("Unloaded %s to make room for %s.", other.name, slot.name)
+                purpose = "plan it again" if other is slot else f"make room for {slot.name}"
+                log.info("Unloaded %s to %s.", other.name, purpose)
             return True
         finally:
             for other in leaving:
@@ -295,7 +315,7 @@ class ModelRegistry:
     def _choose_leaving(self, slot: Slot) -> list[Slot]:
         """Busy models have the first claim to stay, then the most recently used."""
         staying: list[Slot] = []
-        leaving: list[Slot] = []
+        leaving = [slot] if slot.is_stale and slot.resident else []
         others = (each for each in self._loaded if each is not slot)
         for other in sorted(others, key=lambda each: (each.leases > 0, each.last_used), reverse=True):
             (staying if self._fits(slot, [*staying, other]) else leaving).append(other)

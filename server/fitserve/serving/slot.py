@@ -40,6 +40,8 @@ class Slot:
     is_retired: bool = False
     # Its plan has other adapters than those that are loaded.
     has_new_adapters: bool = False
+    # The file of an adapter that had failed has changed, so the model is to be planned and loaded again.
+    is_stale: bool = False
     waiters: list[asyncio.Future[None]] = field(default_factory=list)
     # A client's `keep_alive`, which goes before the model's `idle_unload`.
     kept_seconds: float | None = None
