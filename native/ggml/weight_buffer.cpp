@@ -1,5 +1,8 @@
 #include "ggml/weight_buffer.h"
 
+#include <sys/mman.h>
+
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -14,8 +17,10 @@ using ggml::BufferType;
 using ggml::Op;
 using ggml::Tensor;
 
-// A repacked tensor's `extra` points here.
-char repacked_mark;
+// A repacked tensor's `extra` points to one of these.
+char repacked_mark, rounded_mark;
+
+bool holds_embeddings(const Tensor& weight) { return std::string_view(weight.name) == "token_embd.weight"; }
 
 // Calls `visit(offset, bytes)` for each whole panel. Rows past a matrix's last one keep ggml's layout.
 template <class Visit>
@@ -29,12 +34,16 @@ void for_each_panel(const Tensor& tensor, Visit visit) {
 }
 
 void unpack_panel(const Tensor& tensor, const uint8_t* panel, uint8_t* rows) {
-    const Format& format = *format_of(tensor.type);
+    const Format& format = *format_of(tensor);
     for (int row = 0; row < kPanelRows; ++row) format.unpack_row(panel, row, tensor.ne[0], rows + row * tensor.nb[1]);
 }
 
 ggml::Status init_tensor(Buffer* /*buffer*/, Tensor* tensor) {
-    if (tensor->view_src == nullptr && format_of(tensor->type) != nullptr) tensor->extra = &repacked_mark;
+    const Format* format = format_of(*tensor);
+    if (tensor->view_src == nullptr && format != nullptr) {
+        // Embeddings are also looked up, and must come back exactly.
+        tensor->extra = format->rounded != nullptr && !holds_embeddings(*tensor) ? &rounded_mark : &repacked_mark;
+    }
     return ggml::Status::success;
 }
 
@@ -44,10 +53,10 @@ void set_tensor(Buffer* /*buffer*/, Tensor* tensor, const void* data, size_t off
     uint8_t* to = tensor->at(0) + offset;
     size_t done = 0;
     if (is_repacked(*tensor)) {
-        const Format& format = *format_of(tensor->type);
+        const Format& format = *format_of(*tensor);
         for_each_panel(*tensor, [&](size_t start, size_t bytes) {
             std::memcpy(to + done, from + done, start - done);
-            format.pack(from + start, tensor->nb[1], kPanelRows, tensor->ne[0], to + start);
+            format.pack({from + start, tensor->nb[1], kPanelRows, from + start + bytes}, tensor->ne[0], to + start);
             done = start + bytes;
         });
     }
@@ -62,9 +71,21 @@ void get_tensor(Buffer* /*buffer*/, const Tensor* tensor, void* data, size_t off
 
 BufferType* plain_type() { return ggml::library.cpu->get_buffer_type(ggml::library.cpu); }
 
+// Reading weights is up to a quarter faster from huge pages, which many systems give only on request. A buffer
+// is filled completely, so they take no more memory.
+void ask_for_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t size) {
+#ifdef MADV_HUGEPAGE
+    constexpr size_t kHugePage = 2 << 20;
+    if (std::align(kHugePage, kHugePage, start, size) != nullptr)
+        madvise(start, size - size % kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 Buffer* alloc_buffer(BufferType* type, size_t size) {
     Buffer* buffer = plain_type()->alloc_buffer(plain_type(), size);
     if (buffer == nullptr) return nullptr;
+    // A plain buffer's context is its memory.
+    ask_for_huge_pages(buffer->context, size);
     buffer->type = type;
     buffer->init_tensor = init_tensor;
     buffer->set_tensor = set_tensor;
@@ -74,16 +95,15 @@ Buffer* alloc_buffer(BufferType* type, size_t size) {
 }
 
 bool is_wanted(const Tensor& node, const Tensor& weight) {
-    if (&weight != node.src[0] || !left_to_stock.allows(weight.type) || format_of(weight.type) == nullptr) return false;
-    if (weight.ne[1] < kPanelRows) return false;
+    if (&weight != node.src[0] || !left_to_stock.allows(weight.type) || format_of(weight) == nullptr) return false;
     switch (ggml::op_of(node)) {
+        // Even with less than a panel of rows, or llama.cpp might repack it for kernels of its own.
         case Op::mul_mat:
-            return weight.rows() == weight.ne[1];
         case Op::mul_mat_id:
             return true;
         case Op::get_rows:
             // Many models use it as their output layer too. In another buffer it would be loaded twice.
-            return std::string_view(weight.name) == "token_embd.weight";
+            return holds_embeddings(weight);
         default:
             return false;
     }
@@ -114,7 +134,12 @@ bool is_unwanted_weight(const Tensor& node) {
     return false;
 }
 
-bool is_repacked(const Tensor& tensor) { return tensor.extra == &repacked_mark; }
+bool is_repacked(const Tensor& tensor) { return tensor.extra == &repacked_mark || tensor.extra == &rounded_mark; }
+
+const Format* format_of(const Tensor& weights) {
+    const Format* format = format_of(weights.type, weights.ne[0]);
+    return weights.extra == &rounded_mark ? format->rounded : format;
+}
 
 void restore_layout(Tensor& tensor) {
     Tensor& owner = tensor.view_src != nullptr ? *tensor.view_src : tensor;

@@ -25,7 +25,7 @@ FITSERVE_INLINE float round_group(const float* values, float limit, __m256i (&ro
     for (int at = 0; at < 4; ++at) {
         parts[at] = _mm256_loadu_ps(values + 8 * at);
         top = _mm256_max_ps(top, _mm256_andnot_ps(_mm256_set1_ps(-0.0F), parts[at]));
-        poison += parts[at] * 0.0F;
+        poison = _mm256_fmadd_ps(parts[at], _mm256_setzero_ps(), poison);
     }
     top = _mm256_max_ps(top, _mm256_permute2f128_ps(top, top, 1));
     top = _mm256_max_ps(top, _mm256_permute_ps(top, 0b01001110));
@@ -65,9 +65,9 @@ struct ByteCoding {
         uint32_t steps[kSteps];
         float scale;
         // Of the rounded activations, for a bias.
-        float sum;
+        float sums[Parts];
         // What a lane starts from, to take the offset out.
-        uint32_t starts[2];
+        uint32_t starts[Parts];
     };
 
     FITSERVE_INLINE static Words add(Words sum, Words codes, Words activations) {
@@ -92,10 +92,12 @@ struct ByteCoding {
         const __v16hi shorts = __v16hi(pairs);
         const int first[2] = {shorts[0], shorts[8]};
         const int second[2] = {shorts[1], shorts[9]};
-        group.sum = group.scale * static_cast<float>(first[0] + first[1] + second[0] + second[1]);
         for (int part = 0; part < Parts; ++part) {
-            const auto low = static_cast<uint32_t>(-Offset * (Parts == 1 ? first[0] + first[1] : first[part]));
-            const auto high = static_cast<uint32_t>(-Offset * (Parts == 1 ? second[0] + second[1] : second[part]));
+            const int firsts = Parts == 1 ? first[0] + first[1] : first[part];
+            const int seconds = Parts == 1 ? second[0] + second[1] : second[part];
+            group.sums[part] = group.scale * static_cast<float>(firsts + seconds);
+            const auto low = static_cast<uint32_t>(-Offset * firsts);
+            const auto high = static_cast<uint32_t>(-Offset * seconds);
             group.starts[part] = kHasVnni ? low + high : (low & 0xFFFF) | high << 16;
         }
     }

@@ -3,7 +3,7 @@
 #ifdef FITSERVE_NEON
 
 // Arm keeps llama.cpp's matrix kernels.
-const fitserve::Format* fitserve::format_of(ggml::Type /*type*/) { return nullptr; }
+const fitserve::Format* fitserve::format_of(ggml::Type /*type*/, int64_t /*columns*/) { return nullptr; }
 
 #else
 
@@ -23,24 +23,25 @@ template <class Type>
 constexpr Format kFloats{Type::Block::pack, Type::Block::unpack_row, nullptr, multiply_floats<Type>};
 
 template <class Type>
-constexpr Format kRounded{Type::Block::pack, Type::Block::unpack_row, &kActivationCoding<HalvesCoding>,
-                          multiply_rounded<Type>};
+constexpr Format kRounded{types::StoredCodes::pack<Type>, types::StoredCodes::unpack_row<Type>,
+                          &kActivationCoding<types::HalvesCoding>, multiply_quantized<types::StoredCodes>};
 
 template <class Type>
-constexpr Format kShortFloats{Type::Block::pack, Type::Block::unpack_row, nullptr, multiply_floats<Type>,
-                              &kRounded<Type>};
+constexpr Format kHalfFloats{Type::Block::pack, Type::Block::unpack_row, &kActivationCoding<types::HalvesCoding>,
+                             multiply_quantized<Type>, &kRounded<Type>};
 
 }  // namespace
 
-const Format* format_of(ggml::Type type) {
+const Format* format_of(ggml::Type type, int64_t columns) {
     using ggml::Type;
+    const bool has_groups = columns % kGroupColumns == 0;
     switch (type) {
         case Type::f32:
             return &kFloats<FloatType<float, load<Floats> > >;
         case Type::f16:
-            return &kShortFloats<FloatType<uint16_t, load_f16> >;
+            return has_groups ? &kHalfFloats<types::F16> : &kFloats<FloatType<uint16_t, load_f16> >;
         case Type::bf16:
-            return &kShortFloats<FloatType<uint16_t, load_bf16> >;
+            return has_groups ? &kHalfFloats<types::Bf16> : &kFloats<FloatType<uint16_t, load_bf16> >;
         case Type::q8_0:
             return &kQuantized<types::Q8_0>;
         case Type::q4_0:

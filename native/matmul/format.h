@@ -3,6 +3,9 @@
 // A *panel* is `kPanelRows` rows of a matrix, with their blocks interleaved field by field, in the same
 // number of bytes. A vector loaded from it holds the same field of neighbouring rows, so each lane
 // computes one output. An activation is then a broadcast, and nothing is ever summed across lanes.
+//
+// All kernels of a format do the same arithmetic in the same order, so an output's bits depend only on its
+// row of weights and its token's activations.
 #pragma once
 
 #include <cstddef>
@@ -42,6 +45,15 @@ struct Panels {
     size_t stride;
 };
 
+// Up to a panel's rows in ggml's layout.
+struct PlainPanel {
+    const uint8_t* first;
+    size_t row_stride;
+    int rows;
+    // As many bytes as are packed are prefetched from here.
+    const uint8_t* ahead;
+};
+
 // One token's outputs.
 struct PanelSums {
     Floats vectors[kPanelVectors];
@@ -54,18 +66,18 @@ struct ActivationCoding {
 };
 
 struct Format {
-    // Makes a panel of `count` rows in ggml's layout. Any further rows of the panel are zero.
-    void (*pack)(const uint8_t* rows, size_t row_stride, int count, int64_t columns, uint8_t* panel);
+    // Any further rows of the panel repeat the last.
+    void (*pack)(PlainPanel from, int64_t columns, uint8_t* panel);
     void (*unpack_row)(const uint8_t* panel, int row, int64_t columns, uint8_t* to);
     // Null if activations stay floats.
     const ActivationCoding* coding;
     // Adds to `sums`, which go by panel and then token. It prefetches past a panel's end, where the next one lies.
     void (*multiply)(const Panels& panels, int64_t columns, const Activations& tokens, PanelSums* sums);
-    // The same panels with a kernel that pays only for many tokens, if there is one.
-    const Format* for_many_tokens = nullptr;
+    // A quicker format with the same results, if there is one. It keeps only the bits that products use.
+    const Format* rounded = nullptr;
 };
 
 // Null for a type that we have no kernel for.
-const Format* format_of(ggml::Type type);
+const Format* format_of(ggml::Type type, int64_t columns = kGroupColumns);
 
 }  // namespace fitserve

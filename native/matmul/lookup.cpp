@@ -31,7 +31,7 @@ class Lookup final : public Step {
         const uint8_t* row = table_.at(id);
         const int64_t first = id - id % kPanelRows;
         if (is_repacked(table_) && first + kPanelRows <= table_.ne[1]) {
-            format_of(table_.type)->unpack_row(table_.at(first), static_cast<int>(id - first), columns, scratch);
+            format_of(table_)->unpack_row(table_.at(first), static_cast<int>(id - first), columns, scratch);
             row = scratch;
         }
         if (table_.type == ggml::Type::f32) {

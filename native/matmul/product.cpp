@@ -1,4 +1,5 @@
-// A plain product is treated as one with a single expert. Tokens are taken a *pass* at a time: their
+// A plain product is treated as one whose experts are the matrices of its stack, mostly just one.
+// Tokens are taken a *pass* at a time: their
 // activations are rounded, their *pairs* (of a token and one of its experts) are sorted by expert into
 // *batches*, and the threads share out the jobs of one batch times one panel, or for few tokens
 // times several panels that lie far apart.
@@ -27,19 +28,27 @@ constexpr size_t kMostPassBytes = 8 << 20;
 constexpr int64_t kMostOwnActivations = 8192;
 constexpr int64_t kLeastJobsPerThread = 8;
 constexpr int64_t kActivationsPerJob = 4096;
-// Weights that were not repacked, as in a mapped file or on an RPC worker, are repacked for each batch.
-// That pays from this many tokens on.
-constexpr int64_t kLeastTokensToRepack = 12, kLeastTokensToRepackFloats = 48;
-// Rounding a panel of halves takes as long as it saves on about half this many tokens.
-constexpr int64_t kLeastTokensToRound = 32;
+// Rows that are not repacked are packed in such pieces, which stay in the first-level cache.
+constexpr int64_t kPieceColumns = 256;
+// A stack's matrices share their passes, which saves barriers.
+constexpr int64_t kStackPassTokens = 2048;
 
 const Tensor* ids_of(const Tensor& node) { return ggml::op_of(node) == Op::mul_mat_id ? node.src[2] : nullptr; }
 
-const Format* format_for(const Tensor& node) {
-    const Tensor& weights = *node.src[0];
-    const Format* format = format_of(weights.type);
-    const bool has_many = node.rows() >= kLeastTokensToRound * weights.ne[2] && weights.ne[0] % kGroupColumns == 0;
-    return has_many && format->for_many_tokens != nullptr ? format->for_many_tokens : format;
+size_t piece_bytes_of(const Tensor& weights) {
+    const ggml::TypeTraits& traits = *ggml::library.type_traits(weights.type);
+    return kPieceColumns / traits.block_elements * traits.block_bytes;
+}
+
+int64_t matrices_in(const Tensor& stack) { return stack.ne[2] * stack.ne[3]; }
+
+// A model's or an adapter's matrix, or one made from a model's alone. Keys and values are not.
+bool is_weight(const Tensor& tensor) {
+    const Tensor* origin = &tensor;
+    while (origin->src[0] != nullptr && origin->src[1] == nullptr) origin = origin->src[0];
+    if (origin->src[0] != nullptr) return false;
+    // The buffers of adapters and of RPC workers do not say what they hold.
+    return origin == &tensor || (origin->buffer != nullptr && origin->buffer->usage == ggml::Usage::weights);
 }
 
 class Product final : public Step {
@@ -48,14 +57,17 @@ class Product final : public Step {
         : input_(*node.src[1]),
           threads_(threads),
           ids_(ids_of(node)),
-          coding_(format_for(node)->coding),
+          stack_(*node.src[0]),
+          coding_(format_of(stack_)->coding),
           columns_(input_.ne[0]),
-          experts_(node.src[0]->ne[2]),
+          experts_(matrices_in(stack_)),
           tokens_(ids_ != nullptr ? ids_->ne[1] : input_.rows()),
           pairs_per_token_(ids_ != nullptr ? ids_->ne[0] : 1),
           rows_per_token_(ids_ != nullptr ? input_.ne[1] : 1),
           row_bytes_(coding_ != nullptr ? divide_up(columns_, kSlabColumns) * coding_->slab_bytes : 0) {
-        int64_t most = ids_ != nullptr ? tokens_ : round_up(kPassTokensPerThread * threads, kBatchPairs);
+        int64_t most = ids_ != nullptr ? tokens_
+                       : experts_ > 1  ? kStackPassTokens
+                                       : round_up(kPassTokensPerThread * threads, kBatchPairs);
         if (coding_ != nullptr) most = std::clamp<int64_t>(kMostPassBytes / (row_bytes_ * rows_per_token_), 1, most);
         pass_tokens_ = divide_up(tokens_, divide_up(tokens_, most));
         rounds_alone_ = tokens_ == pass_tokens_ && tokens_ * rows_per_token_ * columns_ <= kMostOwnActivations;
@@ -64,8 +76,9 @@ class Product final : public Step {
 
     // Products of one input, such as a layer's gate and up, share its rounding and one barrier.
     bool absorb(const Tensor& node) override {
-        if (node.src[1] != &input_ || !is_product(node) || ids_of(node) != ids_ || node.src[0]->ne[2] != experts_ ||
-            format_for(node)->coding != coding_) {
+        if (node.src[1] != &input_ || !is_product(node) || ids_of(node) != ids_) return false;
+        const Tensor& weights = *node.src[0];
+        if (weights.ne[2] != stack_.ne[2] || weights.ne[3] != stack_.ne[3] || format_of(weights)->coding != coding_) {
             return false;
         }
         add(node);
@@ -97,7 +110,8 @@ class Product final : public Step {
   private:
     struct Matrix {
         const Tensor* node;
-        const Format* format;
+        // Of one row.
+        size_t piece_bytes;
         // Job j takes the panels j, j + jobs, and so on.
         int64_t jobs;
     };
@@ -115,17 +129,17 @@ class Product final : public Step {
         // By place in the sorted order: a pair's activations, and its output in each matrix's result.
         const uint8_t** inputs;
         float** outputs;
-        uint8_t* repacked_panel;
+        uint8_t* packed_piece;
     };
 
     void add(const Tensor& node) {
         const Tensor& weights = *node.src[0];
         const int64_t panels = divide_up(weights.ne[1], kPanelRows);
         const int64_t spare = panels * pairs_per_token_ / (kLeastJobsPerThread * threads_);
-        const int64_t streams = tokens_ <= kFewTokens ? std::clamp<int64_t>(spare, 1, kMostStreams) : 1;
-        matrices_.push_back({&node, format_for(node), divide_up(panels, streams)});
+        const int64_t streams =
+            tokens_ <= kFewTokens && is_repacked(weights) ? std::clamp<int64_t>(spare, 1, kMostStreams) : 1;
+        matrices_.push_back({&node, piece_bytes_of(weights), divide_up(panels, streams)});
         jobs_ += matrices_.back().jobs;
-        panel_bytes_ = std::max(panel_bytes_, kPanelRows * weights.nb[1]);
     }
 
     size_t rounded_bytes() const { return pass_tokens_ * rows_per_token_ * row_bytes_; }
@@ -144,7 +158,7 @@ class Product final : public Step {
                 .batches = carver.take<Batch>(experts_ + pass_pairs() / kBatchPairs),
                 .inputs = carver.take<const uint8_t*>(pass_pairs()),
                 .outputs = carver.take<float*>(pass_pairs() * matrices_.size()),
-                .repacked_panel = carver.take<uint8_t>(panel_bytes_)};
+                .packed_piece = carver.take<uint8_t>(kPanelRows * kPieceColumns * sizeof(float))};
     }
 
     void round_activations(Worker& worker, const Pass& pass) const {
@@ -160,12 +174,21 @@ class Product final : public Step {
         worker.share(divide_up(rows, each), [&](int64_t job) { encode(job * each, std::min(rows, (job + 1) * each)); });
     }
 
+    // As ggml repeats a stack that is shorter than the input's.
+    int32_t matrix_for(int64_t token) const {
+        if (experts_ == 1) return 0;
+        const int64_t plane = token / input_.ne[1];
+        const int64_t inner = plane % input_.ne[2] / (input_.ne[2] / stack_.ne[2]);
+        const int64_t outer = plane / input_.ne[2] / (input_.ne[3] / stack_.ne[3]);
+        return static_cast<int32_t>(outer * stack_.ne[2] + inner);
+    }
+
     // A counting sort. Returns the number of batches.
     int64_t sort_pairs(const Worker& worker, const Pass& pass) const {
         const auto for_each_pair = [&](auto visit) {
             for (int64_t token = pass.first; token < pass.first + pass.tokens; ++token) {
                 for (int64_t slot = 0; slot < pairs_per_token_; ++slot) {
-                    visit(token, slot, ids_ != nullptr ? ids_->at<int32_t>(token)[slot] : 0);
+                    visit(token, slot, ids_ != nullptr ? ids_->at<int32_t>(token)[slot] : matrix_for(token));
                 }
             }
         };
@@ -210,26 +233,49 @@ class Product final : public Step {
     void multiply(const Pass& pass, const Batch& batch, int64_t job) const {
         size_t at = 0;
         while (job >= matrices_[at].jobs) job -= matrices_[at++].jobs;
-        const Format& format = *matrices_[at].format;
-        const Tensor& weights = *matrices_[at].node->src[0];
-        const int64_t row_step = matrices_[at].jobs * kPanelRows;
+        const Matrix& matrix = matrices_[at];
+        const Tensor& weights = *matrix.node->src[0];
+        const int64_t row_step = matrix.jobs * kPanelRows;
         const Activations tokens{pass.inputs + batch.first, batch.count, slab_stride()};
+        const uint8_t* expert = weights.at(0, batch.expert % weights.ne[2], batch.expert / weights.ne[2]);
         for (int64_t row = job * kPanelRows; row < weights.ne[1];) {
             const auto rows = static_cast<int>(std::min<int64_t>(kPanelRows, weights.ne[1] - row));
-            Panels panels{weights.at(row, batch.expert), 1, row_step * weights.nb[1]};
-            if (rows < kPanelRows || !is_repacked(weights)) {
-                format.pack(panels.first, weights.nb[1], rows, columns_, pass.repacked_panel);
-                panels.first = pass.repacked_panel;
-            } else if (batch.count <= kFewTokens) {
+            const bool is_packed = rows == kPanelRows && is_repacked(weights);
+            Panels panels{expert + row * weights.nb[1], 1, row_step * weights.nb[1]};
+            if (is_packed && batch.count <= kFewTokens) {
                 while (row + panels.count * row_step + kPanelRows <= weights.ne[1]) ++panels.count;
             }
             PanelSums sums[kBatchPairs];
             for (int each = 0; each < panels.count * batch.count; ++each) sums[each] = {};
-            format.multiply(panels, columns_, tokens, sums);
+            if (is_packed) {
+                format_of(weights)->multiply(panels, columns_, tokens, sums);
+            } else {
+                multiply_plain(matrix, panels.first, rows, tokens, pass.packed_piece, sums);
+            }
             for (int64_t panel = 0; panel < panels.count; ++panel, row += row_step) {
                 scatter(sums + panel * batch.count, batch.count, pass.outputs + at * pass_pairs() + batch.first, row,
                         rows);
             }
+        }
+    }
+
+    // Rows in ggml's layout: those past the last whole panel, an adapter's, or a mapped file's.
+    void multiply_plain(const Matrix& matrix, const uint8_t* first_row, int rows, const Activations& tokens,
+                        uint8_t* packed, PanelSums* sums) const {
+        const Tensor& weights = *matrix.node->src[0];
+        const Format& format = *format_of(weights.type, columns_);
+        const uint8_t* inputs[kBatchPairs];
+        PlainPanel plain{first_row, weights.nb[1], rows, first_row + kPanelRows * weights.nb[1]};
+        for (int64_t first = 0; first < columns_; first += kPieceColumns) {
+            const int64_t count = std::min(kPieceColumns, columns_ - first);
+            const size_t slab_bytes = coding_ != nullptr ? coding_->slab_bytes : kSlabColumns * sizeof(float);
+            const size_t offset =
+                first / kSlabColumns * tokens.slab_stride + first % kSlabColumns * slab_bytes / kSlabColumns;
+            for (int token = 0; token < tokens.count; ++token) inputs[token] = tokens.rows[token] + offset;
+            format.pack(plain, count, packed);
+            format.multiply({packed, 1, 0}, count, {inputs, tokens.count, tokens.slab_stride}, sums);
+            plain.first += matrix.piece_bytes;
+            plain.ahead += matrix.piece_bytes * kPanelRows;
         }
     }
 
@@ -247,6 +293,8 @@ class Product final : public Step {
     const Tensor& input_;
     int threads_;
     const Tensor* ids_;
+    // The first of the matrices, whose shape in the outer dimensions all share.
+    const Tensor& stack_;
     const ActivationCoding* coding_;
     int64_t columns_, experts_, tokens_, pairs_per_token_, rows_per_token_;
     // Of a row of rounded activations.
@@ -256,29 +304,24 @@ class Product final : public Step {
     std::vector<Matrix> matrices_;
     // For each batch.
     int64_t jobs_ = 0;
-    size_t panel_bytes_ = 0;
 };
 
 }  // namespace
 
+// Nothing here may depend on the number of tokens, as llama.cpp's results differ from ours.
 bool is_product(const Tensor& node) {
     const Op op = ggml::op_of(node);
     if (op != Op::mul_mat && op != Op::mul_mat_id) return false;
     const Tensor& weights = *node.src[0];
     const Tensor* ids = ids_of(node);
-    const Format* format = format_of(weights.type);
-    if (format == nullptr || !node.has_float_rows() || !node.src[1]->has_float_rows() || weights.ne[0] == 0)
-        return false;
+    if (format_of(weights) == nullptr || !node.has_float_rows() || !node.src[1]->has_float_rows()) return false;
     // A plain product's second parameter hints at a matrix that ggml applies without reading it.
-    if (ids != nullptr ? ids->nb[0] != sizeof(int32_t) : weights.rows() != weights.ne[1] || node.op_params[1] != 0) {
-        return false;
-    }
+    if (weights.ne[0] == 0 || (ids != nullptr ? ids->nb[0] != sizeof(int32_t) : node.op_params[1] != 0)) return false;
     if (is_repacked(weights)) return true;
-    const int64_t least = format->coding != nullptr ? kLeastTokensToRepack : kLeastTokensToRepackFloats;
     // llama.cpp's own repacked weights have an `extra`, and a layout that we cannot read.
     const bool is_plain = (weights.view_src != nullptr ? weights.view_src : &weights)->extra == nullptr;
-    return is_plain && left_to_stock.allows(weights.type) && weights.ne[1] >= kPanelRows &&
-           node.rows() >= least * weights.ne[2] && ggml::library.is_contiguous(&weights);
+    return is_plain && left_to_stock.allows(weights.type) && is_weight(weights) &&
+           weights.nb[0] == ggml::library.type_traits(weights.type)->block_bytes;
 }
 
 std::unique_ptr<Step> product_step(const Tensor& node, int threads) { return std::make_unique<Product>(node, threads); }

@@ -21,6 +21,16 @@ constexpr int kDecodingTile = kRegisters == 32                         ? 6
 constexpr int kDecodingPasses = kRegisters == 32 ? 3 : 1;
 constexpr int kDecodedTile = kRegisters == 16 ? 6 : 8;
 
+// What a type reads its codes from: the block itself, unless it has to look at all of it first.
+template <class Type>
+FITSERVE_INLINE auto open(const uint8_t* block) {
+    if constexpr (requires { Type::open(block); }) {
+        return Type::open(block);
+    } else {
+        return block;
+    }
+}
+
 // A group of weights with nothing left to decode. It reads like the types themselves.
 template <class OfCoding, bool HasBias>
 struct Decoded {
@@ -29,7 +39,7 @@ struct Decoded {
 
     Words steps[Coding::kSteps][kPanelVectors];
     Floats scales[Coding::kParts][kPanelVectors];
-    Floats biases[kPanelVectors];
+    Floats biases[Coding::kParts][kPanelVectors];
 
     FITSERVE_INLINE static Words codes(const Decoded* self, int /*group*/, int step, int vector) {
         return self->steps[step][vector];
@@ -37,29 +47,39 @@ struct Decoded {
     FITSERVE_INLINE static Floats scale(const Decoded* self, int /*group*/, int part, int vector) {
         return self->scales[part][vector];
     }
-    FITSERVE_INLINE static Floats bias(const Decoded* self, int /*group*/, int vector) { return self->biases[vector]; }
+    FITSERVE_INLINE static Floats bias(const Decoded* self, int /*group*/, int part, int vector) {
+        return self->biases[part][vector];
+    }
 
     template <class Type>
-    FITSERVE_INLINE void decode(const uint8_t* __restrict block, int group) {
+    FITSERVE_INLINE void decode(const uint8_t* __restrict bytes, int group) {
+        const auto block = open<Type>(bytes);
         FITSERVE_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
             FITSERVE_UNROLL
             for (int step = 0; step < Coding::kSteps; ++step)
                 steps[step][vector] = Type::codes(block, group, step, vector);
             FITSERVE_UNROLL
-            for (int part = 0; part < Coding::kParts; ++part)
+            for (int part = 0; part < Coding::kParts; ++part) {
                 scales[part][vector] = Type::scale(block, group, part, vector);
-            if constexpr (HasBias) biases[vector] = Type::bias(block, group, vector);
+                if constexpr (HasBias) biases[part][vector] = Type::bias(block, group, part, vector);
+            }
         }
     }
 };
 
+// A long burst of prefetches stalls the arithmetic, and single ones do not get ahead of it.
+constexpr int bursts_for(size_t bytes) { return bytes < 16 * kCacheLine ? 1 : 2; }
+
 // Adds one group of weights times group `at` of each token's slab.
-template <class Type, int Tokens, class Block>
-FITSERVE_INLINE void multiply_group(const Block* block, int group, const typename Type::Coding::Group* const* tokens,
-                                    int64_t at, PanelSums* sums) {
+// Meanwhile it prefetches `AheadBytes` from `ahead`.
+template <class Type, int Tokens, size_t AheadBytes = 0, class Block>
+FITSERVE_INLINE void multiply_group(const Block& block, int group, const typename Type::Coding::Group* const* tokens,
+                                    int64_t at, PanelSums* sums, const uint8_t* ahead = nullptr) {
     using Coding = typename Type::Coding;
     constexpr int kPartSteps = Coding::kSteps / Coding::kParts;
+    constexpr int kBursts = bursts_for(AheadBytes);
+    constexpr int kBurstLines = divide_up(AheadBytes / kBursts, kCacheLine);
     FITSERVE_UNROLL
     for (int part = 0; part < Coding::kParts; ++part) {
         Words dots[Tokens][kPanelVectors] = {};
@@ -71,6 +91,10 @@ FITSERVE_INLINE void multiply_group(const Block* block, int group, const typenam
         }
         FITSERVE_UNROLL
         for (int step = part * kPartSteps; step < (part + 1) * kPartSteps; ++step) {
+            if (step % (Coding::kSteps / kBursts) == 0) {
+                FITSERVE_UNROLL
+                for (int line = 0; line < kBurstLines; ++line, ahead += kCacheLine) prefetch(ahead);
+            }
             Words codes[kPanelVectors] = {Type::codes(block, group, step, 0), Type::codes(block, group, step, 1)};
             if constexpr (Tokens > 1) {
                 pin(codes[0]);
@@ -91,8 +115,10 @@ FITSERVE_INLINE void multiply_group(const Block* block, int group, const typenam
             FITSERVE_UNROLL
             for (int vector = 0; vector < kPanelVectors; ++vector) {
                 const Floats scale = Type::scale(block, group, part, vector) * tokens[token][at].scale;
-                Floats sum = sums[token].vectors[vector] + to_floats(Coding::total(dots[token][vector])) * scale;
-                if constexpr (Type::kHasBias) sum += Type::bias(block, group, vector) * tokens[token][at].sum;
+                Floats sum = fused(to_floats(Coding::total(dots[token][vector])), scale, sums[token].vectors[vector]);
+                if constexpr (Type::kHasBias) {
+                    sum = fused(Type::bias(block, group, part, vector), tokens[token][at].sums[part], sum);
+                }
                 sums[token].vectors[vector] = sum;
             }
         }
@@ -115,7 +141,7 @@ template <class Type, int Tokens>
     constexpr int kBlockGroups = Block::kColumns / kGroupColumns;
     constexpr size_t kGroupBytes = Block::kBlockBytes / kBlockGroups;
     // A block's first group may need its last bytes.
-    constexpr size_t kLead = std::max(kReadAheadBytes, Block::kBlockBytes);
+    constexpr size_t kLead = std::max(kReadAheadBytes / bursts_for(kGroupBytes), Block::kBlockBytes);
     const uint8_t* blocks = panels.first;
     for (int64_t first = 0; first < groups; first += kSlabGroups) {
         const typename Type::Coding::Group* tokens[Tokens];
@@ -128,11 +154,9 @@ template <class Type, int Tokens>
                     const uint8_t* block = blocks + panel * panels.stride;
                     // Or the compiler would load the activations before this loop, and then spill them.
                     asm volatile("" ::: "memory");
-                    FITSERVE_UNROLL
-                    for (size_t line = 0; line < kGroupBytes; line += kCacheLine) {
-                        prefetch(block + kLead + group * kGroupBytes + line);
-                    }
-                    multiply_group<Type, Tokens>(block, group, tokens, at + group, sums + panel * Tokens);
+                    multiply_group<Type, Tokens, kGroupBytes>(open<Type>(block), group, tokens, at + group,
+                                                              sums + panel * Tokens,
+                                                              block + kLead + group * kGroupBytes);
                 }
             }
         }
@@ -152,17 +176,25 @@ template <class Group, int Tokens>
     read_ahead = ahead;
 }
 
-// `decode` turns one block into `BlockGroups` groups.
-template <class Group, int BlockGroups, size_t BlockBytes, class Decode>
-FITSERVE_INLINE void multiply_by_slabs(const uint8_t* block, int64_t groups, const Activations& tokens, PanelSums* sums,
-                                       Decode decode) {
-    constexpr size_t kSlabBytes = kSlabGroups / BlockGroups * BlockBytes;
+template <class Type>
+void multiply_by_slabs(const uint8_t* block, int64_t groups, const Activations& tokens, PanelSums* sums) {
+    using Block = typename Type::Block;
+    using Group = Decoded<typename Type::Coding, Type::kHasBias>;
+    constexpr int kBlockGroups = Block::kColumns / kGroupColumns;
+    constexpr size_t kSlabBytes = kSlabGroups / kBlockGroups * Block::kBlockBytes;
+    // Decoding takes about as long as a tile.
+    const int passes = 1 + divide_up(tokens.count, kDecodedTile);
     Group slab[kSlabGroups];
     for (int64_t first = 0; first < groups; first += kSlabGroups) {
         const int64_t count = std::min<int64_t>(kSlabGroups, groups - first);
-        ReadAhead ahead(block + kSlabBytes, count / BlockGroups * BlockBytes,
-                        count * divide_up(tokens.count, kDecodedTile));
-        for (int64_t at = 0; at < count; at += BlockGroups, block += BlockBytes) decode(block, slab + at);
+        ReadAhead ahead(block + kSlabBytes, count / kBlockGroups * Block::kBlockBytes, count * passes);
+        for (int64_t at = 0; at < count; at += kBlockGroups, block += Block::kBlockBytes) {
+            FITSERVE_UNROLL
+            for (int group = 0; group < kBlockGroups; ++group) {
+                ahead.fetch_portion();
+                slab[at + group].template decode<Type>(block, group);
+            }
+        }
         const size_t offset = first / kSlabGroups * tokens.slab_stride;
         for_each_tile<kDecodedTile>(tokens.count, [&](auto size, int token) {
             multiply_decoded<Group, size>(slab, count, tokens.rows + token, offset, sums + token, ahead);
@@ -179,14 +211,7 @@ void multiply_quantized(const Panels& panels, int64_t columns, const Activations
                                           sums + token);
         });
     }
-    using Block = typename Type::Block;
-    using Group = Decoded<typename Type::Coding, Type::kHasBias>;
-    constexpr int kBlockGroups = Block::kColumns / kGroupColumns;
-    multiply_by_slabs<Group, kBlockGroups, Block::kBlockBytes>(
-        panels.first, groups, tokens, sums, [](const uint8_t* block, Group* decoded) __attribute__((always_inline)) {
-            FITSERVE_UNROLL
-            for (int group = 0; group < kBlockGroups; ++group) decoded[group].template decode<Type>(block, group);
-        });
+    multiply_by_slabs<Type>(panels.first, groups, tokens, sums);
 }
 
 }  // namespace fitserve

@@ -19,9 +19,21 @@ FITSERVE_INLINE Words bits_of_bytes(Words words, int shift) {
     return words >> shift & ((1U << Bits) - 1) * kEachByte;
 }
 
+// The same, put at bit `to`.
+template <int Bits>
+FITSERVE_INLINE Words moved_bits(Words words, int from, int to) {
+    return (from < to ? words << (to - from) : words >> (from - to)) & (((1U << Bits) - 1) << to) * kEachByte;
+}
+
 template <class Of>
 FITSERVE_INLINE Words words(const uint8_t* block, int index, int vector) {
     return load<Words>(Of::in(block, index, vector));
+}
+
+// Of a field of words.
+template <class Of>
+FITSERVE_INLINE Ints signed_byte(const uint8_t* block, int index, int vector) {
+    return Ints(words<Of>(block, index / 4, vector) << (24 - index % 4 * 8)) >> 24;
 }
 
 // The usual 16 bytes for a group: the low nibbles are its first half.
@@ -74,34 +86,24 @@ struct Q4_0 : PlainScale {
     }
 };
 
-struct Q5_0 : PlainScale {
-    // ggml keeps weight i's fifth bit at bit i. We move it into the byte that its nibble is read into.
-    struct FifthBits : Field<2, uint32_t> {
-        FITSERVE_INLINE static void pack(const uint8_t* plain, int row, uint8_t* block) {
-            const auto bits = load<uint32_t>(plain + 2);
-            for (int byte = 0; byte < 4; ++byte) {
-                uint32_t gathered = bits >> byte & 0x11111111;
-                gathered = (gathered | gathered >> 3) & 0x03030303;
-                gathered = (gathered | gathered >> 6) & 0x000F000F;
-                block[place(0, row) + byte] = static_cast<uint8_t>(gathered | gathered >> 12);
-            }
-        }
+// ggml keeps weight i's fifth bit at bit i. We move it into the byte that its nibble is read into.
+template <int Offset>
+using FifthBitsAt = Field<Offset, uint32_t, 1, SwappedBits<0x00AA00AA, 7, SwappedBits<0x0000CCCC, 14>>>;
 
-        static void unpack(const uint8_t* block, int row, uint8_t* plain) {
-            const auto moved = load<uint32_t>(block + place(0, row));
-            uint32_t bits = 0;
-            for (int weight = 0; weight < 32; ++weight) bits |= (moved >> (weight % 4 * 8 + weight / 4) & 1) << weight;
-            store(plain + 2, bits);
-        }
-    };
+template <class Codes, class FifthBits>
+FITSERVE_INLINE Words five_bits(const uint8_t* block, int step, int vector) {
+    const Words fifth = moved_bits<1>(words<FifthBits>(block, 0, vector), step % 2 * 4 + step / 2, 4);
+    return nibbles<Codes>(block, 0, step, vector) | fifth;
+}
+
+struct Q5_0 : PlainScale {
+    using FifthBits = FifthBitsAt<2>;
     using Codes = Field<6, uint32_t, 4>;
     using Block = Layout<32, Scale, FifthBits, Codes>;
     using Coding = ByteCoding<16, 1>;
 
     FITSERVE_INLINE static Words codes(const uint8_t* block, int /*group*/, int step, int vector) {
-        const Words bits = words<FifthBits>(block, 0, vector);
-        const Words fifth = (step < 4 ? bits << (4 - step) : bits >> (step - 4)) & 16 * kEachByte;
-        return nibbles<Codes>(block, 0, step, vector) | fifth;
+        return five_bits<Codes, FifthBits>(block, step, vector);
     }
 };
 
@@ -181,7 +183,7 @@ struct Q4K : ScalesAndMinimums {
         return bits_of_bytes<4>(words<Codes>(block, group / 2 * 8 + step, vector), group % 2 * 4);
     }
 
-    FITSERVE_INLINE static Floats bias(const uint8_t* block, int group, int vector) {
+    FITSERVE_INLINE static Floats bias(const uint8_t* block, int group, int /*part*/, int vector) {
         return -factor(block, group, 1, vector);
     }
 };
@@ -195,18 +197,18 @@ struct Q5K : ScalesAndMinimums {
 
     FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
         const Words low = bits_of_bytes<4>(words<Codes>(block, group / 2 * 8 + step, vector), group % 2 * 4);
-        return low | bits_of_bytes<1>(words<FifthBits>(block, step, vector), group) << 4;
+        return low | moved_bits<1>(words<FifthBits>(block, step, vector), group, 4);
     }
 
-    FITSERVE_INLINE static Floats bias(const uint8_t* block, int group, int vector) {
-        return 16.0F * factor(block, group, 0, vector) - factor(block, group, 1, vector);
+    FITSERVE_INLINE static Floats bias(const uint8_t* block, int group, int /*part*/, int vector) {
+        return fused(factor(block, group, 0, vector), 16.0F, -factor(block, group, 1, vector));
     }
 };
 
 struct Q6K {
     using LowBits = Field<0, uint32_t, 32>;
     using HighBits = Field<128, uint32_t, 16>;
-    using PartScales = Field<192, int8_t, 16>;
+    using PartScales = Field<192, uint32_t, 4>;
     using Scale = Field<208, uint16_t>;
     using Block = Layout<256, LowBits, HighBits, PartScales, Scale>;
     using Coding = ByteCoding<32, 2>;
@@ -215,13 +217,12 @@ struct Q6K {
     FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
         const Words low = words<LowBits>(block, group / 4 * 16 + group % 2 * 8 + step, vector);
         const Words high = words<HighBits>(block, group / 4 * 8 + step, vector);
-        const int move = group % 4 * 2 - 4;
-        return bits_of_bytes<4>(low, group % 4 / 2 * 4) | ((move < 0 ? high << -move : high >> move) & 48 * kEachByte);
+        return bits_of_bytes<4>(low, group % 4 / 2 * 4) | moved_bits<2>(high, group % 4 * 2, 4);
     }
 
     FITSERVE_INLINE static Floats scale(const uint8_t* block, int group, int part, int vector) {
         return load_f16(Scale::in(block, 0, vector)) *
-               to_floats(load_int8(PartScales::in(block, 2 * group + part, vector)));
+               to_floats(signed_byte<PartScales>(block, 2 * group + part, vector));
     }
 };
 

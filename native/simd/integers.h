@@ -56,6 +56,41 @@ FITSERVE_INLINE Words look_up(const int8_t (&table)[16], Words indices) {
     return Words(FITSERVE_X86(shuffle_epi8)(Register(tables), Register(indices)));
 }
 
+// A lane's first short is the low one of `first`, and its second the low one of `second`.
+FITSERVE_INLINE Words join_shorts(Words first, Words second) {
+#if FITSERVE_LANES == 8
+    return Words(_mm256_blend_epi16(Register(first), Register(second << 16), 0b10101010));
+#else
+    return (first & 0xFFFF) | second << 16;
+#endif
+}
+
+using EightWords = uint32_t __attribute__((vector_size(32)));
+
+// Lane r of `words[i]` is the i-th word from `offset` of row r.
+FITSERVE_INLINE void transpose_words(const uint8_t* const (&rows)[8], size_t offset, EightWords (&words)[4]) {
+    __m256i both[4];
+    FITSERVE_UNROLL
+    for (int row = 0; row < 4; ++row) {
+        both[row] = _mm256_set_m128i(load<__m128i>(rows[row + 4] + offset), load<__m128i>(rows[row] + offset));
+    }
+    const __m256i pairs[2][2] = {{_mm256_unpacklo_epi32(both[0], both[1]), _mm256_unpacklo_epi32(both[2], both[3])},
+                                 {_mm256_unpackhi_epi32(both[0], both[1]), _mm256_unpackhi_epi32(both[2], both[3])}};
+    FITSERVE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+        words[2 * half] = EightWords(_mm256_unpacklo_epi64(pairs[half][0], pairs[half][1]));
+        words[2 * half + 1] = EightWords(_mm256_unpackhi_epi64(pairs[half][0], pairs[half][1]));
+    }
+}
+
+FITSERVE_INLINE void store_shorts_apart(EightWords words, void* first_shorts, void* second_shorts) {
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const __m256i sorted = _mm256_shuffle_epi8(__m256i(words), _mm256_set_m128i(order, order));
+    const __m256i apart = _mm256_permute4x64_epi64(sorted, 0b11011000);
+    store(first_shorts, _mm256_castsi256_si128(apart));
+    store(second_shorts, _mm256_extracti128_si256(apart, 1));
+}
+
 #undef FITSERVE_X86
 
 }  // namespace fitserve

@@ -1,10 +1,14 @@
 """Matrix products against float64. The weights' values come from the `gguf` package, not from ggml."""
 
+from ctypes import c_char_p, c_int64, c_size_t
+
 import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from fitserve.llama.measuring.graph import Blocks
+from fitserve.llama.bindings.ggml import ggml
+from fitserve.llama.bindings.library import bind
+from fitserve.llama.measuring.graph import Blocks, Tensor
 from tests.support.kernels import our_graph
 
 FLOATS = ["F32", "F16", "BF16"]
@@ -53,8 +57,20 @@ def rounding_error(rounded, limit, other):
     return 6 * np.sqrt(steps**2 / 12 @ (other**2).T)
 
 
-def as_shorts(name, tokens, columns=32):
-    return name in ("F16", "BF16") and tokens >= 32 and columns % 32 == 0
+def as_shorts(name, columns=32):
+    return name in ("F16", "BF16") and columns % 32 == 0
+
+
+def product(library, threads, blocks, tokens, ids=None, *, repacked=True):
+    with our_graph(library, threads, nodes=1) as graph:
+        operands = [graph.weights(blocks) if repacked else graph.input(blocks), graph.input(tokens)]
+        if ids is None:
+            return graph.prepared(graph.op("mul_mat", *operands)).results()[0]
+        return graph.prepared(graph.op("mul_mat_id", *operands, graph.input(ids))).results()[0]
+
+
+def assert_same_bits(found, expected):
+    assert np.array_equal(found.view(np.uint32).ravel(), expected.view(np.uint32).ravel())
 
 
 def assert_product(found, weights, tokens, rounded, shorts=False):
@@ -66,7 +82,8 @@ def assert_product(found, weights, tokens, rounded, shorts=False):
         allowed = allowed + rounding_error(tokens, 127, weights)
     if shorts:
         rows = tokens.reshape(-1, tokens.shape[-1])
-        both = rounding_error(rows, 16383, weights) + rounding_error(weights, 4095, rows).T
+        # A group's largest weight becomes 2,048 or more.
+        both = rounding_error(rows, 16383, weights) + rounding_error(weights, 2048, rows).T
         allowed = allowed + both.reshape(allowed.shape)
     expected = tokens @ weights.T
     assert (np.abs(found.reshape(expected.shape) - expected) <= allowed).all()
@@ -85,15 +102,86 @@ def test_products_of_random_shapes(multiplier, name):
             if exact
             else rng.standard_normal((count, shape[1]), np.float32)
         )
-        with our_graph(multiplier, int(rng.integers(1, 17)), nodes=1) as graph:
-            [found] = graph.prepared(
-                graph.op("mul_mat", graph.weights(blocks), graph.input(tokens))
-            ).results()
-        assert_product(found, weights, tokens, rounded, as_shorts(name, count, shape[1]))
+        found = product(multiplier, int(rng.integers(1, 17)), blocks, tokens)
+        assert_product(found, weights, tokens, rounded, as_shorts(name, shape[1]))
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_a_token_alone_gives_the_bits_that_it_gives_in_any_batch(multiplier, name):
+    rng = np.random.default_rng(TYPES.index(name))
+    # A gate, an adapter's matrices, a ragged matrix, and one whose panels are read several at a time.
+    shapes = [(1, 768), (8, random_columns(rng, name)), (45, random_columns(rng, name)), (800, 256)]
+    for shape in shapes + [(70, 8), (33, 1056)] * (name in FLOATS):
+        blocks, _ = random_weights(rng, name, shape)
+        tokens = rng.standard_normal((40 if shape[0] > 100 else 210, shape[1]), np.float32)
+        whole = product(multiplier, int(rng.integers(1, 17)), blocks, tokens)[0, 0]
+        for count in (1, 1, 2, 3, 4, 5, 7, 19, 33):
+            some = rng.permutation(len(tokens))[:count]
+            threads = int(rng.integers(1, 17)) if rng.random() < 0.3 else 1
+            found = product(multiplier, threads, blocks, tokens[some], repacked=rng.random() < 0.7)
+            assert_same_bits(found, whole[some])
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_an_expert_gives_the_bits_that_it_gives_as_a_matrix_of_its_own(multiplier, name):
+    rng = np.random.default_rng(TYPES.index(name))
+    blocks, _ = random_weights(rng, name, (4, 70, 256))
+    tokens = rng.standard_normal((60, 1, 256), np.float32)
+    ids = rng.choice(4, (60, 2), p=[0.85, 0.1, 0.03, 0.02]).astype(np.int32)
+    matrices = [Blocks(data, blocks.kind, blocks.shape[1:]) for data in blocks.data]
+    apart = np.array([product(multiplier, 1, each, tokens[:, 0])[0, 0] for each in matrices])
+    for count, repacked in ((1, True), (1, False), (3, True), (60, True), (60, False)):
+        threads = int(rng.integers(1, 17))
+        found = product(multiplier, threads, blocks, tokens[:count], ids[:count], repacked=repacked)
+        assert_same_bits(found, apart[ids[:count], np.arange(count)[:, None]])
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "Q8_0", "Q4_K"])
+@pytest.mark.parametrize("stack", [(1, 3), (2, 1), (2, 6)], ids=str)
+def test_each_head_meets_its_own_matrix_of_a_stack(multiplier, name, stack):
+    """As in latent attention, whose heads are a permuted view of the activations."""
+    rng = np.random.default_rng(0)
+    blocks, weights = random_weights(rng, name, (*stack, 37, 256))
+    tokens = on_the_grid(rng, (2, 21, 6, 256))
+    results = []
+    for count, threads in ((21, 5), (1, 2)):
+        with our_graph(multiplier, threads, nodes=1) as graph:
+            matrices = graph.input(blocks, graph.buffer_type_for(blocks.kind, (37, 256)))
+            heads = graph.op("permute", graph.input(tokens[:, :count]), 0, 2, 1, 3)
+            results += graph.prepared(graph.op("mul_mat", matrices, heads)).results()
+    assert_same_bits(results[1], results[0][:, :, :1].copy())
+    for outer, head in np.ndindex(2, 6):
+        matrix = weights[outer * stack[0] // 2, head * stack[1] // 6]
+        assert_product(results[0][outer, head], matrix, tokens[outer, :, head], False, as_shorts(name))
 
 
 @pytest.mark.parametrize("name", ["F16", "BF16"])
-def test_many_tokens_meet_halves_as_shorts_without_overflow_and_a_nan_shows(multiplier, name):
+def test_halves_give_the_same_bits_after_they_get_their_layout_back(multiplier, name):
+    rng = np.random.default_rng(0)
+    blocks, _ = random_weights(rng, name, (70, 96))
+    with our_graph(multiplier, 2, nodes=2) as graph:
+        matrix, tokens = graph.weights(blocks), graph.input(rng.standard_normal((2, 96), np.float32))
+        [before] = graph.prepared(graph.op("mul_mat", matrix, tokens)).results()
+        view = graph.op("reshape_2d", matrix, c_int64(96), c_int64(70))
+        [after] = graph.prepared(graph.op("mul_mat", view, tokens)).results()
+    assert_same_bits(after, before)
+
+
+def test_a_slice_of_a_weight_is_ours_and_a_product_of_activations_is_not(multiplier):
+    rng = np.random.default_rng(0)
+    blocks, weights = random_weights(rng, "F32", (40, 100))
+    tokens = rng.standard_normal((2, 60), np.float32)
+    with our_graph(multiplier, 2, nodes=1) as graph:
+        part = graph.op(
+            "view_2d", graph.weights(blocks), c_int64(60), c_int64(39), c_size_t(400), c_size_t(560)
+        )
+        first = graph.op("mul_mat", part, graph.input(tokens))
+        found, _ = graph.prepared(first, graph.op("mul_mat", first, first)).results()
+    assert_product(found, weights[1:, 40:], tokens, rounded=False)
+
+
+@pytest.mark.parametrize("name", ["F16", "BF16"])
+def test_halves_are_multiplied_as_shorts_without_overflow_and_a_nan_shows(multiplier, name):
     rng, kind = np.random.default_rng(0), GGMLQuantizationType[name]
     values = rng.standard_normal((45, 608), np.float32)
     values[:4] = np.array([[3], [-3], [0], [1e-6]])
@@ -116,11 +204,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(multipl
     for filling in (0x00, 0x77, 0x7F, 0x80, 0xFF):
         blocks, weights = random_weights(rng, name, (32, 256), filling)
         for tokens in (signs[:2], signs):
-            with our_graph(multiplier, 1, nodes=1) as graph:
-                [found] = graph.prepared(
-                    graph.op("mul_mat", graph.weights(blocks), graph.input(tokens))
-                ).results()
-            assert_product(found, weights, tokens, rounded=False)
+            assert_product(product(multiplier, 1, blocks, tokens), weights, tokens, rounded=False)
 
 
 @pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_K"])
@@ -143,27 +227,12 @@ def test_each_token_meets_the_experts_that_it_chose(multiplier, name):
         ids = np.minimum(rng.geometric(0.6, (count, used)) - 1, experts - 1).astype(np.int32)
         ids[count // 2, 0] = -1 if count > 1 else ids[0, 0]
         tokens = on_the_grid(rng, (count, used if has_own_inputs else 1, 256))
-        with our_graph(multiplier, int(rng.integers(1, 17)), nodes=1) as graph:
-            product = graph.op("mul_mat_id", graph.weights(blocks), graph.input(tokens), graph.input(ids))
-            found = graph.prepared(product).results()[0][0]
+        found = product(multiplier, int(rng.integers(1, 17)), blocks, tokens, ids)[0]
         inputs = np.broadcast_to(tokens, (count, used, 256))
         assert not found[ids == -1].any()
         for expert in range(experts):
-            shorts = as_shorts(name, count * used / experts) and (ids == expert).any()
+            shorts = as_shorts(name) and (ids == expert).any()
             assert_product(found[ids == expert], weights[expert], inputs[ids == expert], False, shorts)
-
-
-@pytest.mark.parametrize("name", TYPES)
-def test_few_tokens_read_several_panels_at_once(multiplier, name):
-    rng = np.random.default_rng(0)
-    for count, rows in ((1, 1201), (2, 600), (3, 1056)):
-        blocks, weights = random_weights(rng, name, (rows, 256))
-        tokens = on_the_grid(rng, (count, 256))
-        with our_graph(multiplier, 1, nodes=1) as graph:
-            [found] = graph.prepared(
-                graph.op("mul_mat", graph.weights(blocks), graph.input(tokens))
-            ).results()
-        assert_product(found, weights, tokens, rounded=False)
 
 
 def test_products_of_one_input_are_computed_together(multiplier):
@@ -177,29 +246,19 @@ def test_products_of_one_input_are_computed_together(multiplier):
             *(graph.op("mul_mat", graph.weights(each), shared) for each, _ in matrices)
         ).results()
     for name, found, (_, weights) in zip(names, results, matrices, strict=True):
-        assert_product(found, weights, tokens, rounded=False, shorts=as_shorts(name, 210))
+        assert_product(found, weights, tokens, rounded=False, shorts=as_shorts(name))
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_weights_that_were_not_repacked_are_taken_for_a_batch(multiplier, name):
-    rng = np.random.default_rng(1)
-    blocks, weights = random_weights(rng, name, (45, 256))
-    tokens = on_the_grid(rng, (50, 256))
-    with our_graph(multiplier, 2, nodes=1) as graph:
-        plain = graph.input(blocks)
-        batch, _ = graph.prepared(
-            *(graph.op("mul_mat", plain, graph.input(each)) for each in (tokens, tokens[:1]))
-        ).results()
-    assert_product(batch, weights, tokens, rounded=False, shorts=as_shorts(name, 50))
-
-
-@pytest.mark.parametrize("name", TYPES)
-def test_repacking_loses_nothing(multiplier, name):
+def test_repacked_embeddings_lose_nothing(multiplier, name):
     rng = np.random.default_rng(2)
     blocks, weights = random_weights(rng, name, (77, 512))
     ids = rng.permutation(77).astype(np.int32)
     with our_graph(multiplier, 4, nodes=1) as graph:
-        table = graph.weights(blocks)
+        table = graph.empty(blocks.kind, blocks.shape)
+        bind("ggml_set_name", None, Tensor, c_char_p)(table, b"token_embd.weight")
+        graph.place(table, graph.buffer(graph.buffer_type_for(blocks.kind, blocks.shape), blocks.data.nbytes))
+        ggml.backend_tensor_set(table, blocks.data.ctypes.data, 0, blocks.data.nbytes)
         [looked_up] = graph.prepared(graph.op("get_rows", table, graph.input(ids))).results()
         # llama.cpp reads this view itself, so the matrix gets its own layout back.
         view = graph.op("reshape_2d", table, 512, 77)
