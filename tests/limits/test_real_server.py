@@ -1,9 +1,11 @@
 """Legal requests that are large, deep or many, against a real server with little memory."""
 
 import resource
+import select
 import socket
 import sys
 import time
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -55,6 +57,32 @@ def test_a_long_chain_of_references_is_refused_each_time(tight):
 
 def test_hundreds_of_optional_properties_are_served(tight):
     assert post(tight, CHAT, under_schema(optional_properties(700), max_tokens=20)).status == 200
+
+
+def test_a_small_schema_does_not_wait_for_six_slow_checks(tight):
+    # The grammar allows these letters, and the check then backtracks until its time is up.
+    schema = {"type": "string", "pattern": "^(a+)+(?<!a)$", "minLength": 50, "maxLength": 50}
+    request = encoded(CHAT, under_schema(schema, max_tokens=80, logit_bias={"a": 100}))
+
+    def has_ended(clients):
+        return select.select(clients, [], [], 0)[0]
+
+    def generated():
+        return httpx.get(f"{tight.url}/stats").json()["models"][0]["stats"]["generated_tokens"]
+
+    before, deadline = generated(), time.monotonic() + 180
+    with ExitStack() as held:
+        slow = [held.enter_context(socket.create_connection(("127.0.0.1", tight.port))) for _ in range(6)]
+        for client in slow:
+            client.sendall(request)
+        while generated() < before + 6 * 52:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        assert post(tight, CHAT, under_schema(optional_properties(2, "new"))).status == 200
+        assert len(has_ended(slow)) < len(slow) / 2
+    while "fitserve_request_memory_bytes 0.0" not in httpx.get(f"{tight.url}/metrics").text:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_nineteen_thousand_messages_are_refused_without_rendering_them(server):

@@ -47,7 +47,7 @@ def test_small_work_passes_checks_that_never_end_within_the_memory_for_requests(
         account = Account(lambda: request_ram)
         endless = [asyncio.create_task(check(account, 60)) for _ in range(3)]
         for _ in range(3):
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.1)
             assert (await asyncio.wait_for(small_grammar(account), 30)).grammar
             assert "pattern" in await asyncio.wait_for(check(account, 3), 30)
             assert helpers() <= most_helpers
@@ -75,6 +75,20 @@ def test_a_check_that_was_preempted_still_gets_its_verdict(request_ram):
         return ended
 
     assert asyncio.run(scenario()) == [3, 22]
+
+
+def test_newer_checks_of_a_schema_that_has_proved_slow_do_not_pass_a_small_grammar():
+    async def scenario():
+        account = Account(lambda: TIGHT)
+        work = check(account, 60), small_grammar(account), check(account, 3)
+        endless, small, same_schema = map(asyncio.create_task, work)
+        await small
+        assert not same_schema.done()
+        await same_schema
+        endless.cancel()
+        await asyncio.wait([endless])
+
+    asyncio.run(scenario())
 
 
 def test_without_a_second_helper_it_is_refused_if_it_is_preempted_again_and_again(monkeypatch):

@@ -1,7 +1,7 @@
 """The order of schema work, whose length cannot be told from its size.
 
-API keys take turns. Within one key, smaller work goes first, and then the newest: a burst of slow
-schemas then does not stand in front of every request that follows it.
+API keys take turns. Within one key, a schema that has just proved slow goes last. Of the rest, smaller work
+goes first, and then the newest, so that a burst of slow schemas does not stand before all that follows it.
 """
 
 import asyncio
@@ -22,9 +22,11 @@ _SIZE_STEP = 2**16
 class _Waiter:
     owner: bytes
     characters: int
+    schema: str | None
     is_background: bool
     arrived: int
     called: asyncio.Future[None]
+    is_demoted: bool = False
 
 
 class FairQueue:
@@ -40,13 +42,20 @@ class FairQueue:
         """By work that is not in the background. Any thread may ask."""
         return any(not each.is_background for each in self._waiting[:])
 
+    def demote(self, schema: str) -> None:
+        """Of the work that waits now, and only this API key's."""
+        for each in self._waiting:
+            each.is_demoted |= (each.owner, each.schema) == (current_cache_scope().owner, schema)
+
     @asynccontextmanager
-    async def turn(self, characters: int, *, is_background: bool = False) -> AsyncIterator[None]:
+    async def turn(
+        self, characters: int, schema: str | None = None, *, is_background: bool = False
+    ) -> AsyncIterator[None]:
         """Background work runs only while no other waits."""
         owner = current_cache_scope().owner
         if self._is_busy:
             called = asyncio.get_running_loop().create_future()
-            await self._wait(_Waiter(owner, characters, is_background, next(self._clock), called))
+            await self._wait(_Waiter(owner, characters, schema, is_background, next(self._clock), called))
         self._is_busy, self._last_turns[owner] = True, next(self._clock)
         try:
             yield
@@ -72,8 +81,8 @@ class FairQueue:
         self._is_busy = False
 
     def _rank(self, waiter: _Waiter) -> tuple[int, ...]:
-        last_turn = self._last_turns.get(waiter.owner, 0)
-        return waiter.is_background, last_turn, waiter.characters // _SIZE_STEP, -waiter.arrived
+        last_turn, size = self._last_turns.get(waiter.owner, 0), waiter.characters // _SIZE_STEP
+        return waiter.is_background, last_turn, waiter.is_demoted, size, -waiter.arrived
 
 
 _QUEUES: RunVar[dict[str, FairQueue]] = RunVar("schema queues")

@@ -77,12 +77,19 @@ async def find_breach(document: str, text: str) -> str | None:
 
 async def _ask(question: object, kind: type[_Answer], seconds: float, characters: int) -> _Answer | _Excess:
     """With the shared helper's allowance."""
+    # Equal grammars are built only once, but each reply is checked.
+    schema = question.document if isinstance(question, Judging) else None
 
     async def in_shared_helper(*, is_background: bool) -> _Answer | _Excess:
         shared = queue("shared helper")
-        async with shared.turn(characters, is_background=is_background):
+        async with shared.turn(characters, schema, is_background=is_background):
             helper = _resting.pop() if _resting and _resting[-1].is_alive() else _Helper(_SHARED_BYTES)
-            return await helper.ask(question, kind, seconds, shared.is_awaited)
+            try:
+                return await helper.ask(question, kind, seconds, shared.is_awaited)
+            except _Preempted:
+                if schema:
+                    shared.demote(schema)
+                raise
 
     with suppress(_Preempted):
         return await in_shared_helper(is_background=False)
