@@ -8,11 +8,11 @@ from pydantic import ConfigDict, Discriminator, Field, Tag
 
 from fitserve.api.limits import MAX_TOOLS
 from fitserve.api.protocols.tools import Function, Tools, warn_of_hosted
-from fitserve.api.wire import Name, Wire, dump, parsed_arguments
+from fitserve.api.wire import Json, Name, Wire, dump, parsed_arguments
 from fitserve.chat.conversation import Tool
 from fitserve.core.errors import RequestError
 
-_FREE_TEXT = {
+_FREE_TEXT: Json = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
     "required": ["input"],
@@ -44,7 +44,11 @@ class CustomTool(Wire):
             description += (
                 f"\n\nThe input must follow this {self.format.syntax} grammar:\n{self.format.definition}"
             )
-        return Tool(self.name, description, _FREE_TEXT, strict=True)
+        schema = _FREE_TEXT
+        if self.format and self.format.definition and self.format.syntax == "regex":
+            text = {"type": "string", "pattern": f"^(?:{self.format.definition})$"}
+            schema = _FREE_TEXT | {"properties": {"input": text}}
+        return Tool(self.name, description, schema, strict=True)
 
 
 class Namespace(Wire):
