@@ -80,6 +80,26 @@ def test_chats_spread_and_each_stays_on_its_replica(router, replicas, form):
     assert later == [first, first]
 
 
+def test_a_chat_of_another_key_or_salt_is_a_new_chat(router, replicas):
+    """New chats take turns, so of two in a row one goes to each replica."""
+    fields = {"messages": turns("The same words", 1)}
+    for header in ("authorization", "x-api-key"):
+        clients = [httpx.Client(base_url=router.base_url, headers={header: key}) for key in "ab"]
+        assert {served_by(client, replicas, CHAT, fields) for client in clients} == {0, 1}
+    assert {served_by(router, replicas, CHAT, fields | {"cache_salt": salt}) for salt in "ab"} == {0, 1}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_response_is_found_on_its_replica(router, stream):
+    body, previous = {"input": "Hello", "max_output_tokens": 2, "stream": stream}, None
+    for _ in range(3):
+        reply = router.post(
+            "/v1/responses", json=body | {"previous_response_id": previous}
+        ).raise_for_status()
+        previous = reply.headers["x-response-id"]
+        assert [router.get(f"/v1/responses/{previous}").json()["id"] for _ in range(2)] == [previous] * 2
+
+
 def test_a_stream_is_not_held_back_and_a_hang_up_gets_through(router, replicas):
     before = sum(map(generated_tokens, replicas))
     request = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}

@@ -21,6 +21,8 @@ async def create(request: ResponsesRequest, exchange: Exchange) -> Response:
     echoed = request.echoed(params.sampling) | {"store": keep is not None}
     writer = ResponseWriter(echoed, exchange.model, toolbox, keep)
     response = await exchange.generate([prompt], params, writer, stream=request.stream)
+    # So that a router can send later requests for it to this replica, without reading the body.
+    response.headers["X-Response-Id"] = writer.id
     if request.stream:
         exchange.at_end(writer.keep)
     else:

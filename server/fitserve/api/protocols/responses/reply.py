@@ -22,8 +22,9 @@ class ResponseWriter:
     ) -> None:
         self._keep = keep
         self._last: Json | None = None
+        self.id = new_id("resp_")
         self._head = {
-            "id": new_id("resp_"),
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
