@@ -133,6 +133,8 @@ class History:
     rules: list = field(default_factory=list)
     # The other words and `Round`s, in the order in which the model must read them.
     course: list = field(default_factory=list)
+    # The rest of the calls' arguments.
+    details: list = field(default_factory=list)
     # The numbers of messages after which the model was asked for a reply.
     requests: list = field(default_factory=list)
 
@@ -187,7 +189,11 @@ def _add_round(history, words, tools):
     is_alone = history.messages[-1].role != "assistant"
     style = words.random.choice(["own", "own", *["counted", "none"] * is_alone])
     ids = [{"own": words("call_"), "counted": f"call_{at}", "none": ""}[style] for at in range(len(called))]
-    calls = list(map(ToolCall, ids, made.names, (json.dumps({"key": each}) for each in made.arguments)))
+    details = [words("detail"), words("detail"), words.number()]
+    history.details += map(str, details)
+    arguments = [{"key": each} for each in made.arguments]
+    arguments[0] = {"deep": [{details[0]: details[1]}], "figure": details[2]} | arguments[0]
+    calls = list(map(ToolCall, ids, made.names, map(json.dumps, arguments)))
     remark = words("remark") if chance(0.4) else ""
     history.course += [remark, made] if remark else [made]
     turn = Message("assistant", remark, words("thought") if chance(0.3) else "", calls)

@@ -15,7 +15,7 @@ def history_faults(prompt, history):
     expected = [*history.rules]
     for entry in history.course:
         expected += filter(None, entry.arguments + entry.results) if isinstance(entry, Round) else [entry]
-    if lost := [word for word in expected if word not in prompt]:
+    if lost := [word for word in expected + history.details if word not in prompt]:
         return [f"lacks {lost}"]
     place = {word: prompt.index(word) for word in expected}
     faults = [f"repeats {word}" for word in expected if prompt.count(word) > 1 and "argument" not in word]

@@ -72,6 +72,33 @@ def test_what_is_no_call_comes_back_as_it_was_written(template, text):
     assert reply_to(template, text) == Collected(text=text)
 
 
+@pytest.mark.parametrize("family", ["qwen-xml", "seed", "glm", "deepseek-v4", "minimax-m2"])
+@pytest.mark.parametrize(
+    ("schema", "required", "expected"),
+    [
+        ({"type": "integer"}, [], {}),
+        ({"type": "array", "items": {"type": "string"}}, [], {}),
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}]}, [], {}),
+        ({"type": "string", "enum": ["a", "b"]}, [], {}),
+        ({"type": ["integer", "null"]}, ["v"], {"v": None}),
+        ({"type": "integer"}, ["v"], {"v": ""}),
+        ({"type": "string", "enum": ["a", ""]}, [], {"v": ""}),
+        ({"type": "string"}, [], {"v": ""}),
+    ],
+)
+def test_an_empty_value_leaves_out_an_optional_argument_that_cannot_be_empty(
+    family, schema, required, expected
+):
+    tools = [
+        Tool("set", parameters={"properties": {"v": schema, "w": {"type": "string"}}, "required": required})
+    ]
+    form = dialect_of(TEMPLATES[family]).tools.family.calls[0]
+    for others in ({}, {"w": "x"}):
+        for written in ({"v": ""} | others, others | {"v": ""}):
+            [(_, arguments)] = reply_to(family, form.spell([("set", written)]), tools=tools).calls
+            assert json.loads(arguments) == expected | others
+
+
 def test_text_round_calls_is_kept_and_their_layout_is_not():
     assert reply_to("hermes", f"One moment.\n\n{CALL}\n") == Collected("One moment.", calls=OSLO)
     assert reply_to("hermes", f"Before.\n{CALL}\nAfter.") == Collected("Before.\nAfter.", calls=OSLO)

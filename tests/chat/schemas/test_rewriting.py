@@ -3,8 +3,10 @@
 import json
 import random
 import socket
+from decimal import Decimal
 
 import jsonschema
+import pydantic
 import pytest
 
 from fitserve.chat.conversation import JsonSchema
@@ -21,6 +23,12 @@ AB = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
 A, B, BOTH = {"a": 1}, {"b": 2}, {"a": 1, "b": 2}
 # As Zod 4 writes it.
 EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+PRICE = pydantic.create_model(
+    "Price",
+    bounded=(Decimal, pydantic.Field(ge=0)),
+    usual=(Decimal | None, Decimal("1.5")),
+    any=(float | str, 0.0),
+).model_json_schema()
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +60,21 @@ def chat():
         (STRING | {"pattern": EMAIL}, ["a.b@c.de"], [".a@c.de", "a..b@c.de", "a@c"]),
         (STRING | {"pattern": r"^(?=.*\d)(?!.*x)\w{2,4}$"}, ["a1", "1234"], ["ab", "x1", "1"]),
         (STRING | {"format": "date"}, ["2028-02-29"], ["2027-02-29", "0000-01-01"]),
+        (
+            {"type": "object", "properties": {"a": {}}, "patternProperties": {"^a": {"$ref": "#"}}},
+            [{}, {"a": {"a": {}}}, {"a": {}, "ab": {"a": {}}}],
+            [A, {"ab": 1}],
+        ),
+        (
+            AB | {"additionalProperties": {"$ref": "#"}, "propertyNames": {"maxLength": 1}},
+            [A | {"c": B}],
+            [{"c": 1}],
+        ),
+        (
+            PRICE,
+            [{"bounded": 1.5, "usual": 2, "any": "n/a"}],
+            [{"bounded": "$1"}, {"bounded": 1, "usual": "two"}],
+        ),
         (STRING | {"format": "email"}, ["a@b.cd"], ["a@b"]),
     ],
 )
@@ -77,7 +100,8 @@ def test_under_random_schemas_just_the_invalid_replies_fail(chat):
         schema = random_schema(random.Random(seed))
         try:
             prepared = chat.prepare(output=JsonSchema(schema))
-        except RequestError:
+        except RequestError as refusal:
+            assert "no value satisfies it" in str(refusal) or "Unsatisfiable" in str(refusal), seed
             continue
         for reply in filter(None, walks(chat, prepared, 2, limit=200)):
             is_valid = jsonschema.Draft202012Validator(schema).is_valid(json.loads(reply.text))

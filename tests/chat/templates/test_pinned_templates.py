@@ -4,8 +4,11 @@ import json
 import re
 from dataclasses import replace
 from functools import cached_property
+from typing import Literal
 
+import pydantic
 import pytest
+from pydantic.json_schema import models_json_schema
 
 from checks.templates import SPEECH
 from fitserve.chat.conversation import Conversation, Message, Tool, ToolCall
@@ -26,8 +29,12 @@ HI = Message("user", "Hi")
 AS_TEXT = "These tools are at your disposal"
 
 
+def template_folder():
+    return Cache(default_cache()).llama_source() / "models" / "templates"
+
+
 def pytest_generate_tests(metafunc):
-    paths = sorted((Cache(default_cache()).llama_source() / "models" / "templates").glob("*.jinja"))
+    paths = sorted(template_folder().glob("*.jinja"))
     assert len(paths) > 80
     for name, is_speech in (("pinned", False), ("speech", True)):
         if name in metafunc.fixturenames:
@@ -106,6 +113,19 @@ def test_every_message_is_in_its_place_and_every_result_with_its_call(pinned):
         assert pinned.keeps_tools_native(prompt)
 
 
+def test_an_empty_result_keeps_its_place(pinned):
+    turn = Message("assistant", tool_calls=[ToolCall(each, "tool", f'{{"key": "{each}"}}') for each in "ab"])
+    first, second = (
+        [
+            HI,
+            turn,
+            *(Message("tool", text, tool_call_id=each) for each, text in zip("ab", texts, strict=True)),
+        ]
+        for texts in (["", "Rain"], ["Rain", ""])
+    )
+    assert pinned.prompt(first, [Tool("tool")]) != pinned.prompt(second, [Tool("tool")])
+
+
 def test_all_that_a_schema_says_is_in_the_prompt(pinned):
     for seed in range(TOOLKITS):
         toolkit = random_toolkit(Words(f"{pinned.name} {seed}"))
@@ -159,6 +179,40 @@ def test_each_prompt_starts_with_the_one_before_it_unless_the_template_rewrites_
         for at in history.requests:
             earlier = pinned.prompt(messages[:at], tools, only_stable=True)
             assert whole[: len(earlier)] == earlier
+
+
+class Address(pydantic.BaseModel):
+    street: str
+    country: Literal["NO", "IT"]
+
+
+class Parcel(pydantic.BaseModel):
+    to: Address
+    note: str | None = None
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        Parcel.model_json_schema(),
+        {"$ref": "#/$defs/Parcel"} | models_json_schema([(Parcel, "validation")])[1],
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("openai-gpt-oss-120b", 'to:{street:string,country:"NO"|"IT"},note?:string|null,'),
+        (
+            "google-gemma-4-31B-it",
+            'note:{nullable:true,type:"STRING"},to:{properties:{country:{enum:["NO","IT"],type:"STRING"},'
+            'street:{type:"STRING"}},required:["street","country"],type:"OBJECT"}',
+        ),
+    ],
+)
+def test_a_pydantic_model_is_printed_in_the_templates_own_notation(name, expected, schema):
+    prompt = Pinned(template_folder() / f"{name}.jinja").prompt([HI], [Tool("send", "Sends it.", schema)])
+    assert expected in "".join(prompt.split()).replace('<|"|>', '"')
+    assert "chema:" not in prompt
 
 
 def test_a_template_for_speech_refuses_a_chat_and_says_how_to_replace_it(speech):

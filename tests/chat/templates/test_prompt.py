@@ -3,7 +3,7 @@ from datetime import date
 
 import pytest
 
-from fitserve.chat.conversation import Message, NamedTool, Tool, ToolCall
+from fitserve.chat.conversation import JsonSchema, Message, NamedTool, Tool, ToolCall
 from fitserve.chat.templates.pairing import LoneResult, paired
 from fitserve.core.errors import ContextOverflow, RequestError
 from tests.chat.small_templates import CHATML, CLOCK, MAY_THINK, OPEN_THINKING, TEMPLATES, TOOLS, with_calls
@@ -278,6 +278,16 @@ def test_a_speakers_name_leads_the_text_unless_the_template_writes_it():
     )
     assert ScriptedChat(STRICT).prompt(*messages) == "[Ada: a][b][c]"
     assert ScriptedChat(STRICT.replace("[{{", "{{ m.name }}[{{")).prompt(*messages) == "Ada[a]Bot[b]user[c]"
+
+
+def test_the_model_is_shown_the_descriptions_of_an_answers_schema_once():
+    chat = ScriptedChat(FIRST_SYSTEM_ONLY)
+    place = {"properties": {"description": {"type": "string", "description": "In French."}}}
+    output = JsonSchema({"properties": {"home": {"$ref": "#/$defs/Place"}}, "$defs": {"Place": place}})
+    notes = "You answer in JSON. This is what its parts mean:\n- description: In French."
+    assert chat.prompt(Message("system", "s"), HI, output=output) == f"system[s\n\n{notes}]user[Hi]"
+    assert chat.prompt(Message("user", "In French."), output=output) == "user[In French.]"
+    assert chat.prompt(HI, output=JsonSchema({"type": "integer"})) == "user[Hi]"
 
 
 def test_a_system_message_outlasts_a_tool_result():

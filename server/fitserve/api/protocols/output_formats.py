@@ -16,6 +16,7 @@ Options = Annotated[Items[str], Field(min_length=1), SchemaSized]
 
 class NamedSchema(Wire):
     schema_: Schema = Field(alias="schema")
+    description: Source | None = None
 
 
 class ResponseFormat(Wire):
@@ -24,9 +25,13 @@ class ResponseFormat(Wire):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema_: Schema | None = Field(None, alias="schema")
+    description: Source | None = None
 
     def output(self, param: str) -> OutputFormat | None:
-        schema = self.json_schema.schema_ if self.json_schema else self.schema_
+        named = self.json_schema or self
+        schema = named.schema_
+        if schema is not None and named.description and named.description != schema.get("description"):
+            schema = schema | {"description": f"{named.description} {schema.get('description', '')}".strip()}
         if self.type == "text":
             return None
         if schema is not None:

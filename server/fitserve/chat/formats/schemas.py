@@ -53,6 +53,18 @@ class Parameters:
         """Integers count as numbers."""
         return self._types(self.schema(key), _DEEPEST_REFERENCE)
 
+    def is_required(self, key: str) -> bool:
+        top = self.resolved(self.root)
+        return isinstance(top, Mapping) and key in required(top)
+
+    def may_be_empty(self, key: str) -> bool:
+        """False where the schema's types, choices or length rule out the empty string."""
+        forms = self.bare_forms(self.schema(key))
+        if forms is None:
+            return "string" in self.types(key)
+        strings = [form for form in forms if not _is_null(form)]
+        return any("" in (choices(form) or [""]) and not form.get("minLength") for form in strings)
+
     def is_json(self, key: str) -> bool:
         """Whether the grammar makes the model write this value as JSON, even if it is a string."""
         return self._enforced and self.bare_forms(self.schema(key)) is None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from copy import copy
 
-from fitserve.chat.formats.schemas import Parameters, members
+from fitserve.chat.formats.schemas import Parameters, Schema, members, required
 from fitserve.chat.formats.spellings import TaggedArguments
 from fitserve.chat.parsing.arguments import escaped
 from fitserve.chat.parsing.cursor import Cursor, Malformed, Markers, Reading, Sink
@@ -29,9 +29,9 @@ class TagReader:
         """Up to one of `ends`, or without any to the reply's end. The schema types bare values."""
         cursor, syntax, sink = self._cursor, self._syntax, self._sink
         sink("[" if is_list else "{")
-        comma = ""
+        comma, is_first = "", True
         while not (yield from self._is_next(ends)):
-            if comma:
+            if not is_first:
                 yield from cursor.accept(syntax.between)
                 if (yield from self._is_next(ends)):
                     break
@@ -39,9 +39,14 @@ class TagReader:
             yield from cursor.next_visible()
             key = (yield from cursor.word(self._key_end)).strip()
             is_typed = yield from self._read_after_key()
+            is_first, is_blank = False, (yield from self._skip_blank(parameters, key))
+            if is_blank and not parameters.is_required(key):
+                continue
             sink(comma if is_list else f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
             comma = ", "
-            if syntax.quote:
+            if is_blank:
+                sink("null" if "null" in parameters.types(key) else '""')
+            elif syntax.quote:
                 sink((yield from self._literal(ends)))
                 yield from cursor.expect(syntax.end(key))
             elif not (yield from self._read_nested(parameters, key, depth)):
@@ -64,6 +69,16 @@ class TagReader:
                     cursor.take(len(space))
                 return head != syntax.after_key
         raise Malformed
+
+    def _skip_blank(self, parameters: Parameters, key: str) -> Reading[bool]:
+        """Models write empty tags for an argument that they mean to leave out."""
+        syntax = self._syntax
+        is_container = syntax.item_key and parameters.types(key) & {"array", "object"}
+        if syntax.quote or is_container or parameters.may_be_empty(key):
+            return False
+        if is_blank := (yield from self._is_next([syntax.end(key)])):
+            yield from self._cursor.expect(syntax.end(key))
+        return is_blank
 
     def _read_nested(self, parameters: Parameters, key: str, depth: int) -> Reading[bool]:
         """Whether the value was tags within its tag."""
@@ -175,8 +190,10 @@ def _within(parameters: Parameters, key: str, item_key: str | None) -> Parameter
     branches = node.get("anyOf") if isinstance(node, dict) else None
     keyword = "items" if item_key else "properties"
     nodes = map(parameters.resolved, [node, *(branches if isinstance(branches, list) else ())])
-    found = next(filter(None, (members(each, keyword) for each in nodes)), {})
+    holder: Schema = next((each for each in nodes if members(each, keyword)), {})
+    found = members(holder, keyword)
     inner = copy(parameters)
     definitions = {name: members(parameters.root, name) for name in ("$defs", "definitions")}
     inner.root = {**definitions, "properties": {item_key: found} if item_key else found}
+    inner.root["required"] = [item_key] if item_key else required(holder)
     return inner

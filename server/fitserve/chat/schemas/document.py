@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -170,6 +171,8 @@ def _respelled(schema: Mapping[str, Any]) -> Node:
     further: list[Any] = [{"$ref": node[word]} for word in ("$dynamicRef", "$recursiveRef") if word in node]
     if "type" in node and not isinstance(node["type"], list):
         node["type"] = [node["type"]]
+    if _is_decimal(node):
+        node["anyOf"] = [branch for branch in node["anyOf"] if branch != {"type": "string"}]
     if "const" in node:
         further += [{"enum": node["enum"]}] if "enum" in node else []
         node["enum"] = [node["const"]]
@@ -190,6 +193,19 @@ def _respelled(schema: Mapping[str, Any]) -> Node:
     if further and isinstance(node.setdefault("allOf", []), list):
         node["allOf"] = [*node["allOf"], *further]
     return node
+
+
+def _is_decimal(node: Node) -> bool:
+    """Pydantic writes a `Decimal` as it does `float | str`. Bounds or a default can tell which is meant."""
+    match node:
+        case {"title": str(), "anyOf": [{"type": "number", **bounds}, {"type": "string", **others}, *rest]}:
+            has_default = isinstance(node.get("default"), str) and re.fullmatch(
+                r"-?\d+(\.\d+)?", node["default"]
+            )
+            return bool(
+                not others and rest in ([], [{"type": "null"}]) and (has_default or bounds.keys() & _NUMBERS)
+            )
+    return False
 
 
 def _lists_distinct_values(branches: list[Node] | None) -> bool:

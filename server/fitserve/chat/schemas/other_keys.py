@@ -21,13 +21,16 @@ def other_keys(shape: Shape, names: list[Shape]) -> dict[str | None, Nodes]:
         found[None] = _value(shape, None)
     found = {pattern: nodes for pattern, nodes in found.items() if pattern or not any(map(is_nothing, nodes))}
     rules = _name_rules(names)
-    if not rules and not patterns.fault({"patternProperties": {pattern: {} for pattern in given}}):
+    # llguidance would intersect a listed property with a pattern that it matches, which fails if they recur.
+    matched = [key for key in shape.keys if any(patterns.matches(pattern, key) for pattern in given)]
+    if not (rules or matched or patterns.fault({"patternProperties": {pattern: {} for pattern in given}})):
         return found
+    unlisted = [found_nowhere(any_of_texts(list(shape.keys)))] if shape.keys else []
     apart: dict[str | None, Nodes] = {}
     for pattern, nodes in found.items():
         own = [*([pattern] if pattern else []), *rules]
         others = [found_nowhere(other) for other in given if other != pattern]
-        if single := patterns.single(own + others):
+        if single := patterns.single(own + others + unlisted) or patterns.single(own + others):
             apart[single] = nodes
         elif not apart:
             # Too intricate to keep apart, so it is the only one, and the check of the reply does the rest.

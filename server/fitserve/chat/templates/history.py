@@ -45,8 +45,8 @@ class History:
         """Those that the template is to list."""
         if not (self._support and self._support.lists_tools):
             return []
-        listing = Listing(self._dialect.schemas, needs_descriptions=self._support.needs_descriptions)
-        return list(map(self._guard.value, listing.definitions(tools)))
+        listing = Listing(tools, self._dialect.schemas, needs_descriptions=self._support.needs_descriptions)
+        return list(map(self._guard.value, listing.definitions()))
 
     def turns(
         self, messages: Sequence[Message], tools: Sequence[Tool], *, invites: bool = True

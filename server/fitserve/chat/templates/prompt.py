@@ -10,6 +10,7 @@ from fitserve.chat.conversation import Conversation, Message, Tool
 from fitserve.chat.formats.markers import MarkerGuard, structural_markers
 from fitserve.chat.formats.records import Thinking, ToolSupport
 from fitserve.chat.formats.reply import Reply, Start, expected_reply, offered_tools
+from fitserve.chat.templates.answer_notes import with_answer_notes
 from fitserve.chat.templates.audit import audit
 from fitserve.chat.templates.derivation.probes import TOOL
 from fitserve.chat.templates.dialect import dialect_of
@@ -18,6 +19,7 @@ from fitserve.chat.templates.jinja import REMEDY, TemplateRefusal
 from fitserve.chat.templates.pictures import MarkedPictures, picture_spelling
 from fitserve.chat.templates.remarks import REMARK, with_remarks
 from fitserve.chat.templates.renderer import Turn
+from fitserve.chat.templates.tool_schemas.listing import expansion_bytes
 from fitserve.core.errors import ContextOverflow, RequestError
 from fitserve.core.pictures import Tile
 from fitserve.core.tokenizer import TOKEN_BREAK, Tokenizer
@@ -56,11 +58,12 @@ def writing_bytes(conversation: Conversation, parsed_bytes: int) -> int:
     texts = [text for each in conversation.messages for text in (each.text, each.reasoning, each.name or "")]
     widest = 1 if all(map(str.isascii, texts)) else 4
     # Tools and calls are copied as objects, and then written as JSON.
-    has_json = uses_tools(conversation) or bool(conversation.template_kwargs)
+    has_json = uses_tools(conversation) or bool(conversation.template_kwargs or conversation.output)
     return (
         _TEXT_COPIES * widest * sum(map(len, texts))
         + _TURN_BYTES * len(conversation.messages)
         + 3 * parsed_bytes * has_json
+        + expansion_bytes(parsed_bytes) * bool(conversation.tools)
     )
 
 
@@ -104,7 +107,7 @@ class PromptWriter:
             messages.append(last)
         variables = self._variables(conversation)
         support = self._support if uses_tools(conversation) else None
-        history = messages or [Message("user")]
+        history = with_answer_notes(messages or [Message("user")], conversation.output)
         inviting = {"add_generation_prompt": conversation.add_generation_prompt}
         text, support = self._render(
             history, offered_tools(conversation), support, variables | inviting, pictures
@@ -154,7 +157,11 @@ class PromptWriter:
         for attempt in [support, ToolSupport(support.family)] if support else [None]:
             history = History(self.dialect, attempt, self._guard)
             turns = history.turns(messages, tools, invites=variables["add_generation_prompt"])
-            listed = history.tools(tools)
+            try:
+                listed = history.tools(tools)
+            except TemplateRefusal as refusal:
+                reasons.append(str(refusal))
+                continue
             for arrange in (list, alternating):
                 try:
                     arranged = arrange(turns)

@@ -1,18 +1,17 @@
 """Anthropic's content blocks, and the messages that a turn of them means."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fitserve.api.protocols.content import Content, PictureSource
 from fitserve.api.protocols.gallery import Gallery
-from fitserve.api.wire import Items, Json, Name, Schema, Wire, dump
-from fitserve.chat.conversation import Message, ToolCall
+from fitserve.api.protocols.hosted import result_text
+from fitserve.api.wire import Items, Json, Name, Schema, SchemaSized, Wire, dump
+from fitserve.chat.conversation import Message, Tool, ToolCall
 
 _REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
-# Only Anthropic's service can read or run these, and a chat goes on without them.
-_HOSTED_ENDINGS = ("redacted_thinking", "_tool_use", "_tool_result")
 _ATTACHMENTS = ("image", "document", "audio", "video", "container_upload")
 TOOL_CHANGES = ("tool_addition", "tool_removal")
 _KNOWN = (*_REQUIRED, *TOOL_CHANGES, "thinking", "tool_reference", "search_result", "document", "image")
@@ -33,7 +32,12 @@ class AnthropicTool(Wire):
     name: Name | None = None
     description: str = ""
     input_schema: Schema | None = None
+    input_examples: Annotated[Items[Json], SchemaSized] = Field(default_factory=list)
     strict: bool = False
+
+    def tool(self) -> Tool:
+        examples = [f"Example arguments: {dump(example).decode()}" for example in self.input_examples]
+        return Tool(self.name or "", _lines(self.description, *examples), self.input_schema, self.strict)
 
     @model_validator(mode="after")
     def _own_tools_have_names(self) -> Self:
@@ -70,10 +74,18 @@ class Block(Wire):
     @model_validator(mode="before")
     @classmethod
     def _text_of_unknown_kinds(cls, data: Any) -> Any:
-        """Their fields may have our names and other types."""
-        if isinstance(data, dict) and isinstance(kind := data.get("type"), str) and kind not in _KNOWN:
-            texts = (data.get(name) for name in ("text", "content"))
-            return {"type": kind, "text": next((text for text in texts if isinstance(text, str)), None)}
+        """Their fields may have our names and other types. Calls of Anthropic's own tools are calls too."""
+        match data:
+            case {"type": str(kind), "id": str(), "name": str(), "input": dict()} if kind.endswith(
+                "_tool_use"
+            ):
+                return {"type": "tool_use"} | {name: data[name] for name in ("id", "name", "input")}
+            case {"type": str(kind), "tool_use_id": str(answered)} if kind.endswith("_tool_result"):
+                text = "Error: " * (data.get("is_error") is True) + result_text(data.get("content", ""))
+                return {"type": "tool_result", "tool_use_id": answered, "content": text}
+            case {"type": str(kind)} if kind not in _KNOWN:
+                texts = (data.get(name) for name in ("text", "content"))
+                return {"type": kind, "text": next((text for text in texts if isinstance(text, str)), None)}
         return data
 
     @model_validator(mode="after")
@@ -105,7 +117,7 @@ class Block(Wire):
                 and (text := self.source.text(gallery, param)) is not None
             ):
                 return _lines(self.title, self.context, text)
-        return None if self.type.endswith(_HOSTED_ENDINGS) else self.text
+        return self.text
 
     def inner(self, gallery: Gallery, param: str) -> str:
         if isinstance(self.content, str):
@@ -130,19 +142,25 @@ class Turn(Wire):
 
     @property
     def speaker(self) -> str:
-        return "tool" if any(block.type == "tool_result" for block in self.blocks) else self.role
+        has_results = self.role == "user" and any(block.type == "tool_result" for block in self.blocks)
+        return "tool" if has_results else self.role
 
     def messages(self, gallery: Gallery, param: str, is_newest: bool, skipped: set[str]) -> Iterator[Message]:
-        """Tool results are messages of their own, ahead of what else the turn says."""
+        """Tool results are messages of their own: ahead of a user's words, and between an assistant's."""
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
             return
-        texts, thoughts, calls = [], [], []
+        texts: list[str] = []
+        thoughts: list[str] = []
+        calls: list[ToolCall] = []
         has_results = False
         for index, block in enumerate(self.content):
             place = f"{param}[{index}]"
             if block.type == "tool_result":
                 has_results = True
+                if self.role == "assistant" and (texts or calls):
+                    yield Message(self.role, gallery.joined(texts), "\n".join(thoughts), calls)
+                    texts, thoughts, calls = [], [], []
                 result = "Error: " * block.is_error + block.inner(gallery, place)
                 yield Message("tool", result, tool_call_id=block.tool_use_id)
             elif block.type == "tool_use":
@@ -154,7 +172,7 @@ class Turn(Wire):
             elif block.type.removesuffix("_url") in _ATTACHMENTS:
                 shown = None if self.role == "assistant" else block.picture
                 texts.append(gallery.attachment(block.type, shown, place, is_newest=is_newest))
-            elif not block.type.endswith((*_HOSTED_ENDINGS, *TOOL_CHANGES)):
+            elif block.type not in ("redacted_thinking", *TOOL_CHANGES):
                 skipped.add(block.type)
         if texts or calls or (self.role != "system" and not has_results):
             yield Message(self.role, gallery.joined(texts), "\n".join(thoughts), calls)

@@ -13,7 +13,7 @@ from fitserve.api.protocols.messages.blocks import TOOL_CHANGES, AnthropicTool, 
 from fitserve.api.protocols.output_formats import ResponseFormat
 from fitserve.api.protocols.tools import Effort, History, Tools, warn_of_hosted
 from fitserve.api.wire import Neutral, Schema, Wire
-from fitserve.chat.conversation import Conversation, Message, NamedTool, Tool, ToolChoice
+from fitserve.chat.conversation import Conversation, Message, NamedTool, ToolChoice
 from fitserve.core.errors import RequestError
 
 # Claude Code starts its system prompt with this line. It changes with every request, so nothing after it
@@ -78,11 +78,7 @@ class MessagesRequest(GenerationRequest):
         output_format = self.output_config.format or self.output_format
         return Conversation(
             messages=messages,
-            tools=[
-                Tool(tool.name or "", tool.description, tool.input_schema, tool.strict)
-                for tool in tools
-                if tool.type == "custom"
-            ],
+            tools=[tool.tool() for tool in tools if tool.type == "custom"],
             tool_choice=self.tool_choice.choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             output=output_format.output("output_config.format") if output_format else None,

@@ -13,6 +13,7 @@ from fitserve.api.protocols.content import (
     with_placeholders,
 )
 from fitserve.api.protocols.gallery import Gallery
+from fitserve.api.protocols.hosted import result_text
 from fitserve.api.protocols.responses.toolbox import ResponseTool, as_arguments, flat_name
 from fitserve.api.protocols.tools import Tools
 from fitserve.api.wire import Json, JsonText, Name, Wire, dump
@@ -20,6 +21,8 @@ from fitserve.chat.conversation import Message, ToolCall
 
 # The fields of any item that say nothing to a model.
 _BOOKKEEPING = ("id", "call_id", "status", "agent", "caller", "created_by", "environment", "execution")
+# The fields in which a call of a tool that the vendor's service runs holds its own result.
+_RESULTS = ("output", "outputs", "results", "result", "error")
 
 
 class MessageItem(Wire):
@@ -81,6 +84,18 @@ class OtherItem(Wire):
         """The call that it is the result of."""
         return str(self.call_id or self.id) if self.type.endswith("_call_output") else None
 
+    @property
+    def own_result(self) -> str | None:
+        """Of a call that holds it, as those of an MCP server, a file search or a code interpreter do."""
+        found = {
+            name: value for name, value in self.fields().items() if name in _RESULTS and value is not None
+        }
+        if not (found and self.type.endswith("_call")):
+            return None
+        if self.type == "image_generation_call":
+            return "[image omitted]"
+        return result_text(next(iter(found.values())) if len(found) == 1 and "error" not in found else found)
+
     def fields(self) -> Json:
         return {name: value for name, value in (self.model_extra or {}).items() if name not in _BOOKKEEPING}
 
@@ -132,10 +147,17 @@ def messages_of(items: Sequence[Item], gallery: Gallery, earlier: int) -> list[M
         [item.type for item, one in zip(items, found, strict=True) if isinstance(item, OtherItem) and not one]
     )
     messages: list[Message] = []
-    for is_assistant, run in groupby(filter(None, found), lambda message: message.role == "assistant"):
+    spoken = (each for item, one in zip(items, found, strict=True) if one for each in _with_result(item, one))
+    for is_assistant, run in groupby(spoken, lambda message: message.role == "assistant"):
         parts = list(run)
         messages += [_one_turn(parts)] if is_assistant else parts
     return messages
+
+
+def _with_result(item: Item, message: Message) -> list[Message]:
+    if isinstance(item, OtherItem) and (result := item.own_result) is not None:
+        return [message, Message("tool", result, tool_call_id=message.tool_calls[0].id)]
+    return [message]
 
 
 def _one_turn(parts: Sequence[Message]) -> Message:
@@ -177,12 +199,12 @@ def _other_message(
     fields = item.fields()
     if item.answers:
         return Message("tool", _as_text(fields.get("output", ""), gallery, param), tool_call_id=item.answers)
-    if item.type.endswith("_call") and str(item.call_id) in answered:
+    if item.own_result is not None or (item.type.endswith("_call") and str(item.call_id) in answered):
+        fields = {name: value for name, value in fields.items() if name not in _RESULTS}
         wrapped = next(iter(fields.values())) if len(fields) == 1 else None
         arguments = dump(wrapped if isinstance(wrapped, dict) else fields).decode()
-        return Message(
-            "assistant", tool_calls=[ToolCall(str(item.call_id), item.type.removesuffix("_call"), arguments)]
-        )
+        call = ToolCall(str(item.call_id or item.id or ""), item.type.removesuffix("_call"), arguments)
+        return Message("assistant", tool_calls=[call])
     if text := fields.get("content") or fields.get("text"):
         return Message(
             "assistant" if fields.get("role") == "assistant" else "user", _as_text(text, gallery, param)

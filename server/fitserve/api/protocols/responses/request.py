@@ -41,7 +41,6 @@ class AllowedTools(Wire):
 
 class TextFormat(ResponseFormat):
     name: str | None = None
-    description: str | None = None
     strict: bool | None = None
 
 

@@ -3,19 +3,30 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from fitserve.chat.conversation import Tool
 from fitserve.chat.formats.schemas import members
 from fitserve.chat.formats.spellings import kind_of
+from fitserve.chat.templates.jinja import TemplateRefusal
 from fitserve.chat.templates.tool_schemas.probing import Outline, Place, SchemaProbe, holds_schemas
 from fitserve.chat.templates.tool_schemas.simplifying import LISTED, NAMED, Node, simplified
 from fitserve.limits.offload import stop_if_abandoned
 
 # Generators write these unasked, and they tell a model nothing.
 _BOILERPLATE = ("title", "$schema", "$id", "$comment")
-# What lies deeper goes into a description without being probed. So does all once probing has taken this long.
-_DEEPEST, _LONGEST_PROBING_SECONDS = 6, 3
+# What lies deeper goes into a description without being probed.
+_DEEPEST = 6
+_LONGEST_PROBING_SECONDS = 5
+# Definitions that refer to each other would grow exponentially if every reference were expanded. These bound
+# what expanding adds to a request's tools: as a multiple of their size, and in characters of JSON.
+_MOST_GROWTH, _MOST_ADDED = 3, 2**18
+
+
+def expansion_bytes(parsed_bytes: int) -> int:
+    """At most what expanding references takes, for a request of this size once parsed. It is copied twice."""
+    return 3 * min(_MOST_GROWTH * parsed_bytes, 12 * _MOST_ADDED)
 
 
 def definition(tool: Tool) -> Node:
@@ -27,14 +38,20 @@ def definition(tool: Tool) -> Node:
 
 
 class Listing:
-    """For one request."""
+    """For one request. Raises `TemplateRefusal` if it takes too long."""
 
-    def __init__(self, probe: SchemaProbe, *, needs_descriptions: bool) -> None:
+    def __init__(self, tools: Sequence[Tool], probe: SchemaProbe, *, needs_descriptions: bool) -> None:
+        self._tools = tools
         self._probe = probe
         self._needs_descriptions = needs_descriptions
         self._deadline = time.thread_time() + _LONGEST_PROBING_SECONDS
 
-    def definitions(self, tools: Sequence[Tool]) -> list[Node]:
+    @cached_property
+    def _growth(self) -> float:
+        return min(_MOST_GROWTH, _MOST_ADDED / sum(len(json.dumps(tool.parameters)) for tool in self._tools))
+
+    def definitions(self) -> list[Node]:
+        tools = self._tools
         listed = [self._definition(tool) for tool in tools]
         if not tools or self._probe.takes(listed):
             return listed
@@ -50,7 +67,7 @@ class Listing:
         function = listed["function"]
         kept, lost = self._split(function["parameters"], ())
         function["parameters"], function["description"] = (
-            self._completed(function) if lost or simplifies else (kept, tool.description)
+            self._completed(tool) if lost or simplifies else (kept, tool.description)
         )
         if self._needs_descriptions:
             function["parameters"]["properties"] = {
@@ -59,9 +76,10 @@ class Listing:
             }
         return listed
 
-    def _completed(self, function: Node) -> tuple[Node, str]:
+    def _completed(self, tool: Tool) -> tuple[Node, str]:
         """What is lost of an argument joins its own description if that is printed, and else the tool's."""
-        schema = simplified(function["parameters"])
+        schema = simplified(tool.parameters or {}, self._growth)
+        schema.setdefault("properties", {})
         kept, lost = self._split(schema, ())
         properties, homeless = dict(members(kept)), {}
         for name, rest in members(lost).items():
@@ -76,14 +94,16 @@ class Listing:
                 homeless[name] = rest
         if members(lost):
             lost = {word: value for word, value in (lost | {"properties": homeless}).items() if value != {}}
-        return kept | {"properties": properties}, _noted(function["description"], "Arguments' schema", lost)
+        return kept | {"properties": properties}, _noted(tool.description, "Arguments' schema", lost)
 
     def _split(self, node: Any, place: Place) -> tuple[Any, Any]:
         """The schema less what the template fails on, and the part of it that the template does not print."""
+        stop_if_abandoned()
+        if time.thread_time() > self._deadline:
+            raise TemplateRefusal("the tools' schemas are too large for it")
         if not isinstance(node, Mapping):
             return node, {}
-        stop_if_abandoned()
-        if place and (len(place) > _DEEPEST or time.thread_time() > self._deadline):
+        if len(place) > _DEEPEST:
             return node, node
         if self._probe.invents_properties(place, Outline.of(node)):
             node = {**node, "properties": {}}

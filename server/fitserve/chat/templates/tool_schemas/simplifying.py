@@ -15,14 +15,13 @@ DEFINITIONS = ("$defs", "definitions")
 NAMED = ("properties", "patternProperties", *DEFINITIONS)
 LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
 SINGLE = ("items", "additionalProperties")
-# Definitions that refer to each other would grow exponentially if every reference were expanded.
-_MOST_GROWTH, _DEEPEST = 3, 48
+_DEEPEST = 48
 
 
-def simplified(schema: Mapping[str, Any]) -> Node:
-    """It means the same. A reference that recurs, or would be too large, stays with its definition."""
+def simplified(schema: Mapping[str, Any], growth: float) -> Node:
+    """It means the same. References are expanded up to `growth` times its size, unless they recur."""
     body = {keyword: value for keyword, value in schema.items() if keyword not in DEFINITIONS}
-    result: Node = _Simplifier(schema).node(body, (id(schema),))
+    result: Node = _Simplifier(schema, growth).node(body, (id(schema),))
     references = set(_references(result))
     if any(not reference.startswith("#") for reference in references):
         return result | {keyword: schema[keyword] for keyword in DEFINITIONS if keyword in schema}
@@ -36,9 +35,9 @@ def simplified(schema: Mapping[str, Any]) -> Node:
 
 
 class _Simplifier:
-    def __init__(self, root: Mapping[str, Any]) -> None:
+    def __init__(self, root: Mapping[str, Any], growth: float) -> None:
         self._root = root
-        self._room = _MOST_GROWTH * len(json.dumps(root))
+        self._room = growth * len(json.dumps(root))
         self._sizes: dict[int, int] = {}
 
     def node(self, schema: Any, within: tuple[int, ...]) -> Any:
