@@ -40,6 +40,17 @@ def quantize(rows: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
     return data
 
 
+def sample_blocks(rows: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
+    """Weights for a check or a timing: `rows` quantized, or as many random ones if that would take seconds."""
+    if not type_name(kind).startswith(("iq1", "iq2", "iq3")):
+        return quantize(rows, kind)
+    # Any bytes are a valid block of these types, but few have a scale of a usual size.
+    length = traits(kind).block_length
+    drawn = np.random.default_rng(0).integers(0, 256, (4096, row_size(kind, length)), np.uint8)
+    largest = np.abs(dequantize(drawn, kind, length)).max(axis=1)
+    return np.resize(drawn[(largest > 0.5) & (largest < 8)], rows.size // length * drawn.shape[1])
+
+
 def dequantize(data: NDArray[np.uint8], kind: int, row_length: int) -> NDArray[np.float32]:
     if kind == F32:
         return data.view(np.float32).reshape(-1, row_length)
