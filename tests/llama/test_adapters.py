@@ -17,9 +17,9 @@ from tests.support.adapters import write_adapter
 from tests.support.engine import generate, hosted, plan_for
 from tests.support.generated_models import tiny_model
 from tests.support.kernels import best_set
-from tests.support.raw_outputs import log_softmax, logits_after, opened
+from tests.support.raw_outputs import OWN_ATTENTION, logits_after, opened, reported_logprobs
 
-EXACT = {"flash_attn": False, "type_k": "f32", "type_v": "f32", "n_batch": 64, "n_ubatch": 64}
+CHUNKED = {"n_batch": 64, "n_ubatch": 64}
 PROMPT = random.Random(0).choices(range(256), k=70)
 
 
@@ -33,14 +33,20 @@ def ask(*scaled, tokens=12):
     return Request(PROMPT, tokens, sampling, top_logprobs=0, adapters=applied(scaled))
 
 
-def assert_as_alone(model, requests, replies, kernels=None):
-    with opened(model, kernels=kernels or best_set()) as (context, _):
+def settings_for(kernels):
+    """llama.cpp's own kernels round differently from batch to batch, and least with attention in float32."""
+    plain = {"flash_attn": False, "type_k": "f32", "type_v": "f32"}
+    return {"kernels": kernels} | (plain if kernels == "stock" else OWN_ATTENTION)
+
+
+def assert_as_alone(model, requests, replies, kernels):
+    with opened(model, **settings_for(kernels)) as (context, _):
         switch = LlamaAdapters(context)
         for request, reply in zip(requests, replies, strict=True):
             switch.apply(request.adapters)
-            rows = log_softmax(logits_after(context, [*PROMPT, *reply.tokens]))[len(PROMPT) - 1 : -1]
-            expected = rows[range(request.max_tokens), reply.tokens]
-            assert [each.logprob for each in reply.logprobs] == pytest.approx(expected, abs=1e-3)
+            rows = logits_after(context, [*PROMPT, *reply.tokens])[len(PROMPT) - 1 : -1]
+            found, expected = [each.logprob for each in reply.logprobs], reported_logprobs(rows, reply.tokens)
+            assert found == (pytest.approx(expected, abs=1e-3) if kernels == "stock" else expected)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +60,7 @@ def test_a_crowd_with_one_prompt_shares_it_only_within_each_mix(kind, kernels, t
 
     async def scenario():
         # Too few cells for all, so that prefixes pass through the prompt cache.
-        settings = EXACT | {"n_ctx": 256, "prompt_cache_bytes": 2**26, "kernels": kernels}
+        settings = CHUNKED | settings_for(kernels) | {"n_ctx": 256, "prompt_cache_bytes": 2**26}
         async with hosted(model, adapters=adapters, **settings) as hosting:
             return await generate(hosting, *crowd), await generate(hosting, *crowd)
 
@@ -69,7 +75,7 @@ def test_an_adapter_that_is_taken_away_lasts_until_its_request_ends(tiny_chat, t
     requests = [ask((first, 1), tokens=150), ask((second, 1))]
 
     async def scenario():
-        async with hosted(tiny_chat, adapters=(first,), kernels=best_set(), **EXACT) as hosting:
+        async with hosted(tiny_chat, adapters=(first,), kernels=best_set(), **CHUNKED) as hosting:
             running = asyncio.create_task(generate(hosting, requests[0]))
             await asyncio.sleep(0)
             (tmp_path / "0.gguf").rename(tmp_path / "away.gguf")
@@ -80,7 +86,7 @@ def test_an_adapter_that_is_taken_away_lasts_until_its_request_ends(tiny_chat, t
     replies, late = asyncio.run(scenario())
     assert "has changed since it was planned" in str(late.error)
     (tmp_path / "away.gguf").rename(tmp_path / "0.gguf")
-    assert_as_alone(tiny_chat, requests, replies)
+    assert_as_alone(tiny_chat, requests, replies, best_set())
 
 
 def test_passages_for_different_adapters_are_not_packed_together(tiny_encoder, tmp_path):
@@ -98,5 +104,5 @@ def test_passages_for_different_adapters_are_not_packed_together(tiny_encoder, t
             )
 
     alone, together = asyncio.run(scenario())
-    assert together == pytest.approx(alone, abs=1e-3)
+    assert together.tolist() == alone.tolist()
     assert min(np.abs(alone[at] - alone[at - 1]).max() for at in range(3)) > 0.05

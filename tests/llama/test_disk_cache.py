@@ -23,12 +23,12 @@ from tests.support.adapters import write_adapter
 from tests.support.engine import generate, hosted
 from tests.support.generated_models import TINY, write_model
 from tests.support.kernels import best_set
-from tests.support.raw_outputs import log_softmax, logits_after, opened
+from tests.support.raw_outputs import OWN_ATTENTION, logits_after, opened, reported_logprobs
 
 # So that reading pays, however busy this machine is.
 SLOW = StepCost(((1, 0.01), (512, 2.0)))
 SETTINGS = {
-    "flash_attn": False, "type_k": "f32", "type_v": "f32", "n_ctx": 1024, "n_batch": 200, "n_ubatch": 200,
+    "n_ctx": 1024, "n_batch": 200, "n_ubatch": 200,
     "kernels": best_set(), "cache_disk": 2**28, "cost": SLOW,
 }  # fmt: skip
 
@@ -72,15 +72,14 @@ def one_life(model, *rounds, is_checked=True, **settings):
     replies = asyncio.run(scenario())
     assert {reply.finish for reply in replies} == {"length"}
     requests = [request for requests in rounds for request in requests]
-    with opened(model, length=1024, kernels=best_set()) as (context, _):
+    attention = {name: settings.get(name, usual) for name, usual in OWN_ATTENTION.items()}
+    with opened(model, length=1024, kernels=best_set(), **attention) as (context, _):
         for request, reply in zip(requests, replies, strict=True):
             if is_checked and reply.cached_tokens:
-                rows = log_softmax(logits_after(context, [*request.prompt, *reply.tokens]))
-                expected = rows[len(request.prompt) - 1 : -1][range(len(reply.tokens)), reply.tokens]
+                rows = logits_after(context, [*request.prompt, *reply.tokens])[len(request.prompt) - 1 : -1]
+                expected = reported_logprobs(rows, reply.tokens)
                 found = [entry.logprob for entry in reply.logprobs]
-                assert found == pytest.approx(
-                    expected.tolist(), abs=0.05 if settings.get("flash_attn") else 1e-3
-                )
+                assert found == (expected if attention["flash_attn"] else pytest.approx(expected, abs=1e-3))
     return [reply.cached_tokens for reply in replies]
 
 
@@ -89,11 +88,11 @@ def by_age(folder):
     return sorted(folder.iterdir(), key=lambda path: (-path.stat().st_mtime_ns, path.name))
 
 
-@pytest.mark.parametrize("kind", ["dense", "latent", "sliding", "recurrent", "hybrid+flash"])
+@pytest.mark.parametrize("kind", ["dense", "latent", "sliding", "recurrent", "hybrid", "dense+no-flash"])
 def test_a_prompt_and_its_opening_outlive_the_model(kind, tmp_path):
-    kind, _, flash = kind.partition("+")
+    kind, _, variant = kind.partition("+")
     model, prompt = tinier(tmp_path, kind), text(1, 900)
-    settings = {"flash_attn": True, "type_k": "f16", "type_v": "f16"} if flash else {}
+    settings = {"flash_attn": False, "type_k": "f32", "type_v": "f32"} if variant else {}
     rewinds = kind in ("dense", "latent")
     assert one_life(model, [ask(prompt)], **settings) == [0]
     # The KV cache holds only one of them at a time.
@@ -136,7 +135,7 @@ def test_other_weights_adapters_and_settings_have_other_keys(tmp_path):
         return one_life(model, requests, is_checked=False, adapters=(adapter,), **settings)
 
     assert [cached(crowd[:1]), cached(crowd[:2]), cached(crowd)] == [[0], [320, 0], [320, 320, 0]]
-    assert cached(crowd[:1], type_k="f16") == cached(crowd[:1], rope=Rope(rope_freq_base=500)) == [0]
+    assert cached(crowd[:1], type_k="q8_0") == cached(crowd[:1], rope=Rope(rope_freq_base=500)) == [0]
     # Another fine-tune of the same size, in a store that gives all files one time.
     state = model.stat()
     model.write_bytes(model.read_bytes()[:-64] + bytes(64))
@@ -226,9 +225,9 @@ def test_a_hang_up_in_the_middle_of_reading_leaves_nothing_wrong(kind, tmp_path,
             allowed.release(99)
             return await generate(hosting, ask(PROMPT[:130])), await generate(hosting, ask(PROMPT))
 
-    with opened(model, length=512, kernels=best_set()) as (context, _):
-        rows = log_softmax(logits_after(context, PROMPT))
+    with opened(model, length=512, kernels=best_set(), **OWN_ATTENTION) as (context, _):
+        rows = logits_after(context, PROMPT)
     [short], [long] = asyncio.run(scenario())
     assert (short.cached_tokens, long.cached_tokens) == (128 if kind == "dense" else 0, 320)
     for reply, row in ((short, rows[129]), (long, rows[-1])):
-        assert reply.logprobs[0].logprob == pytest.approx(row[reply.tokens[0]], abs=1e-3)
+        assert [reply.logprobs[0].logprob] == reported_logprobs([row], reply.tokens[:1])

@@ -21,7 +21,7 @@ from tests.support.engine import generate, hosted
 from tests.support.generated_models import tiny_model
 from tests.support.kernels import best_set
 
-EXACT = {"type_k": "f32", "type_v": "f32", "flash_attn": False, "n_batch": 64, "n_ubatch": 64}
+CHUNKED = {"n_batch": 64, "n_ubatch": 64}
 # With few tokens to choose from, a random drafter is right at times.
 FEW = dict.fromkeys(range(3), 50.0)
 
@@ -48,7 +48,7 @@ def first_guesses(monkeypatch):
 
 
 def drafter(path, **more):
-    settings = {"n_parallel": 2, "n_seq_max": 4, "n_outputs_max": 8, "kernels": best_set(), **EXACT, **more}
+    settings = {"n_parallel": 2, "n_seq_max": 4, "n_outputs_max": 8, "kernels": best_set(), **CHUNKED, **more}
     cost = StepCost(((1, 1e-5), (512, 1e-4)))
     return DraftPlan(settings=LlamaSettings(path=str(path), **settings), longest=3, reach=256, cost=cost)
 
@@ -62,7 +62,7 @@ def served(path, temperature, bias=FEW, **settings):
 
     async def scenario():
         prompts = [random.Random(seed).choices(range(256), k=20 + seed) for seed in range(3)]
-        async with hosted(path, kernels=best_set(), prompt_cache_bytes=2**26, **EXACT | settings) as model:
+        async with hosted(path, kernels=best_set(), prompt_cache_bytes=2**26, **CHUNKED | settings) as model:
             replies = await generate(model, ask(prompts[0]))
             replies += await generate(model, ask(prompts[0] + replies[0].tokens + [7, 8, 9]))
             replies += await generate(model, *map(ask, prompts))
@@ -73,9 +73,7 @@ def served(path, temperature, bias=FEW, **settings):
 
 def assert_same(replies, plain):
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain]
-    for reply, other in zip(replies, plain, strict=True):
-        expected = [entry.logprob for entry in other.logprobs]
-        assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=5e-3)
+    assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in plain]
 
 
 @pytest.mark.parametrize("kind", ["dense", "sliding", "recurrent", "hybrid"])
@@ -123,7 +121,7 @@ def test_a_hybrids_drafts_change_no_reply_in_a_crowd_of_unequal_requests(has_hea
 
     async def crowd(**settings):
         sizes = {"n_parallel": 8, "n_seq_max": 8, "load_heads": has_heads}
-        async with hosted(path, kernels=best_set(), **EXACT | sizes | settings) as model:
+        async with hosted(path, kernels=best_set(), **CHUNKED | sizes | settings) as model:
             return await generate(model, *requests), model.stats()
 
     replies, stats = asyncio.run(crowd(draft=draft, n_rs_seq=3))

@@ -6,7 +6,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 
 from fitserve.chat.conversation import JsonSchema
@@ -20,31 +19,30 @@ from fitserve.llama.runners.decoder import LlamaRunner
 from tests.support.engine import generate, hosted, plan_for
 from tests.support.generated_models import tiny_model
 from tests.support.kernels import best_set
+from tests.support.raw_outputs import logits_after, reported_logprobs
 from tests.support.real_models import smollm2
 
-KINDS = ["dense", "moe", "latent", "sliding", "recurrent", "hybrid"]
-# In logprobs, by whether flash attention is on: it holds keys and values as float16.
-TOLERANCE = {False: 1e-3, True: 5e-2}
-EXACT = {"type_k": "f32", "type_v": "f32", "n_batch": 64, "n_ubatch": 64}
+KINDS = ["dense", "moe", "latent", "sliding", "recurrent", "mamba2", "hybrid", "delta"]
+# llama.cpp's own kernels round differently from batch to batch, and least with attention in float32.
+STOCK = {"kernels": "stock", "flash_attn": False, "type_k": "f32", "type_v": "f32"}
+STOCK_TOLERANCE = 1e-3
+CHUNKED = {"n_batch": 64, "n_ubatch": 64}
 RAM = 2**26
 
 
 class Subject(NamedTuple):
     path: Path
-    flash_attn: bool = False
-    kernels: str = best_set()
+    is_stock: bool = False
+
+    @property
+    def settings(self):
+        return STOCK if self.is_stock else {"kernels": best_set()}
 
 
-@pytest.fixture(
-    scope="module", params=[*KINDS, "dense+flash", "sliding+flash", "hybrid+flash", "dense+stock"]
-)
+@pytest.fixture(scope="module", params=[*KINDS, "dense+stock", "hybrid+stock"])
 def subject(request, tmp_path_factory):
     kind, _, variant = request.param.partition("+")
-    return Subject(
-        tiny_model(tmp_path_factory.mktemp("models"), kind),
-        bool(variant),
-        "stock" if variant == "stock" else best_set(),
-    )
+    return Subject(tiny_model(tmp_path_factory.mktemp("models"), kind), bool(variant))
 
 
 def text(seed, length):
@@ -56,23 +54,15 @@ def ask(prompt, max_tokens=6, temperature=0.0, **more):
     return Request(prompt, max_tokens, sampling, top_logprobs=3, **more)
 
 
-def cold_logprobs(context, tokens):
-    """Every position's logprobs from one plain pass, which shares no code with the scheduler."""
-    context.clear()
-    context.batch.clear()
-    context.batch.add(0, 0, tokens, len(tokens))
-    context.decode()
-    logits = context.logits(len(tokens)).astype(np.float64)
-    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-
-
 def assert_as_cold(subject, context, request, reply):
+    """Against one plain pass, which shares no code with the scheduler."""
     assert (reply.finish, len(reply.tokens), len(reply.logprobs)) == ("length", *[request.max_tokens] * 2)
-    cold = cold_logprobs(context, [*request.prompt, *reply.tokens])
+    cold = logits_after(context, [*request.prompt, *reply.tokens])
     first = 0 if request.prompt_logprobs else len(request.prompt) - 1
     for row, entry in zip(cold[first:-1], reply.prompt_logprobs + reply.logprobs, strict=True):
-        for token, logprob in ((entry.token, entry.logprob), *entry.top):
-            assert logprob == pytest.approx(row[token], abs=TOLERANCE[subject.flash_attn])
+        tokens, found = zip((entry.token, entry.logprob), *entry.top, strict=True)
+        expected = reported_logprobs([row] * len(tokens), tokens)
+        assert list(found) == (pytest.approx(expected, abs=STOCK_TOLERANCE) if subject.is_stock else expected)
 
 
 def run(subject, rounds, **settings):
@@ -80,18 +70,14 @@ def run(subject, rounds, **settings):
 
     async def scenario():
         done = []
-        async with hosted(
-            subject.path, flash_attn=subject.flash_attn, kernels=subject.kernels, **EXACT | settings
-        ) as model:
+        async with hosted(subject.path, **subject.settings | CHUNKED | settings) as model:
             for each in rounds:
                 requests = each([reply for _, reply in done]) if callable(each) else each
                 done += zip(requests, await generate(model, *requests), strict=True)
             return done, model.stats()
 
     done, stats = asyncio.run(scenario())
-    plain = plan_for(
-        subject.path, flash_attn=False, kernels=subject.kernels, type_k="f32", type_v="f32", n_outputs_max=512
-    )
+    plain = plan_for(subject.path, n_outputs_max=512, **subject.settings)
     with Model(plain) as model, Context(model, plain) as context:
         for request, reply in done:
             assert_as_cold(subject, context, request, reply)
@@ -188,7 +174,9 @@ def test_drafts_change_no_token(kind, temperature, tmp_path):
 
 @pytest.mark.parametrize("kind", ["dense", "t5"])
 def test_silent_rows_are_left_out_of_the_logits_and_change_no_other(kind, tmp_path):
-    loaded = load(plan_for(tiny_model(tmp_path, kind), flash_attn=False, **EXACT))
+    loaded = load(
+        plan_for(tiny_model(tmp_path, kind), flash_attn=kind != "t5", kernels=best_set(), **CHUNKED)
+    )
     runner, _ = loaded.start()
 
     def logits(outputs, silent):
@@ -200,7 +188,8 @@ def test_silent_rows_are_left_out_of_the_logits_and_change_no_other(kind, tmp_pa
 
     whole, sparse = logits(8, range(0)), logits(4, range(2, 5))
     loaded.close()
-    assert sparse == pytest.approx(whole[[1, 5, 6, 7]], abs=1e-3)
+    # T5 attends with llama.cpp's kernels.
+    assert sparse == pytest.approx(whole[[1, 5, 6, 7]], abs=STOCK_TOLERANCE if kind == "t5" else 0, rel=0)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.7])
@@ -214,8 +203,8 @@ def test_guessed_values_change_no_document_of_a_real_model(temperature):
     facts = [("Trondheim", 47, "hamster"), ("Ljubljana", 82, "tortoise"), ("Valparaiso", 19, "parakeet")]
 
     async def documents(speculate):
-        settings = EXACT | {"flash_attn": False, "n_threads": 2, "n_threads_batch": 2}
-        async with hosted(smollm2("f32"), {"speculate": speculate}, **settings) as hosting:
+        settings = CHUNKED | {"kernels": best_set(), "n_threads": 2, "n_threads_batch": 2}
+        async with hosted(smollm2("q8_0"), {"speculate": speculate}, **settings) as hosting:
             [prepared] = await Chat(hosting.model).prepare_plain([[0]], schema, "schema")
             new_constraint, written = prepared.new_constraint, []
             for fact in facts:

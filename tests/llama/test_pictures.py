@@ -12,6 +12,7 @@ from fitserve.core.errors import ModelError, RequestError
 from fitserve.core.pictures import FIRST, Picture, append_picture
 from fitserve.core.plan import Plan, ProjectorSettings
 from fitserve.core.request import Request, Sampling
+from fitserve.llama.bindings.extension import using_kernels
 from fitserve.llama.bindings.library import native
 from fitserve.llama.bindings.mtmd import mtmd
 from fitserve.llama.context import Context, float_view
@@ -23,6 +24,7 @@ from tests.support.generated_models import MARKER_IDS, tiny_model, vocabulary
 from tests.support.generated_models.projectors import tiny_projector
 from tests.support.kernels import best_set
 from tests.support.pictures import drawn
+from tests.support.raw_outputs import reported_logprobs
 
 # The model's kind and what is changed in it, and its projector's kind.
 KINDS = {
@@ -42,7 +44,7 @@ MINICPM_MARKERS = {
     "<think>": "<slice>",
     "</think>": "</slice>",
 }
-EXACT = {"type_k": "f32", "type_v": "f32", "flash_attn": False, "kernels": best_set()}
+EXACT = {"kernels": best_set()}
 CIRCLE, TRIANGLE = drawn("circle", "red", (56, 40)), drawn("triangle", "blue", (24, 48))
 
 
@@ -72,7 +74,8 @@ def plainly(subject):
     with Model(plan) as model, Context(model, plan) as context:
         params = projector_params(None, subject.projector.max_tokens)
         params.n_threads = 1
-        handle = library.mtmd_init_from_file(subject.projector.path.encode(), model.handle, params)
+        with using_kernels(best_set()):
+            handle = library.mtmd_init_from_file(subject.projector.path.encode(), model.handle, params)
 
         def logprobs(parts, reply):
             text = b"".join(part if isinstance(part, bytes) else b"<__media__>" for part in parts)
@@ -95,8 +98,7 @@ def plainly(subject):
             context.batch.clear()
             context.batch.add(0, position.value, reply, len(reply))
             context.decode()
-            logits = np.concatenate([first, context.logits(len(reply))[:-1]]).astype(np.float64)
-            return logits[range(len(reply)), reply] - np.log(np.exp(logits).sum(axis=1))
+            return reported_logprobs(np.concatenate([first, context.logits(len(reply))[:-1]]), reply)
 
         yield logprobs
         library.mtmd_free(handle)
@@ -128,7 +130,7 @@ def answers(subject, plainly, rounds, max_tokens=6, sampling=None, **settings):
     for parts, reply in zip((parts for each in rounds for parts in each), replies, strict=True):
         assert (reply.finish, reply.error) == ("length", None)
         found = [entry.logprob for entry in reply.logprobs]
-        np.testing.assert_allclose(found, plainly(parts, reply.tokens), atol=5e-3)
+        assert found == plainly(parts, reply.tokens)
     return replies, stats
 
 
@@ -179,8 +181,8 @@ def test_preemption_and_the_prompt_cache_keep_them_too(subject, plainly):
 def test_penalties_and_drafts_pass_over_a_picture(subject, plainly):
     sampling = {"repeat_penalty": 1.1, "dry_multiplier": 0.1, "dry_base": 1.0}
     sampling |= {"logit_bias": {97: 20, 98: 20}, "temperature": 2, "seed": 1}
-    _, stats = answers(subject, plainly, [[[b"abab", CIRCLE, b"abab"]]], 40, sampling)
-    assert "hybrid" in subject.path.name or stats.drafted_tokens > stats.accepted_draft_tokens > 0
+    _, stats = answers(subject, plainly, [[[b"abab", CIRCLE, b"abab"]]], 40, sampling, n_seq_max=5)
+    assert stats.drafted_tokens > stats.accepted_draft_tokens > 0
 
 
 def test_a_prompt_cannot_end_with_a_tile(subject):

@@ -12,7 +12,7 @@ from tests.support.server import own_cache, running_server
 
 MODELS = """
 models:
-  base: {{model: {model}, ctx_size: 512, cache_type_k: f32, cache_type_v: f32, flash_attn: off}}
+  base: {{model: {model}, ctx_size: 512}}
   first: {{model: base, lora: first.gguf}}
   both: {{model: first, lora: "second.gguf:0.5"}}
 """
@@ -54,14 +54,14 @@ def test_adapters_share_their_base_and_come_and_go_with_the_file(tmp_path, tiny_
         assert len({values[0] for values in alone.values()}) == 3
         with ThreadPoolExecutor(9) as pool:
             for name, values in zip(names * 3, pool.map(logprobs, names * 3), strict=True):
-                assert values == pytest.approx(alone[name], abs=1e-3)
+                assert values == alone[name]
 
         listed = http.get("/lora-adapters", params={"model": "both"}).json()
         assert [(each["id"], each["scale"]) for each in listed] == [(0, 1), (1, 0.5)]
         assert http.get("/lora-adapters").json() == []
         assert httpx.get(f"{server.url}/lora-adapters").status_code == 401
-        assert logprobs("both", lora=[{"id": 0, "scale": 1}]) == pytest.approx(alone["first"], abs=1e-3)
-        assert logprobs("first", lora=[{"id": 0, "scale": 0}]) == pytest.approx(alone["base"], abs=1e-3)
+        assert logprobs("both", lora=[{"id": 0, "scale": 1}]) == alone["first"]
+        assert logprobs("first", lora=[{"id": 0, "scale": 0}]) == alone["base"]
         with pytest.raises(openai.BadRequestError, match="has no adapter 1"):
             complete("first", lora=[{"id": 1, "scale": 1}])
         [memory] = http.get("/stats").json()["memory"]

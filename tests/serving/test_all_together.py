@@ -46,6 +46,5 @@ def test_each_picture_and_adapter_keeps_its_own_answer_in_a_crowd_and_after_a_cr
             server.wait_until_healthy()
             restored = list(crowd.map(ask, CASES))
         for expected, (first, _), (second, computed) in zip(alone, together, restored, strict=True):
-            assert first == pytest.approx(expected, abs=0.02)
-            assert second == pytest.approx(expected, abs=0.02)
+            assert first == second == expected
             assert computed <= BLOCK

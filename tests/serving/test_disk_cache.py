@@ -3,7 +3,6 @@
 import time
 
 import httpx
-import pytest
 
 from tests.support.server import own_cache, running_server
 
@@ -31,6 +30,6 @@ def test_an_opening_outlives_a_crash(tmp_path, tiny_chat):
         server.kill_server_process()
         server.wait_until_healthy()
         (cached, logprob), (_, cold) = ask("Why?"), ask("Why?", cache_prompt=False)
-        assert cached and logprob == pytest.approx(cold, abs=0.05)
+        assert cached and logprob == cold
         metrics = httpx.get(f"{server.url}/metrics").text
         assert f'fitserve_disk_cache_read_tokens_total{{model="{tiny_chat.stem}"}} {cached}' in metrics

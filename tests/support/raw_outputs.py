@@ -6,9 +6,13 @@ import numpy as np
 
 from fitserve.core.plan import LlamaSettings
 from fitserve.core.serving import Passage
+from fitserve.engine.sampling.sampler import Distribution
 from fitserve.llama.context import Context, pooling_of
 from fitserve.llama.model import Model
 from fitserve.llama.runners.encoder import LlamaEncoder
+
+# The attention that our kernels compute, with the same bits whatever the batch.
+OWN_ATTENTION = {"flash_attn": True, "type_k": "f16", "type_v": "f16"}
 
 
 @contextmanager
@@ -43,6 +47,11 @@ def encoded(path, passages, task="embed", per_token=False, **changes):
 def log_softmax(logits):
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def reported_logprobs(logits, tokens):
+    """Of a token for each row, rounded as the engine does, so that they can be compared for equality."""
+    return [Distribution(row).of(token, 0).logprob for row, token in zip(logits, tokens, strict=True)]
 
 
 def relative_error(found, expected):
