@@ -1,7 +1,7 @@
 """An OpenAI client light enough to share its cores with the server that it times."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Json = dict[str, Any]
 # The time at which a server-sent event arrived, and its data.
 Event = tuple[float, bytes]
 
-_SILENCE_SECONDS = 900
+_SILENCE_SECONDS = 3600
 
 
 class ServerError(Exception):
@@ -70,9 +70,11 @@ class Endpoint:
         with self._open(path, {"model": self.model, **fields}) as response:
             return response.read()
 
-    def events(self, prompt: str, system: str | None = None, **fields: Any) -> Iterator[Event]:
-        """A chat reply as it arrives, unparsed. Closing the iterator hangs up."""
-        turns = [("system", system), ("user", prompt)]
+    def events(
+        self, prompt: str, system: str | None = None, history: Sequence[tuple[str, str]] = (), **fields: Any
+    ) -> Iterator[Event]:
+        """A chat reply as it arrives, unparsed. Closing the iterator hangs up. A turn is a role and a text."""
+        turns = [("system", system), *history, ("user", prompt)]
         body = {
             "model": self.model,
             "messages": [{"role": role, "content": text} for role, text in turns if text],

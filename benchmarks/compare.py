@@ -9,9 +9,11 @@ from functools import partial
 from benchmarks import tables
 from benchmarks.client import Endpoint, ServerError
 from benchmarks.race import add_race_arguments, run_race
+from benchmarks.stand_ins import STAND_INS
 from benchmarks.workloads import WORKLOADS
 
 SIDES = ("first", "second")
+FOR_ANY_MODEL = [name for name, each in WORKLOADS.items() if each.model not in STAND_INS or name == "agent"]
 
 
 def main() -> None:
@@ -20,7 +22,7 @@ def main() -> None:
     parser.add_argument("--models", nargs=2, metavar="NAME", help="default: the first that each lists")
     parser.add_argument("--embed-urls", nargs=2, metavar="URL", help="where others serve the embeddings")
     parser.add_argument("--embed-models", nargs=2, metavar="NAME", help="default: the first that each lists")
-    add_race_arguments(parser)
+    add_race_arguments(parser, FOR_ANY_MODEL)
     options = parser.parse_args()
     rows = []
     for name in options.workloads:

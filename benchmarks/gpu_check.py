@@ -1,4 +1,4 @@
-"""On a card: compare planned with used VRAM under several budgets, then race llama-server."""
+"""On a card: compare planned with used VRAM under several budgets, then race llama-server there and on the CPU."""
 
 import argparse
 import shlex
@@ -20,8 +20,15 @@ from tests.support.server import running_server
 from tests.support.workers import running_worker
 
 TOLERANCE = 0.10
-# Only the first needs the network, and only it needs no card. The others do what is missing before them.
-STEPS = ("fetch", "build", "memory", "race")
+# Only the first needs the network, and the first and last need no card. Each does what is missing before it.
+STEPS = ("fetch", "build", "memory", "race", "cpu-race")
+# Machines with a GPU have many cores, on which the CPU kernels are otherwise never timed.
+_CPU_MODELS = ("hybrid-q4", "moe-q4", "moe-iq2", "small")
+CPU_WORKLOADS = [
+    name
+    for name, each in WORKLOADS.items()
+    if each.model in _CPU_MODELS and name.endswith(("single", "crowd", "prefill", "deep"))
+]
 # Each budget is short of the whole model by this share of its weights.
 _SHORTFALLS = (-0.1, 0.3, 0.6)
 # So that a smaller budget moves weights, where it would otherwise first shrink the context.
@@ -147,7 +154,7 @@ def fetch(references: list[str], race: argparse.Namespace) -> None:
 def main() -> None:
     results = Results(_parser(), "gpu_check")
     options = results.options
-    steps = options.steps or (["memory"] if options.worker else ["memory", "race"])
+    steps = options.steps or (["memory"] if options.worker else ["memory", "race", "cpu-race"])
     if options.worker and {"build", "race"} & set(steps):
         sys.exit("The race needs a card. --worker stands in for one in the memory step alone.")
     race = speed.race_parser().parse_args(options.race_flags)
@@ -158,6 +165,9 @@ def main() -> None:
     is_right = "memory" not in steps or check_memory(results)
     if "race" in steps:
         speed.main(["--on-card", "--out", f"{options.out}-race", *options.race_flags])
+    if "cpu-race" in steps:
+        on_cpu = ["--fitserve-flags=--gpu-layers 0", "--workloads", *CPU_WORKLOADS]
+        speed.main([*on_cpu, "--out", f"{options.out}-cpu-race", *options.race_flags])
     if not is_right:
         sys.exit(f"Some use was over its budget, or more than {TOLERANCE:.0%} off the plan.")
 
@@ -171,7 +181,7 @@ def _parser() -> argparse.ArgumentParser:
         help=models.MODEL_HELP,
     )
     parser.add_argument("--worker", action="store_true", help="a worker on loopback stands in for the card")
-    parser.add_argument("--steps", nargs="+", choices=STEPS, help="default: memory race")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, help="default: memory race cpu-race")
     parser.add_argument(
         "--race-flags",
         type=shlex.split,

@@ -19,6 +19,7 @@ from string import digits
 from benchmarks import machine
 from benchmarks.client import Endpoint, ServerError
 from benchmarks.servers import shown_plan
+from benchmarks.stand_ins import STAND_INS
 from fitserve.core.files import cache_dir
 from tests.support.server import free_port
 
@@ -26,15 +27,21 @@ from tests.support.server import free_port
 ALL_LAYERS = ("-ngl", "all")
 # A smaller -b always shortens the gap, and slows the long prompt. `mixed` shows that price.
 _SHORT_GAPS = "-np 2 -c 16384 -b 12 -fa off"
+_CROWD = "-np 16 -c 16384 -lm none"
 _DRAFTING = [
     "-np 1 -lm none --spec-draft-n-max 15 --spec-draft-p-min 0.75",
     "-np 1 -lm none --spec-draft-n-max 7 --spec-draft-p-min 0.5",
 ]
 # The best flags known for each workload alone. Where there are several, all race and the best counts.
 TUNED = {
+    **{f"{name}-single": ["-np 1 -c 16384 -lm none"] for name in STAND_INS},
+    **{f"{name}-crowd": [_CROWD, f"{_CROWD} --no-repack"] for name in STAND_INS},
+    **{f"{name}-prefill": ["-np 1 -c 16384 -lm none --no-repack"] for name in STAND_INS},
+    "agent": ["-np 1 -c 16384 -lm none --no-repack"],
+    "agent-32k": ["-np 1 -c 40960 -lm none --no-repack"],
     "single": ["-np 1 -lm none"],
-    "crowd": ["-np 16 -c 16384 -lm none"],
-    "prefill": ["-np 1 -fa off"],
+    "crowd": [_CROWD],
+    "prefill": ["-np 1 -fa off", "-np 1 -lm none --no-repack"],
     "deep": ["-np 1 -fa off"],
     "prefix": ["-np 1"],
     "stall": [_SHORT_GAPS],

@@ -15,9 +15,10 @@ from benchmarks.full_load import run_full_load, unused
 from benchmarks.memory import Peak, resident_bytes_of
 from benchmarks.results import Results
 from benchmarks.servers import shown_plan
+from benchmarks.stand_ins import STAND_INS
 from tests.support.server import running_server
 
-MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.20
+MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.15
 # A model, then its flags.
 CASES = [
     models.EMBEDDING_MODEL,
@@ -29,6 +30,7 @@ CASES = [
     "lfm2-1.2b:q4_0",
     "granite-3.1-1b-a400m:q8_0",
     "olmoe-1b-7b:q8_0",
+    *STAND_INS,
 ]
 _TIMED_SECONDS = 1.0
 

@@ -50,8 +50,10 @@ def run_race(name: str, contenders: Mapping[str, Turn], rounds: int, seed: int) 
     return race
 
 
-def add_race_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+def add_race_arguments(parser: argparse.ArgumentParser, workloads: list[str]) -> None:
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=workloads, metavar="NAME", help="%(choices)s"
+    )
     parser.add_argument("--rounds", type=_positive, default=3)
     parser.add_argument(
         "--seed", type=int, default=randbelow(10**6), help="of the prompts; new each run, since servers cache"

@@ -53,7 +53,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 def model_for(options: argparse.Namespace, kind: str) -> Path:
     references = {"small": options.model, "embed": options.embed_model}
-    return models.gguf_of(references.get(kind, options.big_model))
+    references |= dict.fromkeys(("big", "drafted"), options.big_model)
+    return models.gguf_of(references.get(kind, kind))
 
 
 def card_of(options: argparse.Namespace) -> peer.Card:
@@ -113,7 +114,7 @@ def _save(results: Results, races: list[Race], plans: dict[str, object], limits:
 
 def race_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_race_arguments(parser)
+    add_race_arguments(parser, [name for name, each in WORKLOADS.items() if not each.is_slow])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--model", default=models.CHAT_MODEL, help=models.MODEL_HELP)
     parser.add_argument("--big-model", default=models.BIG_MODEL)

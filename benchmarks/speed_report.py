@@ -11,26 +11,25 @@ from benchmarks.workloads import WORKLOADS
 # Contenders' names. A tuned peer's name goes on with its flags.
 OURS, DEFAULT = "fitserve", "llama-server"
 UNDRAFTED = "fitserve without the draft model"
-_SERIES = ("against its defaults", "against its best flags for that workload")
 
 
-def best_tuned(race: Race) -> str | None:
-    tuned = [name for name in race.measurements if name.startswith(f"{DEFAULT} ")]
+def best_peer(race: Race) -> str | None:
+    """Whichever of llama-server's settings did best, its defaults included."""
+    peers = [name for name in race.measurements if name.startswith(DEFAULT)]
     choose = min if WORKLOADS[race.workload].lower_is_better else max
-    return choose(tuned, key=race.median, default=None)
+    return choose(peers, key=race.median, default=None)
 
 
 def ratio_table(races: Sequence[Race]) -> str:
-    heads = ["Workload", "Unit", OURS, DEFAULT, "Ratio", "Tuned", "Ratio", "Tuned with"]
     rows = []
     for race in races:
-        tuned = best_tuned(race)
-        row = [race.workload, WORKLOADS[race.workload].unit, _figure(race, OURS)]
-        for peer in (DEFAULT, tuned):
-            ratios = _ratios(race, peer)
-            row += [_figure(race, peer), tables.ratio(ratios) if ratios else ""]
-        rows.append([*row, f"`{tuned.removeprefix(DEFAULT).strip()}`" if tuned else ""])
-    return tables.table(heads, rows)
+        peer = best_peer(race)
+        ratios, flags = _ratios(race, peer), (peer or "").removeprefix(DEFAULT).strip()
+        row = [race.workload, WORKLOADS[race.workload].unit, _figure(race, OURS), _figure(race, peer)]
+        rows.append(
+            [*row, tables.ratio(ratios) if ratios else "", f"`{flags}`" if flags else "Defaults" * bool(peer)]
+        )
+    return tables.table(["Workload", "Unit", OURS, DEFAULT, "Ratio", "Its best setting"], rows)
 
 
 def draft_table(races: Sequence[Race]) -> str:
@@ -68,15 +67,8 @@ def bandwidth_table(single: Race, bytes_per_token: int, bytes_per_s: float) -> s
 
 
 def chart(races: Sequence[Race]) -> str:
-    groups = {
-        race.workload: {
-            name: median(ratios)
-            for name, peer in zip(_SERIES, (DEFAULT, best_tuned(race)), strict=True)
-            if (ratios := _ratios(race, peer))
-        }
-        for race in races
-    }
-    return ratio_chart("fitserve with no flags, as a multiple of llama-server", _SERIES, groups)
+    ratios = {race.workload: median(each) for race in races if (each := _ratios(race, best_peer(race)))}
+    return ratio_chart("fitserve with no flags, as a multiple of llama-server at its best", ratios)
 
 
 def _figure(race: Race, contender: str | None) -> str:

@@ -1,7 +1,7 @@
 """The workloads. Each returns its `figure`, and facts that show what work the figure stands for."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from functools import partial
 from itertools import pairwise
 from random import Random
 from time import perf_counter
-from typing import Literal
 
 from benchmarks import texts
 from benchmarks.client import Endpoint, Reply, ServerError, at_once, text_of
+from benchmarks.stand_ins import STAND_INS
 
 Measurement = dict[str, float]
 
@@ -35,9 +35,9 @@ _PERSON_SCHEMA = {
 }
 
 
-def story(server: Endpoint, request: str, tokens: int, system: str | None = None) -> Reply:
+def story(server: Endpoint, request: str, tokens: int, system: str | None = None, **fields: object) -> Reply:
     """A sampled reply of exactly this length, so that every server does the same work."""
-    reply = server.chat(request, system, max_tokens=tokens, temperature=0.8, ignore_eos=True)
+    reply = server.chat(request, system, max_tokens=tokens, temperature=0.8, ignore_eos=True, **fields)
     if reply.tokens != tokens:
         raise ServerError(f"{server.url} gave {reply.tokens} tokens of {tokens}; does it know ignore_eos?")
     return reply
@@ -77,6 +77,36 @@ def prefix(server: Endpoint, rng: Random) -> Measurement:
     start = perf_counter()
     replies = at_once(lambda question: story(server, question, 16, system), questions)
     return {"figure": len(replies) / (perf_counter() - start), "prompt_tokens": replies[0].prompt_tokens}
+
+
+def _agent_turns(server: Endpoint, rng: Random, system_tokens: int, turns: int) -> Iterator[Reply]:
+    """The history keeps only the start of each reply, as when a template drops the thinking."""
+    system, history = texts.prose(rng, system_tokens), []
+    for _ in range(turns):
+        request = texts.prose(rng, 250)
+        reply = story(server, request, 32, system, history=history)
+        history += [("user", request), ("assistant", reply.text[:20])]
+        yield reply
+
+
+def agent(server: Endpoint, rng: Random) -> Measurement:
+    start = perf_counter()
+    replies = list(_agent_turns(server, rng, 2000, 6))
+    return {
+        "figure": len(replies) * 60 / (perf_counter() - start),
+        "prompt_tokens": replies[-1].prompt_tokens,
+    }
+
+
+def agent_at_depth(server: Endpoint, rng: Random) -> Measurement:
+    """The first turn only fills the cache."""
+    first, second = _agent_turns(server, rng, 32_000, 2)
+    return {
+        "figure": (second.prompt_tokens - first.prompt_tokens) / second.first_token_seconds,
+        "decode_tokens_per_s": second.decode_rate,
+        "first_turn_seconds": first.first_token_seconds,
+        "prompt_tokens": second.prompt_tokens,
+    }
 
 
 def stall(server: Endpoint, rng: Random, tokens: int = 3000) -> Measurement:
@@ -157,7 +187,10 @@ class Workload:
     measure: Callable[[Endpoint, Random], Measurement]
     unit: str
     lower_is_better: bool = False
-    model: Literal["small", "big", "drafted", "embed"] = "small"
+    # "small", "big", "drafted", "embed", or a stand-in's name.
+    model: str = "small"
+    # It takes too long to run unasked.
+    is_slow: bool = False
 
     @property
     def embeds(self) -> bool:
@@ -171,7 +204,20 @@ class Workload:
             story(server, "Hello.", 8)
 
 
+def _on_stand_ins() -> Iterator[tuple[str, Workload]]:
+    """A third as long as the workloads that they are named after."""
+    for name in STAND_INS:
+        yield f"{name}-single", Workload(partial(single, tokens=64), "tokens/s", model=name)
+        yield f"{name}-crowd", Workload(partial(crowd, tokens=32), "tokens/s", model=name)
+        yield f"{name}-prefill", Workload(partial(prefill, tokens=667), "prompt tokens/s", model=name)
+        if name == "hybrid-q4":
+            yield "agent", Workload(agent, "turns/min", model=name)
+        if name == "moe-q4":
+            yield "agent-32k", Workload(agent_at_depth, "prompt tokens/s", model=name, is_slow=True)
+
+
 WORKLOADS = {
+    **dict(_on_stand_ins()),
     "single": Workload(single, "tokens/s"),
     "crowd": Workload(crowd, "tokens/s"),
     "prefill": Workload(prefill, "prompt tokens/s"),

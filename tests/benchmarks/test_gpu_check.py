@@ -77,7 +77,14 @@ def test_the_race_holds_every_server_to_the_card_and_follows_wrong_memory(
     monkeypatch.setattr(gpu_check, "check_memory", lambda _: False)
     with pytest.raises(SystemExit, match="over its budget"):
         check()
-    assert json.loads((tmp_path / "out-race.json").read_text())["races"].keys() == WORKLOADS.keys()
+    raced, on_cpu = (
+        json.loads((tmp_path / f"out-{each}.json").read_text())["races"] for each in ("race", "cpu-race")
+    )
+    assert raced.keys() == WORKLOADS.keys() - {"agent-32k"}
+    assert {"moe-q4-single", "hybrid-q4-crowd", "prefill"} <= on_cpu.keys()
+    cpu_start = started.index("--gpu-layers 0")
+    assert not any("-ngl" in flags or "--device" in flags for flags in started[cpu_start:])
+    del started[cpu_start:]
     assert "RTX 4090" in (tmp_path / "out-race.md").read_text()
     assert "-DGGML_CUDA=ON" in commands[0]
     assert all("-ngl all" in flags and "-fa off" not in flags for flags in started)

@@ -34,10 +34,18 @@ def test_ratios_pair_the_rounds_and_are_above_one_for_the_better(workload, ratio
     assert race_of(workload, {"a": [4, 10], "b": [2, 20]}).ratios("a", "b") == ratios
 
 
-def test_the_report_measures_against_the_best_tuned_peer_and_shows_a_loss():
-    figures = {"fitserve": [2], "llama-server": [8], "llama-server -b 16": [1], "llama-server -b 128": [4]}
+@pytest.mark.parametrize(
+    ("default", "ratio", "setting"), [(8, "0.50x", "`-b 16`"), (0.5, "0.25x", "Defaults")]
+)
+def test_the_report_measures_against_the_peers_best_setting_and_shows_a_loss(default, ratio, setting):
+    figures = {
+        "fitserve": [2],
+        "llama-server": [default],
+        "llama-server -b 16": [1],
+        "llama-server -b 128": [4],
+    }
     races = [race_of("stall", figures)]
     row = speed_report.ratio_table(races).splitlines()[-1]
-    assert "**4.00x**" in row and "**0.50x**" in row and "`-b 16`" in row
+    assert row.count("**") == 2 and f"**{ratio}**" in row and setting in row
     labels = [element.text for element in ElementTree.fromstring(speed_report.chart(races))]
-    assert {"stall", "4.00x", "0.50x"} <= set(labels)
+    assert {"stall", ratio} <= set(labels)

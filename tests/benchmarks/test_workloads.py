@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from benchmarks.client import Endpoint, ServerError
-from benchmarks.workloads import WORKLOADS
+from benchmarks.compare import FOR_ANY_MODEL
 from tests.support.generated_models import tiny_model
 from tests.support.server import running_server
 
@@ -26,7 +26,7 @@ def test_compare_prints_a_ratio_for_each_workload(served):
     command = [sys.executable, "-m", "benchmarks.compare", *urls, *options]
     table = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     rows = [line.split(" | ") for line in table.splitlines()[2:]]
-    assert [row[0].strip("| ") for row in rows] == list(WORKLOADS)
+    assert [row[0].strip("| ") for row in rows] == FOR_ANY_MODEL
     assert all(float(figure.replace(",", "")) > 0 for row in rows for figure in row[2:4])
 
 
