@@ -73,7 +73,7 @@ class Endpoint:
     def events(
         self, prompt: str, system: str | None = None, history: Sequence[tuple[str, str]] = (), **fields: Any
     ) -> Iterator[Event]:
-        """A chat reply as it arrives, unparsed. Closing the iterator hangs up. A turn is a role and a text."""
+        """A chat reply as it arrives, unparsed. Closing the iterator hangs up."""
         turns = [("system", system), *history, ("user", prompt)]
         body = {
             "model": self.model,

@@ -1,4 +1,4 @@
-"""On a card: compare planned with used VRAM under several budgets, then race llama-server there and on the CPU."""
+"""On a GPU: compare planned with used VRAM, then race llama-server on the GPU and on the CPU."""
 
 import argparse
 import shlex

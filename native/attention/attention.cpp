@@ -54,7 +54,7 @@ bool is_readable_cache(const Tensor& cache) {
 }  // namespace
 
 bool is_attention(const Tensor& node) {
-    if (ggml::op_of(node) != ggml::Op::flash_attn || left_to_stock.attention) return false;
+    if (ggml::op_of(node) != ggml::Op::flash_attn) return false;
     const Tensor &k = *node.src[1], &v = *node.src[2];
     const Tensor* mask = node.src[3];
     return node.src[0]->has_float_rows() && is_readable_cache(k) && is_readable_cache(v) && k.ne[2] == v.ne[2] &&

@@ -5,6 +5,8 @@
 #include <map>
 #include <mutex>
 #include <new>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -12,6 +14,7 @@
 #include "ggml/abi.h"
 #include "ggml/weight_buffer.h"
 #include "graph/program.h"
+#include "graph/repeatable.h"
 #include "matmul/format.h"
 
 namespace fitserve {
@@ -26,6 +29,10 @@ ggml::Registration stock_registration;
 Backend stock_backend;
 // For each thread, so that two may load models with different kernels.
 thread_local bool is_on = false;
+// ggml's names of the operations that were not repeatable, in the graphs that this thread has built since it
+// switched the hook on. A new context builds its graphs, and asks the device about each node.
+thread_local std::set<std::string_view> unrepeatable;
+const char* (*op_name)(int32_t);
 
 // Backends are made and freed on other threads than the one that computes.
 std::mutex programs_lock;
@@ -65,6 +72,7 @@ Backend* init_backend(Device* device, const char* params) {
 }
 
 bool supports_op(Device* device, const ggml::Tensor* node) {
+    if (is_on && !is_repeatable(*node, op_name(node->op))) unrepeatable.insert(op_name(node->op));
     return !is_unwanted_weight(*node) && stock_device.supports_op(device, node);
 }
 
@@ -109,17 +117,23 @@ void install() {
 // Returns null, or why the kernels cannot be used. The hook starts switched off.
 FITSERVE_EXPORT const char* fitserve_connect(ggml::FindSymbol find) {
     if (const char* trouble = ggml::connect(find)) return trouble;
+    fitserve::op_name = reinterpret_cast<const char* (*)(int32_t)>(find("ggml_op_name"));
     static std::once_flag installed;
     std::call_once(installed, fitserve::install);
     return nullptr;
 }
 
-FITSERVE_EXPORT void fitserve_switch(bool on) { fitserve::is_on = on; }
+FITSERVE_EXPORT void fitserve_switch(bool on) {
+    fitserve::is_on = on;
+    if (on) fitserve::unrepeatable.clear();
+}
 
-// Bit n of `types` stands for the products of ggml's tensor type n. It holds for the whole process.
-FITSERVE_EXPORT void fitserve_leave_to_stock(uint64_t types, bool attention) {
-    fitserve::left_to_stock.types = types;
-    fitserve::left_to_stock.attention = attention;
+// Separated by spaces, and valid until this thread's next call.
+FITSERVE_EXPORT const char* fitserve_unrepeatable_operations() {
+    thread_local std::string names;
+    names.clear();
+    for (const std::string_view name : fitserve::unrepeatable) names.append(name).append(" ");
+    return names.c_str();
 }
 
 FITSERVE_EXPORT bool fitserve_multiplies(int32_t type) {

@@ -65,7 +65,7 @@ def test_the_race_holds_every_server_to_the_card_and_follows_wrong_memory(
             return PLAN
 
     def race(name, contenders, *_):
-        return Race(name, {contender: [{"figure": 1}] for contender in contenders})
+        return Race(name, {contender: [{"figure": 1, "decode_tokens_per_s": 1}] for contender in contenders})
 
     monkeypatch.setattr(peer, "shown_plan", lambda *_: PLAN)
     monkeypatch.setattr(peer, "running_peer", lambda program, model, flags: " ".join(flags))
@@ -74,6 +74,8 @@ def test_the_race_holds_every_server_to_the_card_and_follows_wrong_memory(
         speed, "taking_turns", lambda flags: started.append(flags) or nullcontext(lambda: nullcontext(Ours()))
     )
     monkeypatch.setattr(speed, "run_race", race)
+    monkeypatch.setattr(speed.models, "bytes_per_token", lambda _: 1)
+    monkeypatch.setattr(speed.machine, "read_bandwidth", lambda: 1)
     monkeypatch.setattr(gpu_check, "check_memory", lambda _: False)
     with pytest.raises(SystemExit, match="over its budget"):
         check()

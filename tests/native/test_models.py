@@ -102,7 +102,6 @@ def test_quantized_logits_are_as_near_the_dequantized_models_as_stock(kind, tmp_
         {"type_k": "q4_0", "type_v": "q4_0"},
         {"flash_attn": False},
         {"load_mode": "mmap"},
-        {"left_to_stock": ("f32", "attention")},
     ],
     ids=str,
 )

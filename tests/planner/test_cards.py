@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fitserve.core.calibration import Attention, Calibration
+from fitserve.core.calibration import Calibration
 from fitserve.core.errors import SettingsError
 from fitserve.core.hardware import AttentionSupport, Kernels, Rate
 from fitserve.core.sizes import GIB
@@ -72,7 +72,7 @@ def test_two_cards_form_a_pipeline_with_the_faster_first_and_fuller():
     assert plan.devices == ("CUDA1", "CUDA0") and plan.tensor_split[0] > 2 * plan.tensor_split[1]
     assert plan.n_batch >= 2 * plan.n_ubatch and "at the same time" in plan.reasons["n_batch"]
     assert plan.cost.rows_seconds(plan.n_batch) < 0.8 * plan.n_batch / 512 * plan.cost.rows_seconds(512)
-    timed = Calibration(8, 8, 256, Attention(True, "f16", "f16"), plan.cost, {})
+    timed = Calibration(8, 8, 256, plan.cost, {})
     tuned = calibrated(asked, plan, timed)
     assert tuned.n_batch >= 2 * tuned.n_ubatch == 512
 

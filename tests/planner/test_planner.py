@@ -1,6 +1,6 @@
 import pytest
 
-from fitserve.core.calibration import Attention, Calibration
+from fitserve.core.calibration import Calibration
 from fitserve.core.errors import SettingsError
 from fitserve.core.sizes import GIB, MIB
 from fitserve.planner.calibration.choices import calibrated
@@ -35,8 +35,7 @@ def test_with_plenty_of_ram_the_context_suits_agents_and_every_setting_has_a_rea
 def test_the_batch_threads_keep_a_true_reason_when_calibration_changes_the_other_count():
     asked = problem(DENSE, 64 * GIB)
     plan = make_plan(asked)
-    attention = Attention(plan.flash_attn, plan.type_k, plan.type_v)
-    timed = Calibration(4, 8, plan.n_ubatch, attention, plan.cost, {"n_threads": "Timed."})
+    timed = Calibration(4, 8, plan.n_ubatch, plan.cost, {"n_threads": "Timed."})
     tuned = calibrated(asked, plan, timed)
     assert (tuned.n_threads, tuned.reasons["n_threads"]) == (4, "Timed.")
     assert (tuned.n_threads_batch, tuned.reasons["n_threads_batch"]) == (8, "Eight cores.")

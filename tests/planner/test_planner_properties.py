@@ -1,5 +1,3 @@
-from itertools import product
-
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
@@ -142,10 +140,8 @@ def test_calibration_keeps_the_context_the_pins_and_the_memory(info, ram, device
     plan = planned(asked)
     assume(plan.fits)
     choices = choices_for(asked, plan)
-    for n_ubatch, attention in product(choices.n_ubatch, choices.attention):
-        answer = Calibration(
-            choices.n_threads[-1], choices.n_threads_batch[-1], n_ubatch, attention, plan.cost, {}
-        )
+    for n_ubatch in choices.n_ubatch:
+        answer = Calibration(choices.n_threads[-1], choices.n_threads_batch[-1], n_ubatch, plan.cost, {})
         tuned = calibrated(asked, plan, answer)
         assert tuned.n_ctx == plan.n_ctx and tuned.n_batch >= tuned.n_outputs_max
         assert all(

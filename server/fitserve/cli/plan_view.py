@@ -29,6 +29,7 @@ _PARTS = (
     ("requests", "requests", "*", "white"),
     ("other", "other", ":", "blue"),
 )
+_DISTURBED = "The cores were busy when they were timed, so real speeds may be far higher. Ask again when they are idle."
 _TASKS = {"generate": "generates text", "embed": "embeds", "rerank": "reranks"}
 
 
@@ -59,7 +60,8 @@ def precisions_view(name: str, options: Sequence[PrecisionOption]) -> Renderable
             speeds = map(rate_text, (predicted.decode_tokens_per_s, predicted.prefill_tokens_per_s))
             table.add_row(option.precision, size_text(option.size), f"{option.largest_context:,}", *speeds)
     machine = options[0].plan.machine_summary
-    return Group(Text.assemble((name, "bold"), f" on {machine}"), Padding.indent(table, 2))
+    doubts = [Text(_DISTURBED)] if any(option.plan.predicted.disturbed for option in options) else []
+    return Group(Text.assemble((name, "bold"), f" on {machine}"), Padding.indent(Group(table, *doubts), 2))
 
 
 def rate_text(tokens_per_s: float | None) -> str:
@@ -78,6 +80,8 @@ def _details(plan: Plan) -> Iterator[RenderableType]:
     yield _memory(plan)
     if plan.fits:
         yield _speed(plan)
+        if plan.predicted.disturbed:
+            yield Text(_DISTURBED)
     for note in plan.notes:
         yield Text.assemble(("Note: ", "yellow"), note)
 

@@ -36,7 +36,7 @@ def run_worker(host: str, port: int, threads: int | None, wanted_kernels: str) -
 
     def lend() -> None:
         try:
-            with using_kernels(kernels.name, kernels.left_to_stock):
+            with using_kernels(kernels.name):
                 serve_devices(f"{host}:{port}", threads)
         except Exception as error:
             failures.put(error)

@@ -5,19 +5,11 @@ from secrets import token_hex
 from typing import Literal
 
 from fitserve.core.cost import StepCost
-from fitserve.core.plan import KvType
 
 # A small KV cache is quick to make and to fill, and attention's time grows in line with its size.
 TIMED_CELLS = 4096
 
 ThreadSetting = Literal["n_threads", "n_threads_batch"]
-
-
-@dataclass(frozen=True)
-class Attention:
-    flash_attn: bool
-    type_k: KvType
-    type_v: KvType
 
 
 @dataclass(frozen=True)
@@ -27,7 +19,6 @@ class Alternatives:
     n_threads: tuple[int, ...]
     n_threads_batch: tuple[int, ...]
     n_ubatch: tuple[int, ...]
-    attention: tuple[Attention, ...]
     # The planner's cost model, for the batches that take too long to time.
     estimate: StepCost
 
@@ -37,7 +28,6 @@ class Calibration:
     n_threads: int
     n_threads_batch: int
     n_ubatch: int
-    attention: Attention
     cost: StepCost
     # By the plan's setting name, for each setting that had a choice.
     reasons: dict[str, str]

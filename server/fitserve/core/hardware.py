@@ -31,6 +31,8 @@ class Kernels:
     # Between its products a graph normalises, rotates and waits for threads. `make bench-plan` holds
     # this allowance against the outcome.
     graph_overhead: float = 1.2
+    # Other programs took the cores while these were timed.
+    disturbed: bool = False
 
     @property
     def bandwidth(self) -> float:

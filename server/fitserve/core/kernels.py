@@ -6,16 +6,12 @@ from pathlib import Path
 from typing import Self
 
 STOCK = "stock"
-# Stands beside the names of tensor types, for what may be left to llama.cpp.
-ATTENTION = "attention"
 
 
 @dataclass(frozen=True)
 class KernelChoice:
     # An instruction set, or `STOCK`.
     name: str = STOCK
-    # What llama.cpp computes faster on this machine.
-    left_to_stock: tuple[str, ...] = ()
     reason: str = "Pinned by --kernels."
     # Ours were wanted, and should have worked on this CPU.
     is_fault: bool = False

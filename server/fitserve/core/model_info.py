@@ -198,6 +198,8 @@ class Allocation:
     pools: dict[str, Buffers]
     # The KV cache or recurrent state of each of `ModelInfo.layers`.
     kv_by_layer: tuple[int, ...]
+    # The operations of its graph whose results may change with the batch, although our kernels are in use.
+    left_to_stock: tuple[str, ...] = ()
 
 
 DryRun = Callable[[LlamaSettings], Allocation]

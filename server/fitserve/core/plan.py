@@ -60,9 +60,8 @@ class LlamaSettings:
     rope: Rope = Rope()
     n_threads: int = 1
     n_threads_batch: int = 1
-    # The instruction set of our own CPU kernels, or "stock", and what they leave to llama.cpp's.
+    # The instruction set of our own CPU kernels, or "stock".
     kernels: str = STOCK
-    left_to_stock: tuple[str, ...] = ()
     # An encoder reads a passage whole, so its n_ctx, n_batch and n_ubatch are equal.
     n_ctx: int = 512
     n_batch: int = 512
@@ -146,6 +145,8 @@ class Prediction:
     prefill_tokens_per_s: float
     # Timed on this model, rather than estimated from the machine's kernels.
     calibrated: bool = False
+    # Estimated from timings that other programs disturbed, so it may be several times too low.
+    disturbed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +160,10 @@ class Plan(LlamaSettings):
     predicted: Prediction
     cost: StepCost
     reasons: dict[str, str] = field(default_factory=dict)
+    # Whether a token's logits depend on nothing but the model and the tokens before it. If not, a note says why.
+    repeatable: bool = False
+    # The model's operations that stay with llama.cpp's kernels, and whose results may change with the batch.
+    left_to_stock: tuple[str, ...] = ()
     # Assumptions and warnings, a sentence each.
     notes: tuple[str, ...] = ()
     # The model as the user named it, and a few words each on it and on the machine.

@@ -1,5 +1,6 @@
 """What the API is handed: loaded models, and the source that lends them."""
 
+import hashlib
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, fields, replace
@@ -96,6 +97,8 @@ class ModelCard:
     document_prefix: str = ""
     # Where its publisher cuts an input, which may be short of what it can read.
     truncation_length: int = 0
+    # Changes whenever the bits of the results may, adapters apart.
+    fingerprint: str = ""
 
     def with_defaults(self, options: ModelOptions) -> Self:
         prefixes = options.model_dump(include={"query_prefix", "document_prefix"}, exclude_none=True)
@@ -119,6 +122,11 @@ class ServedModel:
     vision: Vision | None = None
     # Whoever keeps something for this model adds a function that lets it go. The event loop calls it.
     on_unload: list[Callable[[], object]] = field(default_factory=list, compare=False)
+
+    @property
+    def system_fingerprint(self) -> str:
+        adapters = [(adapter.fingerprint, scale) for adapter, scale in self.adapters]
+        return f"fp_{hashlib.sha256(ascii((self.card.fingerprint, adapters)).encode()).hexdigest()[:12]}"
 
 
 @dataclass

@@ -17,7 +17,7 @@ from fitserve.core.files import cache_dir
 _Fact = TypeVar("_Fact")
 
 # Raise it when a fact's fields change, or the way in which it is measured.
-FORMAT = 5
+FORMAT = 6
 # A timing that other programs disturbed is kept only this many seconds.
 DOUBTFUL_LIFETIME = 900.0
 

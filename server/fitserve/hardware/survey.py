@@ -36,6 +36,7 @@ class Survey:
         self.cores = usable_cores()
         # The flags that describe another machine's speed hold on paper alone.
         self._described = machine if may_imagine else MachineOptions()
+        self._is_on_paper = may_imagine
         self._rpc = tuple(worker.endpoint for worker in machine.rpc)
         self._free = _measure_free(self._rpc, system.has_gpu_backend(build))
         self.budgets = budgets_for(self._free, machine, may_imagine=may_imagine)
@@ -47,7 +48,7 @@ class Survey:
 
     @property
     def has_own_f16_kernel(self) -> bool:
-        return self._cpu_kernels.name != STOCK and "f16" not in self._cpu_kernels.left_to_stock
+        return self._cpu_kernels.name != STOCK
 
     def hardware(self, kinds: Collection[str], threads: int | None) -> Hardware:
         """With the kernels of these tensor types timed, on no more threads than the cores can run."""
@@ -80,13 +81,9 @@ class Survey:
 
     def _kernels(self, device: FoundDevice | None, kinds: set[str], threads: int) -> Kernels:
         ours = self._cpu_kernels
-        key = (
-            (device.name, device.description, device.total)
-            if device
-            else (threads, ours.name, ours.left_to_stock)
-        )
+        key = (device.name, device.description, device.total) if device else (threads, ours.name)
         known = self.store.get(Kernels, key)
-        if known and kinds <= known.rates.keys():
+        if known and kinds <= known.rates.keys() and not self._is_worth_retiming(known, threads):
             return known
         from fitserve.llama.bindings.extension import using_kernels
         from fitserve.llama.devices import cpu_device
@@ -102,12 +99,21 @@ class Survey:
         handle = find_devices((device.name,), self._rpc)[0] if device else cpu_device()
         kinds = kinds | set(known.rates if known else () if device else _COMMON_TYPES)
         contention = Contention(threads)
-        with using_kernels(ours.name, ours.left_to_stock):
+        with using_kernels(ours.name):
             timed = time_kernels(handle, kinds, threads, max(min(wanted, room), _LEAST_SCRATCH))
+        timed = replace(timed, disturbed=contention.is_high())
         # A worker may come back with other threads, or over another network.
-        is_doubtful = is_remote or room < _FULL_SCRATCH or contention.is_high()
+        is_doubtful = is_remote or room < _FULL_SCRATCH or timed.disturbed
         self.store.put(key, timed, DOUBTFUL_LIFETIME if is_doubtful else None)
         return timed
+
+    def _is_worth_retiming(self, known: Kernels, threads: int) -> bool:
+        """A start does not wait to see whether the cores are free, since it goes on to time the model itself."""
+        if not (known.disturbed and self._is_on_paper):
+            return False
+        from fitserve.llama.measuring.contention import cores_are_busy
+
+        return not cores_are_busy(threads)
 
     def _summary(self, threads: int, host: Kernels, devices: tuple[Device, ...]) -> str:
         feature = next((f" ({name})" for name in _SHOWN_FEATURES if name in self._features), "")

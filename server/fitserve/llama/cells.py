@@ -1,51 +1,27 @@
 """The `CellCopier`. llama.cpp saves only whole sequences, so a block is first made a sequence of its own."""
 
 import ctypes
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from importlib.metadata import version
-from pathlib import Path
 
 from fitserve.core.disk_cache import BLOCK
 from fitserve.core.errors import EngineError
-from fitserve.core.files import file_fingerprint
-from fitserve.core.plan import Plan
-from fitserve.llama.bindings.library import bind, native
+from fitserve.llama.bindings.library import native
 from fitserve.llama.context import Context
 
 # A saved sequence is this header, the cells that are kept for every token, and then the part that forgets.
 _HEADER_BYTES = 8
 
 
-def files_of(plan: Plan) -> list[str]:
-    """The fingerprints of the files that decide what is in a cell, adapters apart. Empty if one is gone."""
-    projector = plan.projector
-    try:
-        pictures = (
-            [f"{file_fingerprint(Path(projector.path))} {projector.min_tokens} {projector.max_tokens}"]
-            if projector
-            else []
-        )
-        return [file_fingerprint(Path(plan.path)), *pictures]
-    except OSError:
-        return []
-
-
 class LlamaCells:
-    def __init__(self, context: Context, plan: Plan, files: list[str]) -> None:
+    def __init__(self, context: Context, identity: str) -> None:
         self._context = context
         self._spare = context.n_seq_max - 1
         model = context.model
         rope = native.llama_model_rope_type(model.handle)
         self.splits_pictures = rope not in (native.LLAMA_ROPE_TYPE_MROPE, native.LLAMA_ROPE_TYPE_IMROPE)
-        # LongRoPE has other frequencies for a context beyond the original one.
-        original = model.metadata(f"{model.architecture}.rope.scaling.original_context_length")
-        is_long = context.n_ctx > (plan.rope.yarn_orig_ctx or int(original or 0))
-        build = version("llama-cpp-python"), bind("ggml_commit", ctypes.c_char_p)()
-        layout = plan.type_k, plan.type_v, plan.flash_attn, plan.rope, is_long
-        self.identity = hashlib.sha256(ascii((files, build, layout)).encode()).hexdigest()
+        self.identity = identity
 
     def copy_block_out(self, slot: int, start: int, buffer: memoryview) -> int:
         nothing = self._nothing_forgetful

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fitserve.core.errors import EngineError
 from fitserve.core.kernels import STOCK
 from fitserve.core.plan import LlamaSettings, Pooling, Rope
-from fitserve.llama.bindings.extension import cell_positions, kernel_library, using_kernels
+from fitserve.llama.bindings.extension import KernelLibrary, cell_positions, kernel_library, using_kernels
 from fitserve.llama.bindings.library import native, transcript
 from fitserve.llama.bindings.tensor_types import type_numbers
 from fitserve.llama.model import Model, load_failure
@@ -70,14 +70,15 @@ class Context:
         else:
             params.embeddings = True
             params.pooling_type = self._native_pooling(settings)
-        with transcript() as logged, using_kernels(*model.kernels):
+        with transcript() as logged, using_kernels(model.kernels):
             self.handle: Any = native.llama_init_from_model(model.handle, params)
         if not self.handle:
             raise load_failure(settings.path, logged)
         self.memory: Any = native.llama_get_memory(self.handle)
         self._owned = ExitStack()
         self._owned.callback(native.llama_free, self.handle)
-        self.sums_by_position = self._share_positions(model.kernels[0])
+        # The operations whose results may change with the batch, although our kernels are in use.
+        self.left_to_stock = () if model.kernels == STOCK else self._join(kernel_library(model.kernels))
         # llama.cpp adjusts these.
         self.n_ctx: int = native.llama_n_ctx(self.handle)
         self.n_batch: int = native.llama_n_batch(self.handle)
@@ -91,12 +92,11 @@ class Context:
         self._vocabulary_size = model.vocabulary_size
         self.batch = Batch(self.n_batch, self.n_seq_max)
 
-    def _share_positions(self, kernels: str) -> bool:
-        if kernels == STOCK:
-            return False
+    def _join(self, library: KernelLibrary) -> tuple[str, ...]:
+        """Shows our attention the position of each cell, and returns what is not repeatable."""
         layers = cell_positions(self.memory) if self.memory else []
-        self._owned.enter_context(kernel_library(kernels).knowing_positions(layers or []))
-        return layers is not None
+        self._owned.enter_context(library.knowing_positions(layers or []))
+        return (*library.unrepeatable_operations(), *["the order of KV cells"] * (layers is None))
 
     def _native_pooling(self, settings: LlamaSettings) -> int:
         if settings.task == "rerank":

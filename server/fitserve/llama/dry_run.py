@@ -27,7 +27,7 @@ _CACHE_SIZE = re.compile(r": size = +([\d.]+) MiB \( *\d+ cells")
 _COMPUTE_SIZE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
 _REFUSED = re.compile(r": (.+) not supported, set to disabled")
 # The settings that a model is opened with. The others belong to its context.
-_OF_WEIGHTS = ("path", "load_mode", "kernels", "left_to_stock", "load_heads")
+_OF_WEIGHTS = ("path", "load_mode", "kernels", "load_heads")
 _OF_PLACEMENT = ("rpc", "devices", "n_gpu_layers", "n_cpu_moe", "overrides", "tensor_split", "split_mode")
 
 
@@ -54,9 +54,8 @@ class DryRuns:
         with transcript() as logged, Context(model, settings) as context:
             reported = _reported(context, settings)
         kv_by_layer = _kv_by_layer(logged.lines, len(info.layers))
-        if reported is None:
-            return Allocation(from_log(logged.lines, info, settings), kv_by_layer)
-        return Allocation(reported, kv_by_layer)
+        pools = from_log(logged.lines, info, settings) if reported is None else reported
+        return Allocation(pools, kv_by_layer, context.left_to_stock)
 
     def attention_support(self, info: ModelInfo, settings: LlamaSettings) -> AttentionSupport:
         """llama.cpp builds the graph, and logs each fused operation that the device would not take."""

@@ -10,9 +10,10 @@ from fitserve.core.plan import Plan
 from fitserve.core.runner import LoadedModel, Runners
 from fitserve.core.serving import ModelCard
 from fitserve.llama.adapters import LlamaAdapters
-from fitserve.llama.cells import LlamaCells, files_of
+from fitserve.llama.cells import LlamaCells
 from fitserve.llama.context import Context, pooling_of
 from fitserve.llama.description import own_sampling
+from fitserve.llama.fingerprint import cells_fingerprint, files_of, results_fingerprint
 from fitserve.llama.locking import locked_weights
 from fitserve.llama.model import Model
 from fitserve.llama.projector import LlamaProjector
@@ -36,7 +37,7 @@ def load(
     `overturned` is called, on the thread that computes, if real steps refute a calibrated thread count.
     `advanced` is called after each tensor, and ends the load by returning false.
     """
-    files = files_of(plan) if plan.cache_disk else []
+    files = files_of(plan)
     with contextlib.ExitStack() as opened:
         model = opened.enter_context(Model(plan, advanced=advanced))
         if plan.mlock:
@@ -51,6 +52,7 @@ def load(
             calibrated = plan.n_threads, plan.n_threads_batch
             context.thread_trial = ThreadTrial(calibrated, plan.guessed_threads, overturned)
         drafter = open_drafter(plan.draft.settings, context, opened, advanced) if plan.draft else None
+        fingerprint = cells_fingerprint(context, plan, files)
         card = ModelCard(
             context_length=min(
                 plan.context_length, context.n_ctx if plan.task == "generate" else context.n_ubatch
@@ -61,6 +63,7 @@ def load(
             rerank_template=model.metadata("tokenizer.chat_template.rerank"),
             sampling=own_sampling(model.metadata),
             trained_length=plan.trained_length,
+            fingerprint=results_fingerprint(fingerprint, plan),
             query_prefix=model.metadata("fitserve.prompt.query") or "",
             document_prefix=model.metadata("fitserve.prompt.document") or "",
             truncation_length=int(model.metadata("fitserve.max_seq_length") or 0),
@@ -82,7 +85,8 @@ def load(
             return context.native_seconds + (drafter.context.native_seconds if drafter else 0)
 
         # Of a file that was replaced meanwhile, nobody knows which was read.
-        cells = LlamaCells(context, plan, files) if files and files == files_of(plan) else None
+        stores_cells = plan.cache_disk and files and files == files_of(plan)
+        cells = LlamaCells(context, fingerprint) if stores_cells else None
         close = opened.pop_all().close
         return LoadedModel(card, tokenizer, start, native_seconds, close, adapters, cells, drafter, projector)
 

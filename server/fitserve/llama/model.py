@@ -32,8 +32,8 @@ class Model:
     ) -> None:
         self.path = settings.path
         # Its weights are laid out for these, so its contexts must use them too.
-        self.kernels = settings.kernels, settings.left_to_stock
-        with transcript() as logged, using_kernels(*self.kernels):
+        self.kernels = settings.kernels
+        with transcript() as logged, using_kernels(self.kernels):
             is_mapped = settings.load_mode == "mmap" and not dry_run
             params = native.llama_model_default_params()
             params.n_gpu_layers = settings.n_gpu_layers

@@ -16,6 +16,7 @@ from fitserve.planner.memory import Sized, with_spare_ram_spent
 from fitserve.planner.problem import Problem
 from fitserve.planner.projector import projector_settings
 from fitserve.planner.reasons import has_unasked_kv_type, notes_for, reasons_for
+from fitserve.planner.repeatable import left_to_stock, why_not_repeatable
 from fitserve.planner.search import search
 from fitserve.planner.shapes import check_pins, floor_context
 from fitserve.planner.speed import idle_cells, predict, step_cost
@@ -31,6 +32,7 @@ def make_plan(problem: Problem) -> Plan:
 def plan_of(problem: Problem, sized: Sized) -> Plan:
     model, settings = problem.model, sized.settings
     cost = step_cost(problem, sized)
+    unrepeatable = why_not_repeatable(problem, settings)
     plan = Plan(
         **vars(settings),
         fits=sized.fits,
@@ -41,7 +43,9 @@ def plan_of(problem: Problem, sized: Sized) -> Plan:
         cost=cost,
         idle_cells=idle_cells(problem, settings, cost),
         reasons=reasons_for(problem, sized),
-        notes=(*problem.hardware.notes, *notes_for(problem, sized)),
+        notes=(*problem.hardware.notes, *notes_for(problem, sized), *filter(None, [unrepeatable])),
+        repeatable=not unrepeatable,
+        left_to_stock=left_to_stock(problem, settings),
         model=problem.options.model,
         model_summary=_summary(model),
         machine_summary=problem.hardware.summary,

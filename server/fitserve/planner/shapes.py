@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from fitserve.core.errors import SettingsError
-from fitserve.core.kernels import ATTENTION, STOCK
+from fitserve.core.kernels import STOCK
 from fitserve.core.model_info import HOST
 from fitserve.core.plan import KvType, LlamaSettings
 from fitserve.planner.draft_shape import ready_for_drafts, wants_spare_state
@@ -19,7 +19,7 @@ MOST_PARALLEL = 64
 
 PLAIN_TYPES: tuple[KvType, ...] = ("f16", "bf16", "f32")
 # llama.cpp turns an f32 cache into f16 for flash attention.
-_OWN_ATTENTION_TYPES = {*PLAIN_TYPES, "q8_0"}
+_OWN_ATTENTION_TYPES = {*PLAIN_TYPES, "q8_0", "q4_0"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,6 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
         n_threads=threads,
         n_threads_batch=options.threads_batch or threads,
         kernels=problem.hardware.cpu_kernels.name,
-        left_to_stock=problem.hardware.cpu_kernels.left_to_stock,
         n_ctx=n_ctx,
         flash_attn=flash_attn,
         type_k=type_k,
@@ -108,7 +107,7 @@ def settings_for(problem: Problem, shape: Shape, n_ctx: int) -> LlamaSettings:
 
 def has_own_attention(settings: LlamaSettings) -> bool:
     """Whether our kernel attends on the CPU, where it spends nothing on other sequences' cells."""
-    is_ours = settings.kernels != STOCK and ATTENTION not in settings.left_to_stock
+    is_ours = settings.kernels != STOCK
     return is_ours and settings.flash_attn and {settings.type_k, settings.type_v} <= _OWN_ATTENTION_TYPES
 
 

@@ -144,7 +144,8 @@ def predict(
     model, prefill = problem.model, prefill_tokens_per_s(problem, settings, cost, PROMPT_TOKENS)
     serving = _SERVER_SECONDS_BESIDE_GPU if is_fully_offloaded(problem, settings) else _SERVER_SECONDS
     decode = cost.decode_seconds(1, SHORT_CONTEXT) + serving + _SAMPLING_SECONDS * model.vocabulary
-    return Prediction(1 / decode if model.task == "generate" else None, prefill, calibrated)
+    disturbed = problem.hardware.kernels.disturbed and not calibrated
+    return Prediction(1 / decode if model.task == "generate" else None, prefill, calibrated, disturbed)
 
 
 def prefill_tokens_per_s(problem: Problem, settings: LlamaSettings, cost: StepCost, prompt: int) -> float:

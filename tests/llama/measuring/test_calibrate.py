@@ -1,6 +1,6 @@
 import pytest
 
-from fitserve.core.calibration import Alternatives, Attention
+from fitserve.core.calibration import Alternatives
 from fitserve.core.cost import StepCost
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.measuring import calibrate as calibration
@@ -9,7 +9,6 @@ from fitserve.llama.measuring.cost_fit import fit_cost
 from fitserve.llama.model import Model
 from tests.support.generated_models import tiny_model
 
-FLASH, PLAIN = Attention(True, "f16", "f16"), Attention(False, "f32", "f32")
 ESTIMATE = StepCost(((1, 0.012), (512, 1.034)), 0.0005, 4e-6, 1e-6)
 
 
@@ -17,22 +16,23 @@ ESTIMATE = StepCost(((1, 0.012), (512, 1.034)), 0.0005, 4e-6, 1e-6)
 def test_every_kind_of_model_yields_a_cost_and_one_of_the_choices(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "BUDGET_SECONDS", 0.5)
     task = "embed" if kind == "encoder" else "generate"
-    settings = LlamaSettings(path=str(tiny_model(tmp_path, kind)), task=task, n_outputs_max=16)
-    choices = Alternatives((1,), (1,), (128, 64), (PLAIN,) if kind == "t5" else (FLASH, PLAIN), ESTIMATE)
+    settings = LlamaSettings(
+        path=str(tiny_model(tmp_path, kind)), task=task, n_outputs_max=16, flash_attn=kind != "t5"
+    )
+    choices = Alternatives((1,), (1,), (128, 64), ESTIMATE)
     result = calibration.calibrate(settings, choices)
     assert result.n_ubatch in choices.n_ubatch
-    assert result.attention in choices.attention
     assert all(seconds > 0 for _, seconds in result.cost.by_rows)
     assert result.cost.prefill_seconds(512, 0) > result.cost.decode_seconds(1, 0) > 0
 
 
 class MadeUpMachine:
-    """Two threads are best for a token and four for a batch. Plain attention pays for the whole pool."""
+    """Two threads are best for a token and four for a batch."""
 
     most_rows, most_outputs, has_depth = 256, 64, True
 
     def __init__(self, _model, settings):
-        self.flash, self.depth = settings.flash_attn, 0
+        self.depth = 0
         self.set_threads(settings.n_threads, settings.n_threads_batch)
 
     def __enter__(self):
@@ -52,37 +52,20 @@ class MadeUpMachine:
         return cells
 
     def deep(self, rows, outputs):
-        return self.fresh(rows, outputs) + rows * self.depth * (4e-6 if self.flash else 1e-6)
-
-    def beside(self):
-        return self.fresh(1, 1) if self.flash else self.deep(1, 1)
+        return self.fresh(rows, outputs) + rows * self.depth * 4e-6
 
 
-@pytest.mark.parametrize(
-    ("n_ctx", "busy", "chosen"),
-    [(1024, False, (2, 4, PLAIN)), (65_536, False, (2, 4, FLASH)), (1024, True, (8, 8, FLASH))],
-)
-def test_the_fastest_wins_as_a_full_pool_meets_it_unless_the_machine_is_busy(
-    n_ctx, busy, chosen, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize(("busy", "chosen"), [(False, (2, 4)), (True, (8, 8))])
+def test_the_fastest_wins_unless_the_machine_is_busy(busy, chosen, tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "BatchTimer", MadeUpMachine)
     monkeypatch.setattr(calibration.Contention, "is_high", lambda _: busy)
-    settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=n_ctx)
-    result = calibration.calibrate(
-        settings, Alternatives((8, 4, 2), (8, 4, 2), (256,), (FLASH, PLAIN), ESTIMATE)
-    )
-    assert (result.n_threads, result.n_threads_batch, result.attention) == chosen
+    settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=65_536)
+    result = calibration.calibrate(settings, Alternatives((8, 4, 2), (8, 4, 2), (256,), ESTIMATE))
+    assert (result.n_threads, result.n_threads_batch) == chosen
     assert result.disturbed == busy
-    if chosen == (2, 4, FLASH):
+    if not busy:
         assert result.cost.decode_seconds(1, 1000) == pytest.approx(0.0125 + 0.004, rel=0.02)
         assert "2 threads" in result.reasons["n_threads"]
-
-
-def calibrated_on(machine, attention, tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration, "BatchTimer", machine)
-    monkeypatch.setattr(calibration.Contention, "is_high", lambda _: False)
-    settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")), n_ctx=1024)
-    return calibration.calibrate(settings, Alternatives((2,), (4,), (256,), attention, ESTIMATE))
 
 
 @pytest.mark.parametrize("disturbed", ["in the first context", "most of the time"])
@@ -107,23 +90,9 @@ def test_noise_does_not_take_a_thread_away(disturbed, tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "BatchTimer", Noisy)
     monkeypatch.setattr(calibration.Contention, "is_high", lambda _: False)
     settings = LlamaSettings(path=str(tiny_model(tmp_path, "dense")))
-    result = calibration.calibrate(settings, Alternatives((2, 1), (2,), (256,), (FLASH,), ESTIMATE))
+    result = calibration.calibrate(settings, Alternatives((2, 1), (2,), (256,), ESTIMATE))
     assert result.n_threads == 2
     assert "with 1 thread and" not in result.reasons.get("n_threads", "")
-
-
-def test_a_slow_moment_does_not_decide_the_attention(tmp_path, monkeypatch):
-    class SlowOnce(MadeUpMachine):
-        contexts = 0
-
-        def __enter__(self):
-            SlowOnce.contexts += 1
-            return self
-
-        def deep(self, rows, outputs):
-            return self.fresh(rows, outputs) * (3 if SlowOnce.contexts == 2 else 1 if self.flash else 1.5)
-
-    assert calibrated_on(SlowOnce, (FLASH, PLAIN), tmp_path, monkeypatch).attention == FLASH
 
 
 def test_the_estimate_stands_in_for_batches_that_were_not_timed():

@@ -14,31 +14,15 @@ def test_the_best_kernels_of_this_cpu_are_chosen():
     assert (choice.name, choice.is_fault) == (best_set(), False)
 
 
-def distorting(monkeypatch, change):
-    """Changes the outcome of the first case on our kernels."""
-    real, calls = kernel_check._outcome, []
-
-    def outcome(graph, case):
-        results, _ = real(graph, case)
-        calls.append(case)
-        return change(results) if len(calls) == 1 else (results, 1.0)
-
-    monkeypatch.setattr(kernel_check, "_outcome", outcome)
-
-
 @pytest.mark.parametrize("factor", [1.1, float("nan")])
 def test_a_result_that_differs_rules_them_out(factor, monkeypatch):
-    distorting(monkeypatch, lambda results: ([*results[:-1], results[-1] * factor], 1.0))
+    real, factors = kernel_check._results, iter([factor])
+    monkeypatch.setattr(
+        kernel_check, "_results", lambda case: [*(found := real(case))[:-1], found[-1] * next(factors, 1)]
+    )
     choice = choose_kernels()
     assert (choice.name, choice.is_fault) == ("stock", True)
     assert "differ from llama.cpp's" in choice.reason
-
-
-@pytest.mark.parametrize(("seconds", "left"), [(1.1, 0), (1.5, 1)])
-def test_what_is_clearly_slower_is_left_to_llama_cpp(seconds, left, monkeypatch):
-    distorting(monkeypatch, lambda results: (results, seconds))
-    choice = choose_kernels()
-    assert (choice.name, len(choice.left_to_stock)) == (best_set(), left)
 
 
 def test_another_release_of_the_binding_is_refused(monkeypatch):

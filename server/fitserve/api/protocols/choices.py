@@ -16,6 +16,7 @@ from fitserve.api.protocols.output_formats import FormattedRequest
 from fitserve.api.protocols.timings import timings
 from fitserve.api.wire import Json, Wire, new_id
 from fitserve.core.request import Sampling
+from fitserve.core.serving import ServedModel
 
 
 class StreamOptions(Wire):
@@ -41,13 +42,14 @@ class ChoicesWriter(ABC):
     chunk_object: str
     whole_object: str
 
-    def __init__(self, request: ChoicesRequest, model_name: str) -> None:
+    def __init__(self, request: ChoicesRequest, model: ServedModel) -> None:
         self._include_usage = request.stream_options is not None and request.stream_options.include_usage
         self._head = {
             "id": new_id(self.id_prefix),
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": model_name,
+            "model": model.name,
+            "system_fingerprint": model.system_fingerprint,
         }
 
     @abstractmethod

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fitserve.core.errors import KernelsUnavailable
-from fitserve.core.kernels import ATTENTION, STOCK, native_folder
+from fitserve.core.kernels import STOCK, native_folder
 from fitserve.llama.bindings.library import address_of, start
 from fitserve.llama.bindings.tensor_types import type_numbers
 
@@ -35,12 +35,16 @@ class KernelLibrary:
         if trouble := _function(library, "connect", c_char_p, _FindSymbol)(_FindSymbol(_find_symbol)):
             raise KernelsUnavailable(trouble.decode())
         self._switch = _function(library, "switch", None, c_bool)
-        self._leave_to_stock = _function(library, "leave_to_stock", None, c_uint64, c_bool)
+        self._unrepeatable = _function(library, "unrepeatable_operations", c_char_p)
         multiplies = _function(library, "multiplies", c_bool, c_int)
         self.tensor_types = [name for name, number in type_numbers().items() if multiplies(number)]
         self.nodes_taken: Callable[[], int] = _function(library, "nodes_taken", c_uint64)
         self._note_positions = _function(library, "note_positions", None, c_void_p, c_void_p, c_void_p)
         self._forget_positions = _function(library, "forget_positions", None, c_void_p)
+
+    def unrepeatable_operations(self) -> list[str]:
+        """Those whose results may change with the batch, in the contexts of this thread's last `in_use`."""
+        return str(self._unrepeatable().decode()).lower().split()
 
     @contextmanager
     def knowing_positions(self, layers: Sequence[CellPositions]) -> Iterator[None]:
@@ -54,10 +58,8 @@ class KernelLibrary:
                 self._forget_positions(keys)
 
     @contextmanager
-    def in_use(self, left_to_stock: tuple[str, ...] = ()) -> Iterator[None]:
+    def in_use(self) -> Iterator[None]:
         """The models and backends that this thread makes meanwhile use these kernels for good."""
-        types = sum(1 << number for name, number in type_numbers().items() if name in left_to_stock)
-        self._leave_to_stock(types, ATTENTION in left_to_stock)
         self._switch(True)
         try:
             yield
@@ -71,12 +73,12 @@ def kernel_library(instruction_set: str) -> KernelLibrary:
 
 
 @contextmanager
-def using_kernels(kernels: str, left_to_stock: tuple[str, ...] = ()) -> Iterator[None]:
+def using_kernels(kernels: str) -> Iterator[None]:
     """`kernels` is an instruction set, or `STOCK` for llama.cpp's own."""
     if kernels == STOCK:
         yield
     else:
-        with kernel_library(kernels).in_use(left_to_stock):
+        with kernel_library(kernels).in_use():
             yield
 
 

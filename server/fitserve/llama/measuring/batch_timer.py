@@ -99,12 +99,6 @@ class BatchTimer:
             self._deep_cells += rows
         return seconds
 
-    def beside(self) -> float:
-        """One token of a new sequence, with the filled one lying in the KV cache as a cached prefix does."""
-        seconds = self._run(_SCRATCH, 0, 1, 1)
-        native.llama_memory_seq_rm(self._context.memory, _SCRATCH, -1, -1)
-        return seconds
-
     def _run(self, sequence: int, start: int, rows: int, outputs: int) -> float:
         self._context.batch.clear()
         self._context.batch.add(sequence, start, self._tokens(rows), outputs)

@@ -1,4 +1,4 @@
-"""Settling threads, attention and ubatch by timing the real model, and measuring its cost model."""
+"""Settling threads and ubatch by timing the real model, and measuring its cost model."""
 
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from fitserve.core.calibration import Alternatives, Attention, Calibration
+from fitserve.core.calibration import Alternatives, Calibration
 from fitserve.core.cost import StepCost
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.measuring.batch_timer import DEEP_CELLS, BatchTimer
@@ -25,8 +25,6 @@ _DECODE_ROWS = (1, 4, 16, 2, 8, 3, 6, 12, 32)
 # A chunk of a prompt, long enough for attention to run at its full speed.
 _CHUNK_ROWS = 64
 _PACK_ROWS = (64, 128, 256, 512, 96, 192, 384, 1024, 2048, 4096, 8192)
-# A chat reads about this many prompt tokens for each that it writes.
-_PROMPT_TOKENS_PER_TOKEN = 4
 
 
 def calibrate(
@@ -54,14 +52,13 @@ class _Calibrator:
 
     def run(self) -> Calibration:
         choices = self._choices
-        with self._timer(choices.attention[0]) as timer:
+        with BatchTimer(self._model, self._settings) as timer:
             # The first batch also pays for page faults and for starting the threads.
             self._batch(timer, 1)
             rows = min(8 if self._generates else 64, timer.most_rows)
             self._row_seconds = self._batch(timer, rows) / rows
             first_hearing = self._choose_threads(timer, choices.n_threads, choices.n_threads_batch)
-        attention = self._choose_attention()
-        with self._timer(attention) as timer:
+        with BatchTimer(self._model, self._settings) as timer:
             self._batch(timer, 1)
             n_ubatch = self._choose_ubatch(timer)
             # What beat the guess must do so again, later and in a new context.
@@ -72,10 +69,7 @@ class _Calibrator:
             cost = self._measure_steps(timer, n_ubatch) if self._generates else self._measure_packs(timer)
         self._progress(1.0)
         disturbed = self._contention.is_high()
-        return Calibration(n_threads, n_threads_batch, n_ubatch, attention, cost, self._reasons, disturbed)
-
-    def _timer(self, attention: Attention) -> BatchTimer:
-        return BatchTimer(self._model, replace(self._settings, **vars(attention)))
+        return Calibration(n_threads, n_threads_batch, n_ubatch, cost, self._reasons, disturbed)
 
     def _batch(self, timer: BatchTimer, rows: int) -> float:
         return timer.fresh(rows, 1) if self._generates else timer.passages(rows)
@@ -96,20 +90,6 @@ class _Calibrator:
         batch_rows = self._rows_within(0.05, (8, 16, 32, 64, 128), timer)
         return choose("n_threads", for_one_token, 1), choose("n_threads_batch", for_batches, batch_rows)
 
-    def _choose_attention(self) -> Attention:
-        def timed(attention: Attention) -> float:
-            with self._timer(attention) as timer:
-                return self._attention_seconds(timer, attention)
-
-        candidates = self._choices.attention
-        trials = {attention: partial(timed, attention) for attention in candidates}
-        samples = self._sample_finalists(trials, self._used() + 0.3)
-        work = "a chat's token with the KV cache full" if self._generates else "a batch of passages"
-        best = self._fastest("flash_attn", candidates, samples, work, _attention_name)
-        if "flash_attn" in self._reasons and len({(each.type_k, each.type_v) for each in samples}) > 1:
-            self._reasons["type_k"] = self._reasons["type_v"] = self._reasons["flash_attn"]
-        return best
-
     def _choose_ubatch(self, timer: BatchTimer) -> int:
         def timed(rows: int) -> float:
             return self._batch(timer, rows) / rows
@@ -120,18 +100,6 @@ class _Calibrator:
         trials = {rows: partial(timed, rows) for rows in candidates if has_time}
         samples = self._sample_finalists(trials, self._used() + share)
         return self._fastest("n_ubatch", candidates, samples, "a prompt token", "batches of {}".format)
-
-    def _attention_seconds(self, timer: BatchTimer, attention: Attention) -> float:
-        rows = self._rows_within(0.2, (8, 16, 32, 64, 128, 256), timer)
-        if not timer.has_depth:
-            return min(self._batch(timer, rows) for _ in range(2))
-        alone = min(timer.fresh(1, 1) for _ in range(2))
-        filled = timer.fill(DEEP_CELLS)
-        beside = min(timer.beside() for _ in range(2))
-        # Without flash attention every row pays for the whole KV cache, which is larger in use.
-        unseen = 0 if attention.flash_attn else max(beside - alone, 0) * (self._settings.n_ctx / filled - 1)
-        prompt_token = timer.deep(rows, 0) / rows
-        return (beside + timer.deep(1, 1)) / 2 + _PROMPT_TOKENS_PER_TOKEN * prompt_token + max(unseen, 0)
 
     def _measure_steps(self, timer: BatchTimer, n_ubatch: int) -> StepCost:
         chunk = min(_CHUNK_ROWS, timer.most_rows)
@@ -233,8 +201,3 @@ class _Calibrator:
 
 def _threads_name(threads: int) -> str:
     return f"{threads} threads" if threads > 1 else "1 thread"
-
-
-def _attention_name(attention: Attention) -> str:
-    types = "/".join(dict.fromkeys((attention.type_k, attention.type_v)))
-    return f"flash attention {'on' if attention.flash_attn else 'off'} ({types} KV)"

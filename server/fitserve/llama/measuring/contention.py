@@ -40,6 +40,13 @@ class Contention:
         return busy - time.process_time()
 
 
+def cores_are_busy(threads: int) -> bool:
+    """Watches for a moment."""
+    watch = Contention(threads)
+    time.sleep(0.25)
+    return watch.is_high()
+
+
 def _waits_for_a_core() -> dict[str, float]:
     """On Linux, the seconds for which each of our threads was ready to run, and did not."""
     waits = {}

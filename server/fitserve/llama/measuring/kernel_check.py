@@ -1,10 +1,9 @@
-"""Checks our kernels against llama.cpp's on this machine: that they agree, and where they are slower.
+"""Checks our kernels against llama.cpp's on this machine.
 
 Run as a program it prints a `KernelChoice` as JSON, so that a crash ends nothing but the check.
 """
 
 import json
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitserve.core.errors import KernelsUnavailable
-from fitserve.core.kernels import ATTENTION, KernelChoice
+from fitserve.core.kernels import KernelChoice
 from fitserve.llama.bindings.extension import KernelLibrary, instruction_sets, kernel_library
 from fitserve.llama.bindings.tensor_types import quantize, type_numbers
 from fitserve.llama.devices import cpu_device
@@ -21,9 +20,6 @@ from fitserve.llama.measuring.graph import Blocks, Graph, Tensor
 
 # Of the results' root mean square. Each side's rounding of activations alone gives up to 0.01.
 _TOLERANCE = 0.03
-# llama.cpp's kernel takes over only if it wins by more than timings scatter.
-_MARGIN = 1.2
-_TRIES = 3
 _COLUMNS, _DISTINCT_ROWS, _ROWS, _BATCH = 1024, 32, 256, 64
 _HEADS, _KV_HEADS, _HEAD_SIZE, _CELLS = 4, 2, 64, 256
 _ROPE_BASE = 10_000.0
@@ -36,40 +32,25 @@ def choose_kernels() -> KernelChoice:
         available = instruction_sets()
         if not available:
             return KernelChoice(reason="llama.cpp's: fitserve's own need a CPU with AVX2 or NEON.")
-        slower = check(kernel_library(available[0]))
+        check(kernel_library(available[0]))
     except KernelsUnavailable as error:
         return KernelChoice.refused(str(error))
-    reason = "fitserve's own, which agreed with llama.cpp's on this CPU."
-    left = f" llama.cpp's are faster here for {', '.join(slower)}, and keep that work." if slower else ""
-    return KernelChoice(available[0], slower, reason + left)
+    return KernelChoice(available[0], "fitserve's own, which agreed with llama.cpp's on this CPU.")
 
 
-def check(library: KernelLibrary) -> tuple[str, ...]:
-    """What llama.cpp computes faster. Raises `KernelsUnavailable` if a result differs."""
-    slower = []
+def check(library: KernelLibrary) -> None:
+    """Raises `KernelsUnavailable` if a result differs."""
     for name, case in _cases(library):
-        # The first result of each is a batch, which is where kernels differ in speed.
-        with library.in_use(), Graph(cpu_device(), 1) as graph:
-            ours, our_seconds = _outcome(graph, case)
-        with Graph(cpu_device(), 1) as graph:
-            stock, stock_seconds = _outcome(graph, case)
-        for mine, theirs in zip(ours, stock, strict=True):
+        with library.in_use():
+            ours = _results(case)
+        for mine, theirs in zip(ours, _results(case), strict=True):
             if not np.linalg.norm(mine - theirs) <= _TOLERANCE * np.linalg.norm(theirs):
                 raise KernelsUnavailable(f"their results for {name} differ from llama.cpp's on this CPU")
-        if name in (ATTENTION, *library.tensor_types) and our_seconds > _MARGIN * stock_seconds:
-            slower.append(name)
-    return tuple(slower)
 
 
-def _outcome(graph: Graph, case: _Case) -> tuple[list[NDArray[np.float32]], float]:
-    batch, *others = case(graph)
-    timed, seconds = graph.prepared(batch), []
-    for _ in range(_TRIES):
-        # One thread and its own time, which other programs cannot add to.
-        started = time.thread_time()
-        timed.run()
-        seconds.append(time.thread_time() - started)
-    return [*timed.results(), *(graph.prepared(each).results()[0] for each in others)], min(seconds)
+def _results(case: _Case) -> list[NDArray[np.float32]]:
+    with Graph(cpu_device(), 1) as graph:
+        return [graph.prepared(each).results()[0] for each in case(graph)]
 
 
 def _cases(library: KernelLibrary) -> Iterator[tuple[str, _Case]]:
@@ -80,7 +61,7 @@ def _cases(library: KernelLibrary) -> Iterator[tuple[str, _Case]]:
         # Quantizing is slow, so rows repeat.
         data = np.tile(quantize(numbers[-_DISTINCT_ROWS:], kind), _ROWS // _DISTINCT_ROWS)
         yield name, partial(_products, Blocks(data, kind, (_ROWS, _COLUMNS)), numbers)
-    yield ATTENTION, partial(_attention, numbers)
+    yield "attention", partial(_attention, numbers)
     yield "the operations between products", partial(_row_operations, numbers)
 
 

@@ -59,7 +59,8 @@ def _rate(graph: Graph, matrices: Sequence[Tensor], round_trip: float, *, is_cpu
     def products(factors: Sequence[Tensor], rows: int) -> float:
         tokens = graph.input(np.ones((rows, _SIDE), np.float32))
         seconds = _best_seconds(graph, [graph.op("mul_mat", each, tokens) for each in factors], _TRIES)
-        return max(seconds - round_trip, seconds / 4)
+        # A CPU has no round trip. What seems one is a wait for a busy core.
+        return seconds if is_cpu else max(seconds - round_trip, seconds / 4)
 
     # A CPU that only seems slow, because it is busy, would then read from its caches.
     if not is_cpu:

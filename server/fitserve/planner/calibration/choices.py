@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from fitserve.core.calibration import Alternatives, Attention, Calibration
-from fitserve.core.errors import ModelError
+from fitserve.core.calibration import Alternatives, Calibration
 from fitserve.core.plan import Plan
 from fitserve.planner.cards import LARGE_UBATCHES, batch_for
 from fitserve.planner.memory import Sized, measure, with_host
@@ -11,7 +10,6 @@ from fitserve.planner.planner import noted, plan_of, sized_of
 from fitserve.planner.problem import Problem
 from fitserve.planner.projector import least_ubatch
 from fitserve.planner.reasons import is_pinned
-from fitserve.planner.shapes import PLAIN_TYPES, has_own_attention
 from fitserve.planner.speed import predict
 
 _UBATCHES = (512, 256, 128)
@@ -20,10 +18,7 @@ _TRADED_SHARE = 0.75
 
 
 def choices_for(problem: Problem, plan: Plan) -> Alternatives:
-    """Any value of one setting goes with any value of another."""
-    guess = Attention(plan.flash_attn, plan.type_k, plan.type_v)
-    rivals = (each for each in _attentions(problem, plan) if each != guess)
-    attention = [guess, *(each for each in rivals if _within(problem, plan, plan.n_ubatch, each))]
+    """Any value of one setting goes with any value of another. With our kernels, all give the same bits."""
     is_open = problem.kind.reads_in_chunks and not is_pinned(problem, "n_ubatch")
     # The planner takes a large one for the uploads, and there is no time to measure batches of that size.
     is_open = is_open and plan.n_ubatch < LARGE_UBATCHES[0]
@@ -32,7 +27,7 @@ def choices_for(problem: Problem, plan: Plan) -> Alternatives:
         rows
         for rows in _UBATCHES
         if is_open and rows != plan.n_ubatch and _least_rows(problem, plan) <= rows <= most_rows
-        if rows < plan.n_ubatch or all(_within(problem, plan, rows, each) for each in attention)
+        if rows < plan.n_ubatch or _within(problem, plan, rows)
     ]
     uses_cpu = plan.n_gpu_layers < len(problem.model.layers) or plan.n_cpu_moe > 0
     fewer_or_more = problem.hardware.cores.others if uses_cpu and not problem.options.threads else ()
@@ -41,14 +36,14 @@ def choices_for(problem: Problem, plan: Plan) -> Alternatives:
         count for count in fewer_or_more if count > plan.n_threads_batch and not problem.options.threads_batch
     ]
     threads, threads_batch = (plan.n_threads, *fewer_or_more), (plan.n_threads_batch, *more)
-    return Alternatives(threads, threads_batch, (plan.n_ubatch, *ubatches), tuple(attention), plan.cost)
+    return Alternatives(threads, threads_batch, (plan.n_ubatch, *ubatches), plan.cost)
 
 
 def calibrated(problem: Problem, plan: Plan, calibration: Calibration) -> Plan | None:
     """None if today's plan has no room for what an earlier calibration chose."""
     if calibration.disturbed:
         return noted(plan, "Other programs held the cores during calibration, so a later start repeats it.")
-    sized = _within(problem, plan, calibration.n_ubatch, calibration.attention)
+    sized = _within(problem, plan, calibration.n_ubatch)
     if sized is None:
         return None
     settings = replace(
@@ -73,39 +68,16 @@ def _least_rows(problem: Problem, plan: Plan) -> int:
     return max(plan.n_outputs_max, least_ubatch(problem))
 
 
-def _attentions(problem: Problem, plan: Plan) -> list[Attention]:
-    options = problem.options
-    # Our own kernel beats every other way to attend.
-    if has_own_attention(plan):
-        return []
-    # Without flash attention a device's buffer would grow, and it has no prompt cache to give up for that.
-    if plan.devices or not {plan.type_k, plan.type_v} <= set(PLAIN_TYPES):
-        return []
-    flash = (True, False) if options.flash_attn == "auto" and plan.flash_attn else (plan.flash_attn,)
-    types = PLAIN_TYPES if problem.kind.has_kv_cache else ("f16",)
-    found = (
-        Attention(on, options.cache_type_k or kind, options.cache_type_v or kind)
-        for kind in types
-        for on in flash
-    )
-    # Flash attention would convert an f32 cache on every step, and reads a prompt in tiles only from f16.
-    return [each for each in dict.fromkeys(found) if not each.flash_attn or each.type_k == "f16"]
-
-
-def _within(problem: Problem, plan: Plan, n_ubatch: int, attention: Attention) -> Sized | None:
-    """The plan with these settings, if no pool's total grows. The prompt cache gives way to them."""
+def _within(problem: Problem, plan: Plan, n_ubatch: int) -> Sized | None:
+    """The plan with this ubatch, if no pool's total grows. The prompt cache gives way to it."""
     planned = sized_of(plan)
     if n_ubatch != plan.n_ubatch and (
         not problem.kind.reads_in_chunks or not _least_rows(problem, plan) <= n_ubatch <= plan.n_ctx
     ):
         return None
     n_batch = plan.n_batch if n_ubatch == plan.n_ubatch else problem.options.batch_size or n_ubatch
-    settings = replace(planned.settings, n_batch=n_batch, n_ubatch=n_ubatch, **vars(attention))
-    try:
-        sized = measure(problem, replace(settings, n_batch=batch_for(problem, settings)))
-    except ModelError:
-        # Some architectures take only some types.
-        return None
+    settings = replace(planned.settings, n_batch=n_batch, n_ubatch=n_ubatch)
+    sized = measure(problem, replace(settings, n_batch=batch_for(problem, settings)))
     sized = with_host(sized, requests=plan.memory.host.requests)
     if not is_pinned(problem, "prompt_cache"):
         cache, room = plan.memory.host.prompt_cache, plan.memory.host.total - sized.memory.host.total

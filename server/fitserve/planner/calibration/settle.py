@@ -16,7 +16,7 @@ from fitserve.planner.planner import noted, sized_of
 from fitserve.planner.problem import Problem
 from fitserve.planner.sizer import Sizer
 
-_TIMED = ("n_threads", "n_threads_batch", "n_batch", "n_ubatch", "flash_attn", "type_k", "type_v")
+_TIMED = ("n_threads", "n_threads_batch", "n_batch", "n_ubatch")
 
 
 def settled(
@@ -76,7 +76,7 @@ def _key(sizer: Sizer, problem: Problem, plan: Plan) -> object:
     layers = plan.n_gpu_layers, plan.n_cpu_moe, plan.tensor_split, plan.split_mode
     placement = (*layers, *plan.overrides) if devices else ()
     pins = problem.options.model_dump(include={PINS[setting] for setting in _TIMED})
-    work = (plan.task, plan.type_k, plan.load_mode, plan.n_ubatch, plan.kernels, plan.left_to_stock)
+    work = (plan.task, plan.type_k, plan.type_v, plan.flash_attn, plan.load_mode, plan.n_ubatch, plan.kernels)
     # Attention is timed on a KV cache that grows with the context, up to a limit.
     cells = min(plan.n_ctx, TIMED_CELLS), problem.options.ctx_size
     return sizer.identity, cores.threads, cores.others, devices, placement, pins, work, cells

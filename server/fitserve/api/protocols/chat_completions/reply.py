@@ -19,7 +19,7 @@ class ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
 
     def __init__(self, request: ChatRequest, model: ServedModel) -> None:
-        super().__init__(request, model.name)
+        super().__init__(request, model)
         self._tokenizer = model.tokenizer
         self._wants_logprobs = request.logprobs or request.n_probs > 0
         self._reasoning_format = request.reasoning_format or model.options.reasoning_format

@@ -33,7 +33,7 @@ class CompletionWriter(ChoicesWriter):
     chunk_object = whole_object = "text_completion"
 
     def __init__(self, request: CompletionRequest, model: ServedModel, echoes: Sequence[Echo]) -> None:
-        super().__init__(request, model.name)
+        super().__init__(request, model)
         self._tokenizer = model.tokenizer
         self._wants_logprobs = request.logprobs is not None or request.n_probs > 0
         self._unsent_echoes = dict(enumerate(echo for echo in echoes for _ in range(request.n)))

@@ -1,0 +1,25 @@
+"""Whether a plan gives the same request the same answer, bit for bit, and if not, why."""
+
+from fitserve.core.kernels import STOCK
+from fitserve.core.plan import LlamaSettings
+from fitserve.planner.memory import on_host
+from fitserve.planner.problem import Problem
+
+
+def left_to_stock(problem: Problem, settings: LlamaSettings) -> tuple[str, ...]:
+    """The model's operations that stay with llama.cpp, and whose results may change with the batch."""
+    return () if settings.kernels == STOCK else problem.dry_run(on_host(settings)).left_to_stock
+
+
+def why_not_repeatable(problem: Problem, settings: LlamaSettings) -> str | None:
+    if settings.devices:
+        cause = f"{', '.join(settings.devices)} computes part of the model"
+    elif settings.kernels == STOCK:
+        cause = "the CPU kernels are llama.cpp's"
+    elif not settings.flash_attn:
+        cause = "attention without flash attention is llama.cpp's"
+    elif operations := left_to_stock(problem, settings):
+        cause = f"llama.cpp's kernels compute {', '.join(operations)} here"
+    else:
+        return None
+    return f"Results can change with the batch and the cache, also with a seed, since {cause}."
