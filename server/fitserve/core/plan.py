@@ -160,7 +160,7 @@ class Plan(LlamaSettings):
     predicted: Prediction
     cost: StepCost
     reasons: dict[str, str] = field(default_factory=dict)
-    # Whether a token's logits depend on nothing but the model and the tokens before it. If not, a note says why.
+    # Whether a token's logits depend only on the model and the tokens before it. If not, a note says why.
     repeatable: bool = False
     # The model's operations that stay with llama.cpp's kernels, and whose results may change with the batch.
     left_to_stock: tuple[str, ...] = ()

@@ -108,7 +108,7 @@ class Survey:
         return timed
 
     def _is_worth_retiming(self, known: Kernels, threads: int) -> bool:
-        """A start does not wait to see whether the cores are free, since it goes on to time the model itself."""
+        """A start does not wait to see whether the cores are free, since it then times the model itself."""
         if not (known.disturbed and self._is_on_paper):
             return False
         from fitserve.llama.measuring.contention import cores_are_busy
