@@ -16,7 +16,7 @@ from benchmarks import machine, tables
 from benchmarks.results import Results
 from fitserve.core.kernels import STOCK
 from fitserve.llama.bindings.extension import instruction_sets, kernel_library, using_kernels
-from fitserve.llama.bindings.tensor_types import quantize, type_numbers
+from fitserve.llama.bindings.tensor_types import sample_blocks, type_numbers
 from fitserve.llama.devices import cpu_device
 from fitserve.llama.measuring.graph import Blocks, Graph, Tensor
 
@@ -34,7 +34,7 @@ Case = Callable[[int], list[Tensor]]
 
 def blocks(name: str, shape: tuple[int, ...]) -> Blocks:
     kind = type_numbers()[name]
-    some = quantize(RNG.standard_normal((32, shape[-1]), np.float32), kind)
+    some = sample_blocks(RNG.standard_normal((32, shape[-1]), np.float32), kind)
     return Blocks(np.tile(some, np.prod(shape[:-1]) // 32), kind, shape)
 
 
@@ -123,10 +123,10 @@ def cases(kernels: str):
     for name in kernel_library(kernels).tensor_types:
         weights = blocks(name, (SIDE, SIDE))
         is_wide = name in ("q8_0", "iq4_xs", "iq4_nl") and not kernels.endswith("vnni")
-        unit = "floats" if name in ("f32", "f16", "bf16") else "shorts" if is_wide else "bytes"
+        unit = "floats" if name == "f32" else "shorts" if is_wide or name in ("f16", "bf16") else "bytes"
         work = {rows: (weights.data.nbytes, rows * SIDE * SIDE) for rows in ROWS}
         yield name, partial(products, weights), unit, work
-    for name in ("q4_K", "mxfp4"):
+    for name in ("q4_K", "q5_1", "iq3_xxs", "iq2_xs", "mxfp4"):
         weights = blocks(name, (EXPERTS, EXPERT_ROWS, SIDE))
         touched = {rows: 1 - (1 - EXPERTS_USED / EXPERTS) ** rows for rows in ROWS}
         work = {

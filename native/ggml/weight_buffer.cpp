@@ -6,7 +6,6 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/step.h"
 #include "matmul/format.h"
 
 namespace fitserve {
@@ -95,7 +94,7 @@ Buffer* alloc_buffer(BufferType* type, size_t size) {
 }
 
 bool is_wanted(const Tensor& node, const Tensor& weight) {
-    if (&weight != node.src[0] || !left_to_stock.allows(weight.type) || format_of(weight) == nullptr) return false;
+    if (&weight != node.src[0] || format_of(weight) == nullptr) return false;
     switch (ggml::op_of(node)) {
         // Even with less than a panel of rows, or llama.cpp might repack it for kernels of its own.
         case Op::mul_mat:

@@ -1,7 +1,6 @@
 // A step is one or more neighbouring nodes of a graph, which our kernels compute as one piece of work.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 
 #include "ggml/abi.h"
@@ -23,19 +22,5 @@ class Step {
     // Every thread calls it, and it ends with a barrier.
     virtual void run(Worker& worker) = 0;
 };
-
-// What we could compute, but llama.cpp does faster on this machine.
-struct LeftToStock {
-    // A bit for each tensor type's matrix products.
-    std::atomic<uint64_t> types = 0;
-    std::atomic<bool> attention = false;
-
-    bool allows(ggml::Type type) const {
-        const auto bit = static_cast<uint32_t>(type);
-        return bit < 64 && (types >> bit & 1) == 0;
-    }
-};
-
-inline LeftToStock left_to_stock;
 
 }  // namespace fitserve

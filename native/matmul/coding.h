@@ -50,12 +50,17 @@ void encode_row(const float* values, int64_t columns, uint8_t* to, size_t slab_s
 template <class Coding>
 constexpr ActivationCoding kActivationCoding{kSlabGroups * sizeof(typename Coding::Group), encode_row<Coding>};
 
+// The order in which the steps take a group's columns.
+struct InOrder {
+    FITSERVE_INLINE static __m256i arrange(__m256i bytes) { return bytes; }
+};
+
 // Unsigned byte codes times signed byte activations, four to a lane in each step. A group may have two
 // *parts*, each with a scale of its own.
 //
 // Without VNNI, a part's products add up in the lane's two shorts. Those wrap round on the way, but start
-// from the offset's share and so end within 127 * 32 / 2 / Parts * |code - Offset|, which must fit.
-template <int Offset, int Parts>
+// from the offset's share and so end within Limit * 32 / 2 / Parts * |code - Offset|, which must fit.
+template <int Offset, int Parts, class Order = InOrder, int Limit = 127>
 struct ByteCoding {
     static constexpr int kParts = Parts;
     static constexpr int kSteps = 8;
@@ -79,10 +84,11 @@ struct ByteCoding {
 
     FITSERVE_INLINE static void encode(const float* values, Group& group) {
         __m256i rounded[4];
-        group.scale = round_group(values, 127, rounded);
+        group.scale = round_group(values, Limit, rounded);
         const __m256i mixed =
             _mm256_packs_epi16(_mm256_packs_epi32(rounded[0], rounded[1]), _mm256_packs_epi32(rounded[2], rounded[3]));
-        const __m256i bytes = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        const __m256i bytes =
+            Order::arrange(_mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
         store(group.steps, bytes);
 
         // For each half of the group: the sums of the bytes that meet a lane's first and second short.

@@ -7,7 +7,9 @@ const fitserve::Format* fitserve::format_of(ggml::Type /*type*/, int64_t /*colum
 
 #else
 
+#include "matmul/codebook_types.h"
 #include "matmul/float_kernel.h"
+#include "matmul/k_types.h"
 #include "matmul/quantized_kernel.h"
 #include "matmul/quantized_types.h"
 #include "matmul/rounded_halves.h"
@@ -60,6 +62,32 @@ const Format* format_of(ggml::Type type, int64_t columns) {
             return &kQuantized<types::Q5K>;
         case Type::q6_k:
             return &kQuantized<types::Q6K>;
+        case Type::q4_1:
+            return &kQuantized<types::Q4_1>;
+        case Type::q5_1:
+            return &kQuantized<types::Q5_1>;
+        case Type::q2_0:
+            return &kQuantized<types::Q2_0>;
+        case Type::nvfp4:
+            return &kQuantized<types::Nvfp4>;
+        case Type::q2_k:
+            return &kQuantized<types::Q2K>;
+        case Type::q3_k:
+            return &kQuantized<types::Q3K>;
+        case Type::iq3_s:
+            return &kQuantized<types::Iq3S>;
+        case Type::iq3_xxs:
+            return &kQuantized<types::Iq3Xxs>;
+        case Type::iq2_s:
+            return &kQuantized<types::Iq2S>;
+        case Type::iq2_xs:
+            return &kQuantized<types::Iq2Xs>;
+        case Type::iq2_xxs:
+            return &kQuantized<types::Iq2Xxs>;
+        case Type::iq1_m:
+            return &kQuantized<types::Iq1M>;
+        case Type::iq1_s:
+            return &kQuantized<types::Iq1S>;
         default:
             return nullptr;
     }

@@ -320,7 +320,7 @@ bool is_product(const Tensor& node) {
     if (is_repacked(weights)) return true;
     // llama.cpp's own repacked weights have an `extra`, and a layout that we cannot read.
     const bool is_plain = (weights.view_src != nullptr ? weights.view_src : &weights)->extra == nullptr;
-    return is_plain && left_to_stock.allows(weights.type) && is_weight(weights) &&
+    return is_plain && is_weight(weights) &&
            weights.nb[0] == ggml::library.type_traits(weights.type)->block_bytes;
 }
 

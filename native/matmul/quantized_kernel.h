@@ -11,6 +11,10 @@
 
 namespace fitserve {
 
+// Such a type opens a whole block of several groups, at a cost that dwarfs the loop over them.
+template <class Type>
+concept LooksUp = requires { Type::kLooksUp; };
+
 // Each token holds two sums in registers. The rest go to two vectors of codes, a broadcast, a product
 // and, while decoding, the masks, of which the types with long blocks need more.
 template <class Type>
@@ -18,7 +22,8 @@ constexpr int kDecodingTile = kRegisters == 32                         ? 6
                               : Type::Block::kColumns == kGroupColumns ? 4
                                                                        : kFewTokens;
 // With tiles of six, decoding a panel again from the cache is quicker than storing what was decoded.
-constexpr int kDecodingPasses = kRegisters == 32 ? 3 : 1;
+template <class Type>
+constexpr int kDecodingPasses = kRegisters == 32 && !LooksUp<Type> ? 3 : 1;
 constexpr int kDecodedTile = kRegisters == 16 ? 6 : 8;
 
 // What a type reads its codes from: the block itself, unless it has to look at all of it first.
@@ -51,9 +56,8 @@ struct Decoded {
         return self->biases[part][vector];
     }
 
-    template <class Type>
-    FITSERVE_INLINE void decode(const uint8_t* __restrict bytes, int group) {
-        const auto block = open<Type>(bytes);
+    template <class Type, class Block>
+    FITSERVE_INLINE void decode(const Block& block, int group) {
         FITSERVE_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
             FITSERVE_UNROLL
@@ -148,15 +152,24 @@ template <class Type, int Tokens>
         point_at_slab<typename Type::Coding>(activations.rows, first / kSlabGroups * activations.slab_stride, tokens);
         const int64_t count = std::min<int64_t>(kSlabGroups, groups - first);
         for (int64_t at = 0; at < count; at += kBlockGroups, blocks += Block::kBlockBytes) {
-            FITSERVE_UNROLL
-            for (int group = 0; group < kBlockGroups; ++group) {
-                for (size_t panel = 0; panel < static_cast<size_t>(panels.count); ++panel) {
-                    const uint8_t* block = blocks + panel * panels.stride;
-                    // Or the compiler would load the activations before this loop, and then spill them.
-                    asm volatile("" ::: "memory");
-                    multiply_group<Type, Tokens, kGroupBytes>(open<Type>(block), group, tokens, at + group,
-                                                              sums + panel * Tokens,
-                                                              block + kLead + group * kGroupBytes);
+            const auto multiply = [&](const auto& opened, size_t panel, int group) __attribute__((always_inline)) {
+                // Or the compiler would load the activations before the loop over panels, and then spill them.
+                asm volatile("" ::: "memory");
+                const uint8_t* ahead = blocks + panel * panels.stride + kLead + group * kGroupBytes;
+                multiply_group<Type, Tokens, kGroupBytes>(opened, group, tokens, at + group, sums + panel * Tokens,
+                                                          ahead);
+            };
+            if constexpr (LooksUp<Type>) {
+                for (int panel = 0; panel < panels.count; ++panel) {
+                    const auto opened = open<Type>(blocks + panel * panels.stride);
+                    for (int group = 0; group < kBlockGroups; ++group) multiply(opened, panel, group);
+                }
+            } else {
+                FITSERVE_UNROLL
+                for (int group = 0; group < kBlockGroups; ++group) {
+                    for (size_t panel = 0; panel < static_cast<size_t>(panels.count); ++panel) {
+                        multiply(open<Type>(blocks + panel * panels.stride), panel, group);
+                    }
                 }
             }
         }
@@ -189,10 +202,14 @@ void multiply_by_slabs(const uint8_t* block, int64_t groups, const Activations& 
         const int64_t count = std::min<int64_t>(kSlabGroups, groups - first);
         ReadAhead ahead(block + kSlabBytes, count / kBlockGroups * Block::kBlockBytes, count * passes);
         for (int64_t at = 0; at < count; at += kBlockGroups, block += Block::kBlockBytes) {
-            FITSERVE_UNROLL
-            for (int group = 0; group < kBlockGroups; ++group) {
-                ahead.fetch_portion();
-                slab[at + group].template decode<Type>(block, group);
+            const auto opened = open<Type>(block);
+            constexpr int kUnrolled = LooksUp<Type> ? 1 : kBlockGroups;
+            for (int some = 0; some < kBlockGroups; some += kUnrolled) {
+                FITSERVE_UNROLL
+                for (int group = 0; group < kUnrolled; ++group) {
+                    ahead.fetch_portion();
+                    slab[at + some + group].template decode<Type>(opened, some + group);
+                }
             }
         }
         const size_t offset = first / kSlabGroups * tokens.slab_stride;
@@ -205,13 +222,12 @@ void multiply_by_slabs(const uint8_t* block, int64_t groups, const Activations& 
 template <class Type>
 void multiply_quantized(const Panels& panels, int64_t columns, const Activations& tokens, PanelSums* sums) {
     const int64_t groups = columns / kGroupColumns;
-    if (tokens.count <= kDecodingPasses * kDecodingTile<Type>) {
-        return for_each_tile<kDecodingTile<Type>>(tokens.count, [&](auto size, int token) {
-            multiply_decoding<Type, size>(panels, groups, {tokens.rows + token, size, tokens.slab_stride},
-                                          sums + token);
-        });
+    if (tokens.count > kDecodingPasses<Type> * kDecodingTile<Type>) {
+        return multiply_by_slabs<Type>(panels.first, groups, tokens, sums);
     }
-    multiply_by_slabs<Type>(panels.first, groups, tokens, sums);
+    for_each_tile<kDecodingTile<Type>>(tokens.count, [&](auto size, int token) {
+        multiply_decoding<Type, size>(panels, groups, {tokens.rows + token, size, tokens.slab_stride}, sums + token);
+    });
 }
 
 }  // namespace fitserve

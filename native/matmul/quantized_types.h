@@ -1,4 +1,4 @@
-// How to read each of ggml's quantized types from a panel's block.
+// How to read ggml's quantized types from a panel's block.
 //
 // `codes` gives one step of a group for one vector of rows, and `scale` and `bias` that group's factors.
 #pragma once
@@ -107,17 +107,85 @@ struct Q5_0 : PlainScale {
     }
 };
 
+struct Q4_1 : PlainScale {
+    using Minimum = Field<2, uint16_t>;
+    using Codes = Field<4, uint32_t, 4>;
+    using Block = Layout<32, Scale, Minimum, Codes>;
+    using Coding = ByteCoding<0, 1>;
+    static constexpr bool kHasBias = true;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int /*group*/, int step, int vector) {
+        return nibbles<Codes>(block, 0, step, vector);
+    }
+
+    FITSERVE_INLINE static Floats bias(const uint8_t* block, int /*group*/, int /*part*/, int vector) {
+        return load_f16(Minimum::in(block, 0, vector));
+    }
+};
+
+struct Q5_1 : PlainScale {
+    using Minimum = Field<2, uint16_t>;
+    using FifthBits = FifthBitsAt<4>;
+    using Codes = Field<8, uint32_t, 4>;
+    using Block = Layout<32, Scale, Minimum, FifthBits, Codes>;
+    // The type has no offset, but its sums fit shorts only with one. The bias puts it back.
+    using Coding = ByteCoding<16, 1>;
+    static constexpr bool kHasBias = true;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int /*group*/, int step, int vector) {
+        return five_bits<Codes, FifthBits>(block, step, vector);
+    }
+
+    FITSERVE_INLINE static Floats bias(const uint8_t* block, int /*group*/, int /*part*/, int vector) {
+        return fused(scale(block, 0, 0, vector), 16.0F, load_f16(Minimum::in(block, 0, vector)));
+    }
+};
+
+struct Q2_0 : PlainScale {
+    // ggml keeps a step's four weights in one byte. We give each the byte that it is read into.
+    using Codes = Field<2, uint32_t, 4, SwappedBits<0x00CC00CC, 6, SwappedBits<0x0000F0F0, 12>>>;
+    using Block = Layout<64, Scale, Codes>;
+    using Coding = ByteCoding<1, 1>;
+
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
+        return bits_of_bytes<2>(words<Codes>(block, 2 * group + step / 4, vector), step % 4 * 2);
+    }
+};
+
+// Twice the values of E2M1, plus an offset of 12.
+constexpr int8_t kFp4Values[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+struct Nvfp4 {
+    using PartScales = Field<0, uint32_t>;
+    using Codes = Field<4, uint32_t, 8>;
+    using Block = Layout<64, PartScales, Codes>;
+    using Coding = ByteCoding<12, 2>;
+    static constexpr bool kHasBias = false;
+
+    // A part is 8 bytes, whose low nibbles are its first half.
+    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
+        const Words both = words<Codes>(block, 4 * group + step / 4 * 2 + step % 2, vector);
+        return look_up(kFp4Values, bits_of_bytes<4>(both, step % 4 / 2 * 4));
+    }
+
+    // Half of an E4M3 number without its sign. ggml reads the positive NaN as zero.
+    FITSERVE_INLINE static Floats scale(const uint8_t* block, int group, int part, int vector) {
+        const Words byte = words<PartScales>(block, 0, vector) >> (16 * group + 8 * part) & 255;
+        const Words size = byte & 127;
+        const Floats half = Ints(size) < 8 ? to_floats(size) * 0x1p-10F : Floats((size << 20) + ((127 - 8) << 23));
+        return Floats(Words(half) & ~Words(byte == 127));
+    }
+};
+
 struct Mxfp4 {
     using Exponent = Field<0, uint8_t>;
     using Codes = Field<1, uint32_t, 4>;
     using Block = Layout<32, Exponent, Codes>;
     using Coding = ByteCoding<12, 1>;
     static constexpr bool kHasBias = false;
-    // Twice the values of E2M1, plus the offset.
-    static constexpr int8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
     FITSERVE_INLINE static Words codes(const uint8_t* block, int /*group*/, int step, int vector) {
-        return look_up(kValues, nibbles<Codes>(block, 0, step, vector));
+        return look_up(kFp4Values, nibbles<Codes>(block, 0, step, vector));
     }
 
     // 2^(exponent - 128). The two smallest are denormal.
@@ -152,77 +220,6 @@ struct Iq4Xs : PlainScale, SignedBytes<Iq4Xs> {
         const Words low = words<LowScaleBits>(block, 0, vector) >> 4 * group & 15;
         const Words high = load_uint16(HighScaleBits::in(block, 0, vector)) >> 2 * group & 3;
         return PlainScale::scale(block, 0, 0, vector) * to_floats((low | high << 4) - 32);
-    }
-};
-
-// Q4_K and Q5_K: a half for the scales and one for the minimums, then six bits of each for every group.
-struct ScalesAndMinimums {
-    using Halves = Field<0, uint16_t, 2>;
-    using SixBits = Field<4, uint32_t, 3>;
-    static constexpr bool kHasBias = true;
-
-    // `which` is 0 for the scale and 1 for the minimum.
-    FITSERVE_INLINE static Floats factor(const uint8_t* block, int group, int which, int vector) {
-        const Words own = words<SixBits>(block, which, vector) >> group % 4 * 8;
-        const Words low = words<SixBits>(block, 2, vector) >> (group % 4 * 8 + 4 * which);
-        const Words six_bits = group < 4 ? own & 63 : (low & 15) | (own >> 2 & 48);
-        return load_f16(Halves::in(block, which, vector)) * to_floats(six_bits);
-    }
-
-    FITSERVE_INLINE static Floats scale(const uint8_t* block, int group, int /*part*/, int vector) {
-        return factor(block, group, 0, vector);
-    }
-};
-
-struct Q4K : ScalesAndMinimums {
-    using Codes = Field<16, uint32_t, 32>;
-    using Block = Layout<256, Halves, SixBits, Codes>;
-    using Coding = ByteCoding<0, 1>;
-
-    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
-        return bits_of_bytes<4>(words<Codes>(block, group / 2 * 8 + step, vector), group % 2 * 4);
-    }
-
-    FITSERVE_INLINE static Floats bias(const uint8_t* block, int group, int /*part*/, int vector) {
-        return -factor(block, group, 1, vector);
-    }
-};
-
-struct Q5K : ScalesAndMinimums {
-    using FifthBits = Field<16, uint32_t, 8>;
-    using Codes = Field<48, uint32_t, 32>;
-    using Block = Layout<256, Halves, SixBits, FifthBits, Codes>;
-    // The type has no offset, but its sums fit shorts only with one. The bias puts it back.
-    using Coding = ByteCoding<16, 1>;
-
-    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
-        const Words low = bits_of_bytes<4>(words<Codes>(block, group / 2 * 8 + step, vector), group % 2 * 4);
-        return low | moved_bits<1>(words<FifthBits>(block, step, vector), group, 4);
-    }
-
-    FITSERVE_INLINE static Floats bias(const uint8_t* block, int group, int /*part*/, int vector) {
-        return fused(factor(block, group, 0, vector), 16.0F, -factor(block, group, 1, vector));
-    }
-};
-
-struct Q6K {
-    using LowBits = Field<0, uint32_t, 32>;
-    using HighBits = Field<128, uint32_t, 16>;
-    using PartScales = Field<192, uint32_t, 4>;
-    using Scale = Field<208, uint16_t>;
-    using Block = Layout<256, LowBits, HighBits, PartScales, Scale>;
-    using Coding = ByteCoding<32, 2>;
-    static constexpr bool kHasBias = false;
-
-    FITSERVE_INLINE static Words codes(const uint8_t* block, int group, int step, int vector) {
-        const Words low = words<LowBits>(block, group / 4 * 16 + group % 2 * 8 + step, vector);
-        const Words high = words<HighBits>(block, group / 4 * 8 + step, vector);
-        return bits_of_bytes<4>(low, group % 4 / 2 * 4) | moved_bits<2>(high, group % 4 * 2, 4);
-    }
-
-    FITSERVE_INLINE static Floats scale(const uint8_t* block, int group, int part, int vector) {
-        return load_f16(Scale::in(block, 0, vector)) *
-               to_floats(signed_byte<PartScales>(block, 2 * group + part, vector));
     }
 };
 

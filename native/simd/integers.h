@@ -3,6 +3,10 @@
 
 #include "simd/isa.h"
 
+#ifdef FITSERVE_EMULATED
+#include <simde/x86/avx512/permutex2var.h>
+#endif
+
 namespace fitserve {
 
 #if FITSERVE_LANES == 8
@@ -48,21 +52,86 @@ FITSERVE_INLINE Words add_dot_bytes(Words sum, [[maybe_unused]] Words unsigned_b
 #endif
 }
 
-// Replaces each byte, from 0 to 15, with that entry of `table`.
-FITSERVE_INLINE Words look_up(const int8_t (&table)[16], Words indices) {
+FITSERVE_INLINE Words repeated(const int8_t (&table)[16]) {
     Words tables;
     FITSERVE_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) tables[lane] = load<uint32_t>(table + 4 * (lane % 4));
-    return Words(FITSERVE_X86(shuffle_epi8)(Register(tables), Register(indices)));
+    return tables;
 }
 
-// A lane's first short is the low one of `first`, and its second the low one of `second`.
-FITSERVE_INLINE Words join_shorts(Words first, Words second) {
-#if FITSERVE_LANES == 8
-    return Words(_mm256_blend_epi16(Register(first), Register(second << 16), 0b10101010));
-#else
-    return (first & 0xFFFF) | second << 16;
+// Replaces each byte, from 0 to 15, with that entry of a table.
+FITSERVE_INLINE Words look_up(Words repeated_table, Words indices) {
+    return Words(FITSERVE_X86(shuffle_epi8)(Register(repeated_table), Register(indices)));
+}
+
+FITSERVE_INLINE Words look_up(const int8_t (&table)[16], Words indices) { return look_up(repeated(table), indices); }
+
+// Replaces each short with that entry of `table`, which has one to spare at its end.
+// A gather would be slower on many CPUs, and far slower on some.
+template <int Entries>
+FITSERVE_INLINE Shorts look_up_shorts(const uint16_t* table, const Shorts& indices) {
+#if FITSERVE_LANES == 16
+    // One permutation chooses among 64 entries.
+    if constexpr (Entries == 64) {
+        return Shorts(
+            FITSERVE_X86(permutex2var_epi16)(load<Register>(table), Register(indices), load<Register>(table + 32)));
+    } else if constexpr (Entries <= 512) {
+        constexpr uint16_t kHalf = Entries / 2;
+        const Shorts first = look_up_shorts<kHalf>(table, indices);
+        const Shorts second = look_up_shorts<kHalf>(table + kHalf, indices);
+        return (indices & kHalf) != 0 ? second : first;
+    }
 #endif
+    const auto* pairs = reinterpret_cast<const uint32_t*>(&indices);
+    __m128i found[kLanes / 4];
+    FITSERVE_UNROLL
+    for (int at = 0; at < kLanes / 4; ++at) {
+        const uint32_t* four = pairs + 4 * at;
+        // Inserted one by one, the entries come straight from memory.
+        __m128i eight = _mm_loadu_si32(table + (four[0] & 0xFFFF));
+        eight = _mm_insert_epi16(eight, table[four[0] >> 16], 1);
+        eight = _mm_insert_epi16(eight, table[four[1] & 0xFFFF], 2);
+        eight = _mm_insert_epi16(eight, table[four[1] >> 16], 3);
+        eight = _mm_insert_epi16(eight, table[four[2] & 0xFFFF], 4);
+        eight = _mm_insert_epi16(eight, table[four[2] >> 16], 5);
+        eight = _mm_insert_epi16(eight, table[four[3] & 0xFFFF], 6);
+        found[at] = _mm_insert_epi16(eight, table[four[3] >> 16], 7);
+    }
+    const __m256i low = _mm256_set_m128i(found[1], found[0]);
+#if FITSERVE_LANES == 8
+    return Shorts(low);
+#else
+    return Shorts(__builtin_shufflevector(low, _mm256_set_m128i(found[3], found[2]), 0, 1, 2, 3, 4, 5, 6, 7));
+#endif
+}
+
+// A lane's low short from `low`, and its high one from `high`.
+FITSERVE_INLINE Words blend_shorts(Words low, Words high) {
+#if FITSERVE_LANES == 8
+    return Words(_mm256_blend_epi16(Register(low), Register(high), 0b10101010));
+#else
+    return (low & 0xFFFF) | (high & 0xFFFF0000);
+#endif
+}
+
+// The low shorts of both.
+FITSERVE_INLINE Words join_shorts(Words first, Words second) { return blend_shorts(first, second << 16); }
+
+// A lane's bytes `first` and `first + 1`, as its shorts.
+FITSERVE_INLINE Shorts two_bytes(Words words, int first) {
+    Words sources;
+    FITSERVE_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) sources[lane] = 0x80018000 + (lane % 4 * 4 + first) * 0x10001;
+    return Shorts(look_up(words, sources));
+}
+
+// In one instruction. For a factor that it knows, the compiler would use four.
+FITSERVE_INLINE Shorts times(Shorts values, uint16_t factor) {
+    Shorts factors = factor - Shorts{};
+#ifndef FITSERVE_EMULATED
+    asm("" : "+v"(factors));
+#endif
+    return values * factors;
 }
 
 using EightWords = uint32_t __attribute__((vector_size(32)));

@@ -15,19 +15,41 @@ FLOATS = ["F32", "F16", "BF16"]
 # Where a block holds scales as halves.
 HALVES = {
     "Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "IQ4_NL": [0], "IQ4_XS": [0],
-    "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": [],
+    "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": [], "NVFP4": [],
+    "Q4_1": [0, 2], "Q5_1": [0, 2], "Q2_0": [0], "Q2_K": [80, 82], "Q3_K": [108],
+    "IQ3_S": [0], "IQ3_XXS": [0], "IQ2_S": [0], "IQ2_XS": [0], "IQ2_XXS": [0], "IQ1_S": [0], "IQ1_M": [],
 }  # fmt: skip
+# The `gguf` package lacks this type.
+Q2_0 = 42
 TYPES = [*FLOATS, *HALVES]
 TOKENS = [1, 2, 3, 4, 5, 6, 7, 9, 13, 18, 19, 31, 97, 600]
 
 
+def kind_of(name):
+    return Q2_0 if name == "Q2_0" else GGMLQuantizationType[name]
+
+
+def block_of(name):
+    """Its weights and its bytes."""
+    return (64, 18) if name == "Q2_0" else GGML_QUANT_SIZES[kind_of(name)]
+
+
+def values_of(data, kind):
+    if kind != Q2_0:
+        return quants.dequantize(data, kind).astype(np.float64)
+    blocks = data.reshape(-1, 18)
+    codes = blocks[:, 2:, None] >> np.array([0, 2, 4, 6]) & 3
+    scales = blocks[:, :2].copy().view(np.float16)
+    return ((codes.reshape(-1, 64) - 1.0) * scales).reshape(*data.shape[:-1], -1)
+
+
 def random_weights(rng, name, shape, filling=None):
     """Random bytes reach codes that a quantizer never writes. Returns the blocks and their values."""
-    kind = GGMLQuantizationType[name]
+    kind = kind_of(name)
     if name in FLOATS:
         data = quants.quantize(rng.standard_normal(shape, np.float32), kind).view(np.uint8)
     else:
-        length, size = GGML_QUANT_SIZES[kind]
+        length, size = block_of(name)
         data = rng.integers(0, 256, (np.prod(shape) // length, size), np.uint8)
         if filling is not None:
             data[:] = filling
@@ -35,12 +57,15 @@ def random_weights(rng, name, shape, filling=None):
             data[:, at : at + 2] = rng.uniform(-0.1, 0.1, (len(data), 1)).astype(np.float16).view(np.uint8)
         if name == "MXFP4":
             data[:, 0] = rng.choice([0, 1, 2, 120, 125, 127, 131], len(data))
+        if name == "IQ1_M":
+            # The top bits of its scale's exponent.
+            data[:, 55] = data[:, 55] & 0x9F | 0x20
         data = data.reshape(*shape[:-1], -1)
-    return Blocks(data, int(kind), shape), quants.dequantize(data, kind).astype(np.float64)
+    return Blocks(data, int(kind), shape), values_of(data, kind)
 
 
 def random_columns(rng, name):
-    length = GGML_QUANT_SIZES[GGMLQuantizationType[name]][0]
+    length = block_of(name)[0]
     return length * int(rng.integers(1, 1300 // length + 1))
 
 
@@ -74,12 +99,12 @@ def assert_same_bits(found, expected):
 
 
 def assert_product(found, weights, tokens, rounded, shorts=False):
-    """Within float32's sums and, if `rounded`, half a step of Q8_0 for each activation."""
+    """Within float32's sums and, if activations are `rounded` to such a limit, half a step for each."""
     tokens = tokens.astype(np.float64)
     # A minimum is summed apart from the codes, so the largest weight bounds what cancels.
     allowed = 2e-6 * np.abs(tokens).sum(-1, keepdims=True) * np.abs(weights).max(-1) + 1e-30
     if rounded:
-        allowed = allowed + rounding_error(tokens, 127, weights)
+        allowed = allowed + rounding_error(tokens, rounded, weights)
     if shorts:
         rows = tokens.reshape(-1, tokens.shape[-1])
         # A group's largest weight becomes 2,048 or more.
@@ -95,7 +120,7 @@ def test_products_of_random_shapes(multiplier, name):
     for count in TOKENS:
         shape = (int(rng.integers(32, 50 if count > 100 else 150)), random_columns(rng, name))
         blocks, weights = random_weights(rng, name, shape)
-        rounded = name not in FLOATS and count % 3 == 0
+        rounded = name not in FLOATS and count % 3 == 0 and (95 if name.startswith("IQ2") else 127)
         exact = name not in FLOATS and not rounded
         tokens = (
             on_the_grid(rng, (count, shape[1]))
@@ -207,6 +232,14 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(multipl
             assert_product(product(multiplier, 1, blocks, tokens), weights, tokens, rounded=False)
 
 
+@pytest.mark.parametrize("name", [name for name in HALVES if name.startswith(("IQ1", "IQ2", "IQ3"))])
+def test_no_entry_of_a_code_book_is_misread_or_overflows(multiplier, name):
+    """Each entry is drawn about eight times or more. A token has the signs of one row, so that all adds up."""
+    blocks, weights = random_weights(np.random.default_rng(0), name, (512, 256))
+    tokens = np.sign(weights).astype(np.float32)
+    assert_product(product(multiplier, 1, blocks, tokens), weights, tokens, rounded=False)
+
+
 @pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_K"])
 def test_a_nan_shows_in_its_own_token_alone(multiplier, name):
     blocks, _ = random_weights(np.random.default_rng(0), name, (32, 256))
@@ -254,7 +287,8 @@ def test_repacked_embeddings_lose_nothing(multiplier, name):
     rng = np.random.default_rng(2)
     blocks, weights = random_weights(rng, name, (77, 512))
     ids = rng.permutation(77).astype(np.int32)
-    with our_graph(multiplier, 4, nodes=1) as graph:
+    # Rows of plain floats are ours to copy as well.
+    with our_graph(multiplier, 4, nodes=2 if name == "F32" else 1) as graph:
         table = graph.empty(blocks.kind, blocks.shape)
         bind("ggml_set_name", None, Tensor, c_char_p)(table, b"token_embd.weight")
         graph.place(table, graph.buffer(graph.buffer_type_for(blocks.kind, blocks.shape), blocks.data.nbytes))

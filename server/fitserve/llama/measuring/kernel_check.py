@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fitserve.core.errors import KernelsUnavailable
 from fitserve.core.kernels import KernelChoice
 from fitserve.llama.bindings.extension import KernelLibrary, instruction_sets, kernel_library
-from fitserve.llama.bindings.tensor_types import quantize, type_numbers
+from fitserve.llama.bindings.tensor_types import sample_blocks, type_numbers
 from fitserve.llama.devices import cpu_device
 from fitserve.llama.measuring.graph import Blocks, Graph, Tensor
 
@@ -59,7 +59,7 @@ def _cases(library: KernelLibrary) -> Iterator[tuple[str, _Case]]:
     for name in library.tensor_types:
         kind = type_numbers()[name]
         # Quantizing is slow, so rows repeat.
-        data = np.tile(quantize(numbers[-_DISTINCT_ROWS:], kind), _ROWS // _DISTINCT_ROWS)
+        data = np.tile(sample_blocks(numbers[-_DISTINCT_ROWS:], kind), _ROWS // _DISTINCT_ROWS)
         yield name, partial(_products, Blocks(data, kind, (_ROWS, _COLUMNS)), numbers)
     yield "attention", partial(_attention, numbers)
     yield "the operations between products", partial(_row_operations, numbers)
