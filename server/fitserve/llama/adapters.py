@@ -60,7 +60,7 @@ class LlamaAdapters:
                 raise ModelError(f"The adapter {Path(adapter.path).name} has changed since it was planned.")
             model = self._context.model
             # With our hook on, llama.cpp knows our buffers as repacked ones, and keeps adapters out of them.
-            with transcript() as logged, using_kernels(*model.kernels):
+            with transcript() as logged, using_kernels(model.kernels):
                 handle = native.llama_adapter_lora_init(model.handle, os.fsencode(adapter.path))
             if not handle:
                 raise load_failure(adapter.path, logged)

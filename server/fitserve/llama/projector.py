@@ -49,7 +49,7 @@ class LlamaProjector:
             params.use_gpu, [params.device] = True, find_devices((settings.device,), plan.rpc)
         if advanced is not None:
             params.progress_callback = library.mtmd_progress_callback(lambda *_: advanced())
-        with transcript() as logged, using_kernels(*context.model.kernels):
+        with transcript() as logged, using_kernels(context.model.kernels):
             self._handle: Any = library.mtmd_init_from_file(os.fsencode(path), context.model.handle, params)
         if not self._handle:
             raise load_failure(path, logged)
