@@ -57,6 +57,24 @@ def test_the_models_show_their_real_names_and_their_memory_together(page, server
     expect(page.locator("#totals h3")).to_contain_text(f"{total} of ")
 
 
+def test_the_figures_of_the_list_and_of_each_plan_add_up(page, server):
+    def mebibytes(text):
+        amount, unit = re.search(r"([\d.,]+) ([MG])iB", text).groups()
+        return float(amount.replace(",", "")) * (1024 if unit == "G" else 1)
+
+    expect(page.locator("#totals li")).to_have_count(5)
+    listed = dict(text.split(" ", 1) for text in page.locator("#totals li").all_inner_texts())
+    total = mebibytes(page.inner_text("#totals h3"))
+    assert sum(map(mebibytes, listed.values())) == pytest.approx(total, abs=12)
+    for model in served(page, server):
+        choose(page, model["name"])
+        own = listed[model["name"]]
+        expect(page.locator("#memory h3")).to_contain_text(f"{own} of ")
+        expect(page.locator("#memory p")).to_contain_text(f"share {listed['shared']} more")
+        parts = page.locator("#memory li").all_inner_texts()
+        assert sum(map(mebibytes, parts)) == pytest.approx(mebibytes(own), abs=3, rel=0.01)
+
+
 def test_it_says_that_the_server_is_down_and_recovers(visit, server, tiny, monkeypatch):
     port = tests.support.server.free_port()
     monkeypatch.setattr(tests.support.server, "free_port", lambda: port)
@@ -72,7 +90,7 @@ def test_it_says_that_the_server_is_down_and_recovers(visit, server, tiny, monke
         expect(page.locator("#trouble")).to_contain_text("server is down")
     expect(chatting.locator("#figures")).not_to_contain_text("Running")
     ask(chatting, "Are you there?")
-    expect(chatting.locator("#refusal")).to_contain_text("connection to the server failed")
+    expect(chatting.locator("#refusal")).to_contain_text("not sent, since the server did not answer")
     expect(chatting.locator("#message")).to_have_value("Are you there?")
 
     with running_server(*arguments) as keyless:
@@ -80,6 +98,7 @@ def test_it_says_that_the_server_is_down_and_recovers(visit, server, tiny, monke
             expect(page.locator("#health")).to_have_text("ok")
             expect(page.locator("#message")).to_be_visible()
             expect(page.locator("#key-form:visible, #trouble:visible")).to_have_count(0)
+        expect(chatting.locator("#refusal")).to_contain_text("The server answers now")
         chatting.press("#message", "Enter")
         expect(chatting.locator(".usage")).to_contain_text("context")
         expect(chatting.locator("#refusal")).to_be_hidden()
@@ -129,7 +148,8 @@ def test_the_keyboard_alone_will_do(visit, server):
     keyboard.type(f"{KEY}\n")
     expect(box).to_be_focused()
     # Sending and stopping, by the buttons and then by the keys.
-    for number, (send, stop) in enumerate([(["Tab", "Enter"], ["Tab", "Enter"]), (["Enter"], ["Escape"])]):
+    ways = [(["Tab", "Enter"], ["Tab", "Enter"]), (["Enter"], ["Escape"]), (["Enter"], ["Tab", "Escape"])]
+    for number, (send, stop) in enumerate(ways):
         keyboard.type("Count to ten.")
         for key in send:
             keyboard.press(key)

@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from checks.page_steps import TINY_CONTEXT, add_fields, ask, choose, enter
@@ -85,7 +86,7 @@ def test_a_reload_keeps_the_chat_for_that_tab(page, visit, server):
     page.fill("#message", "Half a thought")
     page.reload()
     expect(page.locator(".turn").first).to_have_text(first, use_inner_text=True)
-    expect(page.locator(".ending").nth(1)).to_be_visible()
+    expect(page.locator(".ending").nth(1)).to_have_text("Stopped when the page was left.")
     expect(page.locator("#message")).to_have_value("Half a thought")
     add_fields(page, max_tokens=1)
     assert len(ask(page, "Thanks.")["messages"]) == 5
@@ -146,11 +147,63 @@ def test_a_reply_is_rendered_as_markdown(page):
     make_the_model_write(page, MARKDOWN)
     ask(page, "How is bread made?")
     answer = page.locator(".answer")
-    expect(answer.locator("h2, ol[start='3'] strong, li code")).to_have_text(["Steps", "Mix", "flour"])
+    expect(answer.locator("h2, .number, ol strong, li code")).to_have_text(
+        ["Steps", "3.", "Mix", "flour", "4."]
+    )
     expect(answer.get_by_role("link")).to_have_attribute("href", "https://guide.example/bread")
     expect(answer.locator("pre")).to_have_text("<p>1 < 2</p>")
     expect(answer.locator("td")).to_have_text(["Salt & yeast", "10"])
     expect(answer.locator("td").last).to_have_css("text-align", "right")
+
+
+def test_a_list_shows_the_numbers_that_the_model_wrote(page):
+    numbers = ["101.", "1969.", "1989.", "007.", "1.", "1.", "2)"]
+    make_the_model_write(page, "\n".join(f"{number} Then" for number in numbers))
+    ask(page, "When?")
+    expect(page.locator(".number")).to_have_text(numbers)
+    left = page.locator(".answer").bounding_box()["x"]
+    for number in page.locator(".number").all():
+        expect(number).to_be_in_viewport(ratio=1)
+        assert number.bounding_box()["x"] >= left
+
+
+def test_arithmetic_names_and_paths_keep_their_characters(page):
+    kept = ["2*3*4", "2**8+2**4", "(a+b)*c*d", "__init__.py", r"C:\Users\me\.config", r"D:\_old\*.txt"]
+    kept += [r"\\host\share", r"\(x\)", "src/*/a/*.py"]
+    make_the_model_write(
+        page, "\n\n".join([*kept, r"**a** *b* ***c*** _d_ __e f__ (**g**) h\_i\_j", "a\n*b* **c**/**d**"])
+    )
+    ask(page, "Hello")
+    expect(page.locator(".answer p")).to_have_text([*kept, "a b c d e f (g) h_i_j", "ab c/d"])
+
+
+@pytest.mark.parametrize("has_clipboard_api", [True, False])
+def test_a_reply_and_its_code_can_be_copied_and_seen_as_written(page, has_clipboard_api):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.evaluate("window.clipboard = navigator.clipboard")
+    if not has_clipboard_api:
+        page.evaluate("delete Navigator.prototype.clipboard")
+    make_the_model_write(page, MARKDOWN)
+    ask(page, "How is bread made?")
+    for name, text in {"Copy this reply": MARKDOWN, "Copy this code": "<p>1 < 2</p>"}.items():
+        page.get_by_role("button", name=name).click()
+        expect(page.get_by_role("button", name=name)).to_have_text("Copied")
+        assert page.evaluate("clipboard.readText()") == text
+    page.get_by_role("button", name="As written").click()
+    assert page.inner_text(".answer") == MARKDOWN
+    page.get_by_role("button", name="As written").click()
+    expect(page.locator(".answer h2")).to_have_text("Steps")
+
+
+def test_arabic_runs_from_the_right_and_its_code_from_the_left(page):
+    make_the_model_write(page, "Python هي لغة برمجة.\n\n1. ثبّت البرنامج\n\n```\nprint(1)\n```\n\nIn English.")
+    page.fill("#message", question := "ما هي Python؟")
+    expect(page.locator("#message")).to_have_css("direction", "rtl")
+    ask(page, question)
+    blocks = page.locator(".user > div, .answer > *")
+    directions = blocks.evaluate_all("all => all.map((each) => getComputedStyle(each).direction)")
+    assert directions == ["rtl", "rtl", "rtl", "ltr", "ltr"]
+    assert page.locator(".number").bounding_box()["x"] > page.locator("li > div").bounding_box()["x"]
 
 
 def test_a_reply_can_neither_run_nor_fetch(page):

@@ -3,13 +3,16 @@
 import { byId, setText } from "./dom.js";
 import { recordPromptRate } from "./live.js";
 import { modelLabel } from "./models.js";
+import { deletePictures, restorePictures } from "./picture_store.js";
 import { setPictures, startPictures, waitingPictures, withPictures } from "./pictures.js";
+import { refuse, refuseTurn } from "./refusal.js";
 import { Refusal, chatChunks } from "./server.js";
 import { keep } from "./tab.js";
 import { addChunk, newTurn, turnView } from "./turn.js";
 
 // The browser often shares its cores with the model, and drawing each token would slow both.
 const DRAW_MS = 150;
+const [STOPPED, LEFT] = ["Stopped.", "Stopped when the page was left."];
 
 let turns = [];
 // The model that answers next.
@@ -43,14 +46,10 @@ function interrupt(turn, why) {
   if (turn.answer) return;
   turns.pop();
   byId("message").value = [turn.question, byId("message").value].filter(Boolean).join("\n\n");
-  setPictures([...(turn.pictures ?? []), ...waitingPictures()]);
+  setPictures([...turn.pictures, ...waitingPictures()]);
 }
 
-function problemText(error) {
-  if (!(error instanceof Refusal)) return "The connection to the server failed.";
-  const isFull = error.code === "context_length_exceeded" && turns.length > 1;
-  return isFull ? `${error.message} Earlier turns count too; New chat drops them.` : error.message;
-}
+const picturesOf = (turns) => turns.flatMap(({ pictures }) => pictures);
 
 function history() {
   return turns
@@ -71,7 +70,7 @@ async function send(question, pictures) {
     follow();
   };
   turns.push(turn);
-  setText(byId("refusal"), "");
+  refuse("");
   byId("turns").append(node);
   isAtEnd = true;
   follow();
@@ -81,30 +80,33 @@ async function send(question, pictures) {
     for await (const chunk of chatChunks(request, running.signal)) addChunk(turn, chunk);
     if (turn.timings?.prompt_per_second) recordPromptRate(request.model, turn.timings.prompt_per_second);
   } catch (error) {
-    const wasStopped = running.signal.aborted;
+    const { aborted, reason } = running.signal;
+    const failure = error instanceof Refusal ? error.message : "Cut off: the connection to the server was lost.";
+    if (!aborted && !turn.answer) refuseTurn(error, turns);
     // "New chat" may have dropped the turn.
-    if (turns.includes(turn)) interrupt(turn, wasStopped ? "Stopped." : problemText(error));
+    if (turns.includes(turn)) interrupt(turn, aborted ? reason : failure);
     if (!turns.includes(turn)) node.remove();
-    if (!wasStopped && !turn.answer) setText(byId("refusal"), turn.interruption);
   }
   clearInterval(drawing);
   redraw();
   setRunning(null);
 }
 
-function restore() {
+async function restore() {
   const kept = keep("chat", () => ({ turns, draft: byId("message").value, pictures: waitingPictures() }));
   setPictures(kept?.pictures ?? []);
   turns = kept?.turns ?? [];
   byId("message").value = kept?.draft ?? "";
   const last = turns.at(-1);
-  if (last && !last.finish && !last.interruption) interrupt(last, "Stopped when the page was left.");
+  if (last && !last.finish && !last.interruption) interrupt(last, LEFT);
+  await restorePictures([...picturesOf(turns), ...waitingPictures()]);
+  setPictures(waitingPictures());
   byId("turns").replaceChildren(...turns.map((turn) => turnView(turn).node));
 }
 
-export function startChat() {
+export async function startChat() {
   const [form, box, log] = [byId("chat-form"), byId("message"), byId("turns")];
-  restore();
+  await restore();
   startPictures();
   log.onscroll = () => (isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40);
   new ResizeObserver(follow).observe(log);
@@ -124,20 +126,25 @@ export function startChat() {
   };
   box.onkeydown = (event) => {
     if (event.isComposing) return;
-    if (event.key === "Escape") running?.abort();
     if (event.key !== "Enter" || event.shiftKey) return;
     event.preventDefault();
     if (!event.repeat) form.requestSubmit();
   };
+  document.onkeydown = (event) => {
+    if (event.key === "Escape" && !event.isComposing) running?.abort(STOPPED);
+  };
+  // The browser is about to end the request itself, which would look like a failed connection.
+  addEventListener("beforeunload", () => running?.abort(LEFT));
   byId("stop").onclick = () => {
-    running.abort();
+    running.abort(STOPPED);
     box.focus();
   };
   byId("clear").onclick = () => {
-    running?.abort();
+    running?.abort(STOPPED);
+    deletePictures(picturesOf(turns));
     turns = [];
     log.replaceChildren();
-    setText(byId("refusal"), "");
+    refuse("");
     box.focus();
   };
 }

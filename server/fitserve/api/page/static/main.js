@@ -5,6 +5,7 @@ import { byId, setText } from "./dom.js";
 import { record, showLive, showNoFigures } from "./live.js";
 import { showModels } from "./models.js";
 import { showPlan } from "./plan.js";
+import { followHealth } from "./refusal.js";
 import { call, key, needsKey, setKey } from "./server.js";
 import { keep } from "./tab.js";
 
@@ -33,7 +34,7 @@ function show() {
   if (model.plan.task === "generate") chosen.partner = model.name;
   setPartner(named(chosen.partner, stats.models.filter(({ plan }) => plan.task === "generate")));
   showModels(stats, model);
-  showPlan(model.plan, stats.flags);
+  showPlan(model.plan, stats);
   if (state === "down") showNoFigures();
   else showLive(model);
   if (wasHidden) byId("message").focus();
@@ -45,6 +46,7 @@ function enter(next) {
   setText(byId("health"), state);
   setText(byId("trouble"), TROUBLES[state] ?? "");
   byId("trouble").hidden = !TROUBLES[state];
+  followHealth(state);
   byId("key-form").hidden = state !== "locked";
   if (state === "locked") {
     setText(byId("key-prompt"), key() ? "That is not one of this server's keys." : "This server needs an API key.");
@@ -79,7 +81,7 @@ byId("models").onclick = ({ target }) => {
   chosen.shown = target.value;
   show();
 };
-startChat();
+await startChat();
 
 for (;;) {
   if (!document.hidden) enter(await poll(false));

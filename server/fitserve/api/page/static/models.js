@@ -24,11 +24,13 @@ function ownBytes({ host, devices, processes }, poolName) {
   return devices.find(({ name }) => name === poolName)?.total ?? 0;
 }
 
+const heldBytes = ({ plan, stats, base }, pool) => (stats && !base ? ownBytes(plan.memory, pool.name) : 0);
+
+export const sharedBytes = (pool, models) => models.reduce((rest, model) => rest - heldBytes(model, pool), pool.total);
+
 function totalBar(pool, models) {
-  const parts = models.map(({ name, plan, stats, base }, index) => {
-    return [COLOURS[index % COLOURS.length], name, stats && !base ? ownBytes(plan.memory, pool.name) : 0];
-  });
-  parts.push(["other", "shared", parts.reduce((rest, [, , bytes]) => rest - bytes, pool.total)]);
+  const parts = models.map((model, index) => [COLOURS[index % COLOURS.length], model.name, heldBytes(model, pool)]);
+  parts.push(["other", "shared", sharedBytes(pool, models)]);
   return bar(`Planned ${pool.name === "host" ? "RAM" : pool.name}`, parts, pool.budget, size);
 }
 

@@ -1,33 +1,61 @@
-// The pictures that go with the next message: chosen, pasted or dropped. Each is a data URL.
+// The pictures that go with the next message: chosen, pasted or dropped.
 
-import { byId, element, setText } from "./dom.js";
+import { byId, element } from "./dom.js";
+import { deletePictures, storePicture, urlOf } from "./picture_store.js";
+import { refuse } from "./refusal.js";
+
+// The server scales a picture down to this anyway, and a chat sends all its pictures with every turn.
+const MOST_PIXELS = 2048 * 2048;
+const SMALL_BYTES = 2 ** 20;
+// Some systems know no media type for these.
+const UNTYPED = /\.(hei[cf]|avif|tiff?)$/i;
 
 let waiting = [];
 
-export function thumbnail(url, index) {
-  return Object.assign(element("img", "thumbnail"), { src: url, alt: `Picture ${index + 1}` });
+export function thumbnail(picture) {
+  const words = (text) => element("span", "thumbnail named small", text);
+  if (!urlOf(picture)) return words(`${picture.name ?? "A picture"} is no longer kept by this browser.`);
+  const image = Object.assign(element("img", "thumbnail"), { src: urlOf(picture), alt: picture.name });
+  // Most browsers show no HEIC or TIFF, which the server reads.
+  image.onerror = () => image.replaceWith(words(picture.name));
+  return image;
 }
 
 /** A message's content, as the API takes it. */
-export function withPictures(text, pictures = []) {
-  if (!pictures.length) return text;
-  return [...pictures.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+export function withPictures(text, pictures) {
+  const part = (url) => (url ? { type: "image_url", image_url: { url } } : { type: "text", text: "[image omitted]" });
+  return pictures.length ? [...pictures.map(urlOf).map(part), { type: "text", text }] : text;
 }
 
 export const waitingPictures = () => waiting;
 
 export function setPictures(pictures) {
   waiting = pictures;
-  const buttons = waiting.map((url, index) => {
-    const button = element("button", "plain", thumbnail(url, index));
-    button.title = button.ariaLabel = `Remove picture ${index + 1}`;
+  const buttons = waiting.map((picture) => {
+    const button = element("button", "plain", thumbnail(picture));
+    button.title = button.ariaLabel = `Remove ${picture.name}`;
     button.onclick = () => {
-      setPictures(waiting.filter((_, at) => at !== index));
+      setPictures(waiting.filter((each) => each !== picture));
+      deletePictures([picture]);
+      refuse("");
       byId("message").focus();
     };
     return button;
   });
   byId("pictures").replaceChildren(...buttons);
+}
+
+/** A large photo at the size that the model sees. What the browser cannot decode is left to the server. */
+async function scaledDown(file) {
+  const bitmap = file.size > SMALL_BYTES && (await createImageBitmap(file).catch(() => null));
+  const scale = bitmap ? Math.sqrt(MOST_PIXELS / (bitmap.width * bitmap.height)) : 1;
+  if (scale >= 1) return file;
+  const canvas = new OffscreenCanvas(Math.floor(bitmap.width * scale), Math.floor(bitmap.height * scale));
+  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  pen.fillRect(0, 0, canvas.width, canvas.height);
+  pen.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
+  const scaled = await canvas.convertToBlob({ type: "image/jpeg", quality: 0.92 });
+  return scaled.size < file.size ? scaled : file;
 }
 
 function read(file) {
@@ -40,12 +68,13 @@ function read(file) {
 }
 
 async function attach(files) {
-  const refuse = (why) => setText(byId("refusal"), why);
   if (byId("attach").hidden) return refuse("This model reads no pictures.");
   refuse("");
   for (const file of files) {
-    const url = file.type.startsWith("image/") && (await read(file).catch(() => null));
-    if (url) setPictures([...waiting, url]);
+    const isPicture = file.type.startsWith("image/") || UNTYPED.test(file.name);
+    const url = isPicture && (await scaledDown(file).then(read).catch(() => null));
+    const picture = url && (await storePicture(file.name, url));
+    if (picture) setPictures([...waiting, picture]);
     else refuse(`${file.name} is no picture that can be read.`);
   }
   byId("message").focus();

@@ -1,6 +1,7 @@
 // What the planner chose for one model, and why.
 
 import { bar, byId, element, setText, size, update } from "./dom.js";
+import { sharedBytes } from "./models.js";
 
 const MEMORY_PARTS = {
   weights: "weights",
@@ -28,12 +29,21 @@ function memoryBar(title, pool) {
   return bar(title, parts, pool.budget, size);
 }
 
-export function showPlan(plan, flags) {
+/** Beside other models, only its own part: that is its figure in the list of models. */
+function ramView({ host, processes }, { models, memory }) {
+  if (models.length === 1) return [memoryBar("RAM", host)];
+  const own = memoryBar("Its own RAM", { ...host, requests: 0, other: host.other - processes });
+  const pool = memory.find(({ name }) => name === host.name);
+  const shared = pool ? sharedBytes(pool, models) : host.requests + processes;
+  return [own, element("p", "quiet small", `The models share ${size(shared)} more, for requests and the server's processes.`)];
+}
+
+export function showPlan(plan, stats) {
   setText(byId("summary"), plan.model_summary);
-  const { host, devices } = plan.memory;
-  update(byId("memory"), [memoryBar("RAM", host), ...devices.map((pool) => memoryBar(pool.name, pool))]);
+  const devices = plan.memory.devices.map((pool) => memoryBar(pool.name, pool));
+  update(byId("memory"), [...ramView(plan.memory, stats), ...devices]);
   const rows = Object.entries(plan.reasons).map(([name, reason]) => {
-    const cells = [flags[name] ?? name.replaceAll("_", " "), value(plan, name), reason];
+    const cells = [stats.flags[name] ?? name.replaceAll("_", " "), value(plan, name), reason];
     return element("tr", "", ...cells.map((text) => element("td", "", text)));
   });
   update(byId("reasons"), rows);

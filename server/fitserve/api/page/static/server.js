@@ -1,9 +1,10 @@
 // Calls to the server. The key is kept for this tab only.
 
 export class Refusal extends Error {
-  constructor({ message, code }, status) {
+  constructor({ message, code, param }, status) {
     super(message);
     this.code = code;
+    this.param = param;
     this.status = status;
   }
 }

@@ -3,14 +3,7 @@
 /** Returns what was kept under `name`, and keeps `current()` there whenever the page may be about to go. */
 export function keep(name, current) {
   const item = `fitserve-${name}`;
-  const save = () => {
-    try {
-      sessionStorage.setItem(item, JSON.stringify(current()));
-    } catch {
-      // A tab may keep only a few megabytes.
-      sessionStorage.setItem(item, JSON.stringify(current(), (key, value) => (key === "pictures" ? [] : value)));
-    }
-  };
+  const save = () => sessionStorage.setItem(item, JSON.stringify(current()));
   addEventListener("pagehide", save);
   // A browser may discard a hidden tab without another word.
   document.addEventListener("visibilitychange", save);

@@ -1,6 +1,7 @@
 // One question and its reply. A turn is plain data, so that it can be kept over a reload.
 
-import { element, number, setText, update } from "./dom.js";
+import { copyButton } from "./copy.js";
+import { direction, element, number, setText, update } from "./dom.js";
 import { markdownBlocks } from "./markdown.js";
 import { modelLabel } from "./models.js";
 import { thumbnail } from "./pictures.js";
@@ -44,6 +45,8 @@ function waiting(turn) {
   return `Waiting for the first token, ${Math.floor((Date.now() - turn.sent) / 1000)} s`;
 }
 
+const plainText = (className, text) => Object.assign(element("div", className, text), { dir: direction(text) });
+
 /** The turn's element, and a function that brings it up to date. */
 export function turnView(turn) {
   const parts = {
@@ -53,15 +56,24 @@ export function turnView(turn) {
     ending: element("p", "ending"),
     figures: element("p", "usage quiet small"),
   };
-  const reply = element("div", "assistant", element("p", "speaker quiet small", turn.model), ...Object.values(parts));
+  const asWritten = element("button", "plain", "As written");
+  const actions = element("div", "actions", copyButton("Copy this reply", () => turn.answer), asWritten);
+  const reply = element("div", "assistant", element("p", "speaker quiet small", turn.model), ...Object.values(parts), actions);
   const draw = () => {
     setText(parts.waiting, waiting(turn));
     setText(parts.thinking, turn.thinking.trim());
-    update(parts.answer, markdownBlocks(turn.answer));
+    parts.thinking.dir = direction(turn.thinking);
+    update(parts.answer, turn.isAsWritten ? [plainText("source", turn.answer)] : markdownBlocks(turn.answer));
+    actions.hidden = !turn.answer;
+    asWritten.ariaPressed = Boolean(turn.isAsWritten);
     setText(parts.ending, ending(turn));
     setText(parts.figures, figures(turn));
   };
+  asWritten.onclick = () => {
+    turn.isAsWritten = !turn.isAsWritten;
+    draw();
+  };
   draw();
-  const asked = element("div", "user", ...(turn.pictures ?? []).map(thumbnail), turn.question);
+  const asked = element("div", "user", ...turn.pictures.map(thumbnail), plainText("", turn.question));
   return { node: element("div", "turn", asked, reply), draw };
 }
