@@ -70,3 +70,13 @@ def test_precisions():
         "f32 32.00 GiB does not fit - -",
         "q8_0 8.00 GiB 65,536 7.2 1,234",
     ]
+
+
+def test_an_estimate_from_busy_cores_says_so_in_a_plan_and_in_a_comparison():
+    for disturbed in (False, True):
+        plan = replace(PLAN, predicted=replace(PLAN.predicted, disturbed=disturbed))
+        for view in (
+            plans_view({"chat": plan}),
+            precisions_view("chat", [PrecisionOption("Q8_0", GIB, 8192, plan)]),
+        ):
+            assert ("timed while busy" in " ".join(shown(view))) == disturbed

@@ -29,9 +29,7 @@ _PARTS = (
     ("requests", "requests", "*", "white"),
     ("other", "other", ":", "blue"),
 )
-_DISTURBED = (
-    "The cores were timed while busy, so real speeds may be far higher. Ask again when they are idle."
-)
+_DISTURBED = "The cores were timed while busy, so real speeds may be far higher. Ask again once they idle."
 _TASKS = {"generate": "generates text", "embed": "embeds", "rerank": "reranks"}
 
 
