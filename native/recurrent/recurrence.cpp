@@ -38,8 +38,9 @@ struct StripUpdate {
     float* spare;
 };
 
-FITSERVE_INLINE void prefetch_floats(const float* values, int64_t count) {
-    for (int64_t at = 0; at < count; at += kCacheLine / sizeof(float)) prefetch(values + at);
+FITSERVE_INLINE void prefetch_floats(const void* values, size_t count) {
+    const size_t bytes = count * sizeof(float);
+    for (size_t at = 0; at < bytes; at += kCacheLine) prefetch(static_cast<const uint8_t*>(values) + at);
 }
 
 // Of `kLanes` rows, each with `vector`. Inlined, this and the next would have their addresses spilled.
@@ -112,7 +113,7 @@ class DeltaRule {
         const float* gates = own_row(gates_);
         if (token + kTokensAhead < values.ne[2]) {
             const auto later = [](const float* row, const Tensor& tensor) {
-                return row + kTokensAhead * tensor.nb[2] / sizeof(float);
+                return reinterpret_cast<const uint8_t*>(row) + kTokensAhead * tensor.nb[2];
             };
             prefetch_floats(later(update.key, keys_), strip.width);
             prefetch_floats(later(update.query, queries_), strip.width);
@@ -239,6 +240,7 @@ class Recurrence final : public Step {
             // Until the first snapshot is due, the state is kept where that one belongs.
             float* to = states_.new_state(strip.sequence, std::min(states_.snapshots, tokens - token) - 1) + start;
             rule_.prepare(strip, token, from, update);
+            if (token + kTokensAhead < tokens) prefetch_floats(out + kTokensAhead * heads * head_rows_, strip.rows);
             const auto update_some = token == 0 ? update_rows<true> : update_rows<false>;
             for (int64_t first = 0; first < strip.rows; first += kLanes) {
                 Floats outputs[kLanes];
