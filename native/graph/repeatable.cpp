@@ -10,9 +10,10 @@ namespace {
 
 // In the pinned llama.cpp, as in our kernels, these compute each row from that row's operands alone.
 constexpr std::string_view kRowByRow[] = {
-    "ADD",  "ADD_ID", "ARANGE",   "ARGMAX",   "ARGSORT", "CLAMP", "CONCAT", "CONT", "COS",      "CPY",    "DIV",
-    "DUP",  "FILL",   "GET_ROWS", "GLU",      "L2_NORM", "LOG",   "MUL",    "NORM", "PAD",      "REPEAT", "RMS_NORM",
-    "ROPE", "SCALE",  "SET",      "SET_ROWS", "SIN",     "SQR",   "SQRT",   "SUB",  "SUM_ROWS", "TOP_K",  "UNARY",
+    "ADD", "ADD_ID", "ARANGE", "ARGMAX", "ARGSORT",  "CLAMP", "CONCAT",  "CONT", "COS",
+    "CPY", "DIV",    "DUP",    "FILL",   "GET_ROWS", "GLU",   "L2_NORM", "LOG",  "MEAN",
+    "MUL", "NORM",   "PAD",    "REPEAT", "RMS_NORM", "ROPE",  "SCALE",   "SET",  "SET_ROWS",
+    "SIN", "SQR",    "SQRT",   "SUB",    "SUM_ROWS", "TOP_K", "UNARY",
 };
 
 // These take a sequence's tokens one at a time, and keep their state in float32 between batches.
