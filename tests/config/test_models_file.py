@@ -103,7 +103,7 @@ def test_names_and_keys_that_look_like_numbers_stay_as_typed(read):
         ),
         (CLEAN.replace("ctx_size", "n_ctx"), "Did you mean 'ctx_size'?"),
         (CLEAN.replace("ctx_size", "keep_alive"), "Did you mean 'idle_unload'?"),
-        (CLEAN.replace("ctx_size", "stop"), "send it in requests"),
+        (CLEAN.replace("ctx_size", "logit_bias"), "send it in requests"),
         (CLEAN + "    query_prefix: query: \n", "a value with a colon lacks its quotes"),
         (CLEAN.replace("models:", "modles:"), "Did you mean 'models'?"),
         (CLEAN.replace("ctx_size", "ram"), "move it to the top level"),

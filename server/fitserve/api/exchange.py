@@ -105,6 +105,7 @@ class Exchange:
         reservation, params = current_reservation(), replace(params, adapters=self._adapters)
         if params.max_tokens is None:
             params = replace(params, max_tokens=self.model.options.max_tokens)
+        params = replace(params, stops=params.stops or self.model.options.stop or ())
         params, size = sized(self.model, prompts, params, reservation.room)
         await reservation.settle(size)
         if len(prompts) * params.n > _MANY_CHOICES:

@@ -159,7 +159,6 @@ FOREIGN_FLAGS = {
         "--grammar= --grammar-file= -j= --json-schema= -jf= --json-schema-file=", "send it in requests"
     ),
     **_lacking("-l= --logit-bias=", "send logit_bias in requests"),
-    **_lacking("-r= --reverse-prompt=", "send stop in requests"),
     **_lacking("--adaptive-target=", harmless="-1"),
     **_lacking("-gan= --grp-attn-n=", harmless="1"),
     **_lacking("--embd-normalize=", harmless="2"),

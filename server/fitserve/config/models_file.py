@@ -171,7 +171,7 @@ def _advice(name: str, known: Collection[str]) -> str:
         return "It holds for the whole server, so move it to the top level."
     if name in _ELSEWHERE:
         return f"Did you mean {_ELSEWHERE[name]!r}?"
-    if name in ("stop", "logit_bias", "grammar"):
+    if name in ("logit_bias", "grammar"):
         return "It is no setting of a model, so send it in requests."
     if name in ("options", "parameters", "sampling"):
         return "Write its keys directly beside `model`, as in `temperature: 0.6`."

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
+from fitserve.core.modelfile import Modelfile
 from fitserve.core.plan import LEAST_REQUEST_BYTES, KvType, Pooling, RopeScaling, SplitMode
 from fitserve.core.sampler_order import SAMPLERS, sampler_named
 from fitserve.core.sizes import size_text
@@ -301,6 +302,16 @@ class ModelDefaults(_Options):
         _below(0, means=None),
         Flag("Most tokens in a reply; -1 for no limit.", "N", ("-n", "--n-predict", "--predict")),
     ] = None
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1)], ...] | None,
+        BeforeValidator(lambda value: value if value is None else _listed(value)),
+        Flag(
+            "Text that ends a reply, for a request that brings none.",
+            "TEXT",
+            ("-r", "--reverse-prompt"),
+            True,
+        ),
+    ] = None
     system: Annotated[
         str | None, Flag("System prompt for a chat that brings none.", "TEXT", ("-sys", "--system-prompt"))
     ] = None
@@ -467,6 +478,11 @@ class ModelOptions(ModelDefaults):
     target_gap_ms: Annotated[
         PositiveInt | None, Flag("Longest pause that a new prompt should cause in running streams.", "MS")
     ] = None
+
+    def over(self, modelfile: Modelfile) -> Self:
+        """With an Ollama model's own defaults for what the user left open."""
+        left_open = {name: value for name, value in modelfile.defaults.items() if getattr(self, name) is None}
+        return self.model_copy(update=left_open) if left_open else self
 
     def loads_like(self, other: Self) -> bool:
         """Whether a model that was loaded with the one can serve with the other."""

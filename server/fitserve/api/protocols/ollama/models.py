@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 from contextlib import suppress
 from dataclasses import fields
 from datetime import UTC, datetime
@@ -148,9 +149,9 @@ def _parameters(model: ModelDescription) -> str:
     values = {field.name: getattr(model.sampling, field.name) for field in fields(neutral)}
     chosen = {name: value for name, value in values.items() if value != getattr(neutral, name)}
     chosen |= {"num_ctx": model.status.plan.context_length, "num_predict": model.options.max_tokens}
-    return "\n".join(
-        f"{name:<30} {round(value, 6)}" for name, value in chosen.items() if isinstance(value, int | float)
-    )
+    lines = [(name, round(value, 6)) for name, value in chosen.items() if isinstance(value, int | float)]
+    stops = [("stop", json.dumps(text, ensure_ascii=False)) for text in model.options.stop or ()]
+    return "\n".join(f"{name:<30} {value}" for name, value in [*lines, *stops])
 
 
 async def _capabilities(model: ModelDescription) -> list[str]:

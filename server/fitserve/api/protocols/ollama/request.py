@@ -81,11 +81,13 @@ class OllamaGeneration(OllamaRequest, CacheFields):
 
     def params(self, model: ServedModel) -> GenerationParams:
         options = self.options
+        lifts_limit = "num_predict" in options.model_fields_set and model.options.max_tokens is not None
+        no_limit = model.card.context_length if lifts_limit else None
         return GenerationParams(
             options.sampling(
                 model, defaults_or(model.card.sampling, model.options, temperature=0.8, top_k=40, top_p=0.9)
             ),
-            options.num_predict if options.num_predict > 0 else None,
+            options.num_predict if options.num_predict > 0 else no_limit,
             [options.stop] if isinstance(options.stop, str) else options.stop,
             top_logprobs=self.top_logprobs if self.logprobs else None,
         )
