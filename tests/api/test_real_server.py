@@ -129,8 +129,10 @@ def test_truncation_cuts_where_sentence_transformers_does(client):
     def embed(words, **fields):
         return client.embeddings.create(model="embed", input="word " * words, extra_body=fields)
 
-    cut = embed(398, truncate=True)
-    assert (cut.usage.total_tokens, embed(398).usage.total_tokens) == (256, 400)
+    cut = embed(398)
+    assert (cut.usage.total_tokens, embed(398, truncate=True).usage.total_tokens) == (256, 256)
+    with pytest.raises(openai.BadRequestError, match="is 256 tokens"):
+        embed(398, truncate=False)
     assert cut.data[0].embedding == pytest.approx(embed(254).data[0].embedding, abs=1e-5)
 
 

@@ -327,9 +327,9 @@ class ModelDefaults(_Options):
     ] = {}
     query_prefix: Annotated[str | None, Flag("Text before a query that is embedded.", "TEXT")] = None
     document_prefix: Annotated[str | None, Flag("Text before a document that is embedded.", "TEXT")] = None
-    truncate: Annotated[bool, Flag("Cut embedding inputs that are too long instead of refusing them.")] = (
-        False
-    )
+    truncate: Annotated[
+        bool | None, Flag("Cut embedding inputs at the served context instead of refusing them.")
+    ] = None
     lora_init_without_apply: Annotated[bool, Flag("Apply adapters only to requests that pick them.")] = False
     idle_unload: Annotated[
         Number | None,

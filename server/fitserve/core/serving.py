@@ -1,7 +1,7 @@
 """What the API is handed: loaded models, and the source that lends them."""
 
 import hashlib
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal, Protocol, Self
@@ -45,6 +45,8 @@ class Passage:
     tokens: Sequence[int]
     # For a reranker: where the document starts, after the query and its separator.
     second_segment: int | None = None
+    # The tokens before this one are read, but left out of the pooled vector.
+    pooling_start: int = 0
 
 
 def pooled(vectors: NDArray[np.float32], pooling: Pooling) -> NDArray[np.float32]:
@@ -79,6 +81,25 @@ def listed_adapters(options: ModelOptions, plan: Plan) -> Mix:
 
 
 @dataclass(frozen=True)
+class EmbeddingSettings:
+    """How an embedder's or a reranker's publisher runs it."""
+
+    # What stands before each kind of input, and before one of no stated kind.
+    query_prefix: str = ""
+    document_prefix: str = ""
+    default_prefix: str = ""
+    named_prefixes: Mapping[str, str] = field(default_factory=dict)
+    pooling_skips_prefix: bool = False
+    lowercases: bool = False
+    # Where an input is cut, which may be short of what the model can read. 0 if it is not declared.
+    max_seq_length: int = 0
+    # The first so many numbers are the vector. 0 for all.
+    dimensions: int = 0
+    # Its vectors are compared by dot product or distance, so they are not scaled to unit length.
+    keeps_magnitude: bool = False
+
+
+@dataclass(frozen=True)
 class ModelCard:
     """What a loaded GGUF says about how to talk to it."""
 
@@ -92,17 +113,14 @@ class ModelCard:
     sampling: Sampling = field(default_factory=Sampling)
     # The most tokens that the model can read, whatever the cache holds.
     trained_length: int = 0
-    # What an embedding model expects before each kind of input.
-    query_prefix: str = ""
-    document_prefix: str = ""
-    # Where its publisher cuts an input, which may be short of what it can read.
-    truncation_length: int = 0
+    embedding: EmbeddingSettings = field(default_factory=EmbeddingSettings)
     # Changes whenever the bits of the results may, adapters apart.
     fingerprint: str = ""
 
     def with_defaults(self, options: ModelOptions) -> Self:
         prefixes = options.model_dump(include={"query_prefix", "document_prefix"}, exclude_none=True)
-        return replace(self, sampling=sampling_with(self.sampling, options), **prefixes)
+        embedding = replace(self.embedding, **prefixes)
+        return replace(self, sampling=sampling_with(self.sampling, options), embedding=embedding)
 
 
 @dataclass(frozen=True)

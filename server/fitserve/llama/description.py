@@ -1,6 +1,7 @@
 """What a GGUF's header tells clients about its model."""
 
 import contextlib
+import json
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from fitserve.core.files import shard_paths
 from fitserve.core.options import ModelOptions
 from fitserve.core.request import Sampling
-from fitserve.core.serving import ModelDescription, ModelStatus
+from fitserve.core.serving import EmbeddingSettings, ModelDescription, ModelStatus
 from fitserve.llama.gguf_file import TensorTable, read_table
 
 # A GGUF's key under `general.sampling`, our name for it, and the values that make sense.
@@ -43,6 +44,25 @@ def own_sampling(metadata: Callable[[str], Any]) -> Sampling:
             if lowest <= value <= highest:
                 values[name] = value
     return Sampling(**values)
+
+
+def embedding_settings(metadata: Callable[[str], str | None]) -> EmbeddingSettings:
+    """From the keys that the import of a sentence-transformers checkpoint writes."""
+
+    def text(key: str) -> str:
+        return metadata(f"fitserve.{key}") or ""
+
+    return EmbeddingSettings(
+        query_prefix=text("prompt.query"),
+        document_prefix=text("prompt.document"),
+        default_prefix=text("prompt.default"),
+        named_prefixes=json.loads(text("prompt.by_name") or "{}"),
+        pooling_skips_prefix=text("pooling.skips_prompt") == "true",
+        lowercases=text("lowercase") == "true",
+        max_seq_length=int(text("max_seq_length") or 0),
+        dimensions=int(text("truncate_dim") or 0),
+        keeps_magnitude=text("keeps_magnitude") == "true",
+    )
 
 
 def read_description(status: ModelStatus, options: ModelOptions) -> ModelDescription:

@@ -12,7 +12,7 @@ from fitserve.core.serving import ModelCard
 from fitserve.llama.adapters import LlamaAdapters
 from fitserve.llama.cells import LlamaCells
 from fitserve.llama.context import Context, pooling_of
-from fitserve.llama.description import own_sampling
+from fitserve.llama.description import embedding_settings, own_sampling
 from fitserve.llama.fingerprint import cells_fingerprint, files_of, results_fingerprint
 from fitserve.llama.locking import locked_weights
 from fitserve.llama.model import Model
@@ -64,9 +64,7 @@ def load(
             sampling=own_sampling(model.metadata),
             trained_length=plan.trained_length,
             fingerprint=results_fingerprint(fingerprint, plan),
-            query_prefix=model.metadata("fitserve.prompt.query") or "",
-            document_prefix=model.metadata("fitserve.prompt.document") or "",
-            truncation_length=int(model.metadata("fitserve.max_seq_length") or 0),
+            embedding=embedding_settings(model.metadata),
         )
 
         def start() -> Runners:

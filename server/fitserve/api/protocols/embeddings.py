@@ -3,8 +3,7 @@
 import base64
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -13,19 +12,17 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import Input, Inputs, as_list, encode_each, encode_text, too_long
+from fitserve.api.inputs import Inputs, as_list, encode_each
 from fitserve.api.limits import MAX_EMBEDDING_NUMBERS, MAX_INPUTS
 from fitserve.api.metrics import current_meter
 from fitserve.api.protocol import Post, WireProtocol
+from fitserve.api.protocols.embedding_inputs import InputEncoder, LengthLimit, prompt_for
 from fitserve.api.wire import ModelRequest, Neutral, dump, json_response
 from fitserve.core.errors import RequestError
-from fitserve.core.serving import ModelCard, Passage, ServedModel, pooled
-from fitserve.core.tokenizer import SpecialTokens, check_ids
+from fitserve.core.serving import EmbeddingSettings, Passage, pooled
 from fitserve.limits.account import current_reservation
-from fitserve.limits.encoding import Encoded
 from fitserve.limits.offload import offload, stop_if_abandoned
 
-TRUNCATE_REMEDY = 'Shorten it, send "truncate": true, or serve with --truncate.'
 # Writing a number costs about this much less than tokenizing a character.
 _NUMBERS_PER_CHARACTER = 8
 # A number as text, in a buffer that grows by an eighth at a time.
@@ -59,7 +56,6 @@ class EmbeddingRequest(ModelRequest):
     refused: ClassVar[Neutral] = {
         "embd_normalize": (2,),
         "normalize": (True,),
-        "prompt_name": (),
         "truncate_prompt_tokens": (),
     }
 
@@ -70,8 +66,13 @@ class EmbeddingRequest(ModelRequest):
         None,
         description="`none` gives one vector for each token, not normalised. The default is the model's.",
     )
-    truncate: bool | None = Field(None, description="Cut inputs that are too long instead of refusing them.")
+    truncate: bool | None = Field(
+        None,
+        description="Cut inputs that are too long, or refuse them. "
+        "The default cuts them only at a length that the model declares.",
+    )
     input_type: str | None = Field(None, description="`query` or `document` adds the model's prefix for it.")
+    prompt_name: str | None = Field(None, description="One of a sentence-transformers model's prompts.")
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Embedded:
     request: EmbeddingRequest
     results: Sequence[NDArray[np.float32]]
     tokens: int
+    settings: EmbeddingSettings = field(default_factory=EmbeddingSettings)
+    passages: Sequence[Passage] = ()
 
     async def joined(
         self, before: bytes, each: Callable[[int], bytes], after_each: bytes, after: bytes
@@ -89,16 +92,29 @@ class Embedded:
             # Vector by vector, since a number takes eight times the memory in a Python list.
             reply = io.BytesIO()
             reply.write(before)
-            for index, result in enumerate(self.results):
+            for index in range(len(self.results)):
                 stop_if_abandoned()
                 reply.writelines([b"," * bool(index), each(index)])
-                reply.writelines(_embedding(self.request, result))
+                reply.writelines(self._embedding(index))
                 reply.write(after_each)
             reply.write(after)
             return reply.getvalue()
 
         numbers = sum(result.size for result in self.results)
         return json_response(await offload(numbers // _NUMBERS_PER_CHARACTER, write))
+
+    def _embedding(self, index: int) -> Iterator[bytes]:
+        request, result = self.request, self.results[index]
+        if request.pooling == "none":
+            for place, row in enumerate(result[:, : request.dimensions]):
+                yield (b"," if place else b"[") + _encoded(row, request.encoding_format)
+            yield b"]"
+            return
+        if request.pooling:
+            result = pooled(result[self.passages[index].pooling_start :], request.pooling)
+        vector = result[: request.dimensions or self.settings.dimensions or None]
+        length = 1.0 if self.settings.keeps_magnitude else np.linalg.norm(vector) or 1.0
+        yield _encoded(vector / length, request.encoding_format)
 
 
 async def create(request: EmbeddingRequest, exchange: Exchange) -> Response:
@@ -118,10 +134,12 @@ async def embed(request: EmbeddingRequest, exchange: Exchange) -> Embedded:
     width = model.card.embedding_width
     if request.dimensions and request.dimensions > width:
         raise RequestError(f"dimensions is {request.dimensions}, but this model has {width}.", "dimensions")
-    truncate = model.options.truncate if request.truncate is None else request.truncate
-    prefix = _prefix(model.card, request.input_type)
-    encode = partial(_encode, model, truncate, prefix)
-    inputs = await encode_each(as_list(request.input), "input", encode, besides=len(prefix))
+    prompt = prompt_for(model.card.embedding, request.input_type, request.prompt_name)
+    encode, given = (
+        InputEncoder(model, prompt, LengthLimit.of(model, request.truncate)),
+        as_list(request.input),
+    )
+    inputs = await encode_each(given, "input", encode, besides=len(prompt))
     tokens = sum(map(len, inputs))
     numbers = width * (tokens if request.pooling else len(inputs))
     if numbers > MAX_EMBEDDING_NUMBERS:
@@ -130,61 +148,11 @@ async def embed(request: EmbeddingRequest, exchange: Exchange) -> Embedded:
     written = (request.dimensions or width) * (tokens if request.pooling == "none" else len(inputs))
     await current_reservation().settle(4 * numbers + _WRITTEN_BYTES[request.encoding_format] * written)
     current_meter().admitted(model.name, tokens)
-    results = await model.embedder.embed([Passage(each) for each in inputs], per_token=bool(request.pooling))
-    return Embedded(request, results, tokens)
-
-
-def _prefix(card: ModelCard, input_type: str | None) -> str:
-    """The names are Voyage's, Cohere's and NVIDIA's. Their other kinds have no prefix."""
-    kind = (input_type or "").lower().removeprefix("search_")
-    return {
-        "query": card.query_prefix,
-        "document": card.document_prefix,
-        "passage": card.document_prefix,
-    }.get(kind, "")
-
-
-def _encode(model: ServedModel, truncate: bool, prefix: str, item: Input, param: str) -> list[int]:
-    if isinstance(item, str):
-        encoded = encode_text(model, prefix + item, add_special=True, parse_markers=False)
-    elif _has_own_frame(item, model.tokenizer.special):
-        check_ids(item, model.tokenizer.vocabulary_size, param)
-        encoded = Encoded.of(item)
-    else:
-        raise RequestError(
-            f"{param} holds token ids without this model's start and end tokens, so they are probably "
-            "another tokenizer's. Send text; in LangChain, set check_embedding_ctx_length=False.",
-            param,
-        )
-    if not encoded.tokens:
-        raise RequestError(f"{param} is empty.", param)
-    most = model.card.context_length
-    if truncate:
-        most = min(most, model.card.truncation_length or most)
-    if len(encoded.tokens) <= most:
-        return encoded.tokens
-    if not truncate:
-        raise too_long(model, encoded, param, TRUNCATE_REMEDY)
-    trailing = model.tokenizer.special.trailing
-    return [*encoded.tokens[: most - len(trailing)], *trailing]
-
-
-def _has_own_frame(ids: list[int], special: SpecialTokens) -> bool:
-    leading, trailing = list(special.leading), list(special.trailing)
-    if leading or trailing:
-        return ids[: len(leading)] == leading and ids[len(ids) - len(trailing) :] == trailing
-    return ids[:1] == [special.bos] or ids[-1:] == [special.eos]
-
-
-def _embedding(request: EmbeddingRequest, result: NDArray[np.float32]) -> Iterator[bytes]:
-    result = result[..., : request.dimensions]
-    if request.pooling == "none":
-        for place, row in enumerate(result):
-            yield (b"," if place else b"[") + _encoded(row, request.encoding_format)
-        yield b"]"
-    else:
-        vector = pooled(result, request.pooling) if request.pooling else result
-        yield _encoded(vector / (np.linalg.norm(vector) or 1.0), request.encoding_format)
+    # Token ids get no prompt.
+    unpooled = encode.unpooled_tokens() if isinstance(given[0], str) else 0
+    passages = [Passage(each, pooling_start=min(unpooled, len(each) - 1)) for each in inputs]
+    results = await model.embedder.embed(passages, per_token=bool(request.pooling))
+    return Embedded(request, results, tokens, model.card.embedding, passages)
 
 
 def _encoded(vector: NDArray[np.floating], encoding_format: str) -> bytes:

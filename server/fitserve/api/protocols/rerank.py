@@ -1,7 +1,7 @@
 """Cohere's `/v1/rerank`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,11 +11,12 @@ from pydantic import AliasChoices, Field, PositiveInt
 from starlette.responses import Response
 
 from fitserve.api.exchange import Exchange
-from fitserve.api.inputs import Input, Several, encode_each, encode_text, too_long
+from fitserve.api.inputs import Input, Several, encode_each, encode_text
 from fitserve.api.metrics import current_meter
 from fitserve.api.protocol import Post, WireProtocol
-from fitserve.api.protocols.embeddings import TRUNCATE_REMEDY
+from fitserve.api.protocols.embedding_inputs import LengthLimit, in_models_case
 from fitserve.api.wire import Json, ModelRequest, Neutral, Wire, dump, json_response, new_id
+from fitserve.core.errors import ContextOverflow
 from fitserve.core.serving import Passage, ServedModel
 from fitserve.limits.account import current_reservation
 from fitserve.limits.encoding import Encoded
@@ -41,7 +42,7 @@ class RerankRequest(ModelRequest):
     return_documents: bool = Field(False, validation_alias=AliasChoices("return_documents", "return_text"))
     max_tokens_per_doc: PositiveInt | None = None
     truncate: bool | None = Field(
-        None, description="Cut documents that are too long instead of refusing them."
+        None, description="Cut a query and a document that are too long, or refuse them; as for embeddings."
     )
     texts: Any = Field(
         None, description="In place of `documents`, asks for a reply as Hugging Face's TEI gives it."
@@ -49,29 +50,67 @@ class RerankRequest(ModelRequest):
 
 
 @dataclass(frozen=True)
-class _Frame:
-    """What stands round each document: the query and the model's separators."""
+class _Pairs:
+    """Joins the query with each document, as the model reads them."""
 
+    model: ServedModel
+    limit: LengthLimit
+    max_tokens_per_doc: int | None
     before: list[int]
+    # A cross-encoder's, which may be cut too. In a template, the query is part of `before` or `after`.
+    query: Encoded
+    between: list[int]
     after: list[int]
     # A template's space before the document belongs to the document's first token.
     lead: str = ""
+    # Where each document starts.
+    starts: list[int] = field(default_factory=list)
+
+    @property
+    def framing(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
+
+    @property
+    def cuts_query(self) -> bool:
+        """As sentence-transformers does, for the models that it runs."""
+        return self.limit.truncates and self.model.card.embedding.max_seq_length > 0
+
+    def __call__(self, text: Input, param: str) -> list[int]:
+        document = _plain(self.model, f"{self.lead}{text}")
+        asked, room = self.query.count, self.limit.tokens - self.framing
+        length = min(document.count, self.max_tokens_per_doc or document.count)
+        if asked + length > room:
+            if not self.limit.truncates:
+                pair = Encoded([], self.framing + asked + length, document.is_exact)
+                raise self.limit.exceeded(pair, param, "That counts the query too. ")
+            if self.cuts_query:
+                # The longer text is cut first. If both are cut, the longer keeps an odd token.
+                asked = min(asked, max(room - length, (room + (asked > length)) // 2))
+            length = room - asked
+        start = [*self.before, *self.query.tokens[:asked], *self.between]
+        self.starts.append(len(start))
+        return start + document.tokens[:length] + self.after
 
 
 async def create(request: RerankRequest, exchange: Exchange) -> Response:
     model = exchange.model
     assert model.embedder is not None
-    frame = await offload(len(request.query), partial(_frame, model, request.query))
+    join = await offload(len(request.query), partial(_pairs, model, request))
     texts = [document if isinstance(document, str) else document.text for document in request.documents]
-    framing = len(frame.before) + len(frame.after)
-    pairs = await encode_each(texts, "documents", partial(_pair, model, request, frame), besides=framing)
+    besides = min(join.framing + join.query.count, join.limit.tokens)
+    pairs = await encode_each(texts, "documents", join, besides=besides)
     # The reply repeats at most what the request held.
     reservation = current_reservation()
     await reservation.settle(reservation.size if request.return_documents else _RESULT_BYTES * len(pairs))
     tokens = sum(map(len, pairs))
     current_meter().admitted(model.name, tokens)
-    second_segment = len(frame.before) if model.card.rerank_template is None else None
-    outputs = await model.embedder.embed([Passage(pair, second_segment) for pair in pairs])
+    has_segments = model.card.rerank_template is None
+    outputs = await model.embedder.embed(
+        [
+            Passage(pair, start if has_segments else None)
+            for pair, start in zip(pairs, join.starts, strict=True)
+        ]
+    )
     results: list[Json] = [
         {"index": index, "relevance_score": _score(output)}
         | ({"document": {"text": texts[index]}} if request.return_documents else {})
@@ -94,21 +133,26 @@ async def create(request: RerankRequest, exchange: Exchange) -> Response:
     return json_response(dump(reply))
 
 
-def _frame(model: ServedModel, query: str) -> _Frame:
+def _pairs(model: ServedModel, request: RerankRequest) -> _Pairs:
+    limit = LengthLimit.of(model, request.truncate)
+    pairs = partial(_Pairs, model, limit, request.max_tokens_per_doc)
     if model.card.rerank_template is not None:
         before, _, after = model.card.rerank_template.partition("{document}")
         lead = " " if before.endswith(" ") else ""
-        frame = _Frame(_filled(model, before.removesuffix(" "), query), _filled(model, after, query), lead)
+        filled = [_filled(model, part, request.query) for part in (before.removesuffix(" "), after)]
+        join = pairs(filled[0], Encoded.of([]), [], filled[1], lead)
     else:
         special = model.tokenizer.special
         end = list(special.trailing)
         # RoBERTa's family closes the query and opens the document with one </s> each.
         between = end * 2 if [model.tokenizer.piece(token) for token in end] == [b"</s>"] else end
-        frame = _Frame([*special.leading, *_plain(model, query).tokens, *between], end)
-    if len(tokens := frame.before + frame.after) >= model.card.context_length:
-        counted = Encoded(tokens, max(len(tokens), _plain(model, query).count), is_exact=False)
-        raise too_long(model, counted, "query", "It leaves no room for a document.")
-    return frame
+        query = _plain(model, model.card.embedding.default_prefix + request.query)
+        join = pairs(list(special.leading), query, between, end)
+    if (fixed := join.framing + (0 if join.cuts_query else join.query.count)) >= limit.tokens:
+        count = max(fixed, _plain(model, request.query).count)
+        remedy = "It leaves no room for a document."
+        raise ContextOverflow(count, limit.tokens, "query", subject="query", is_exact=False, remedy=remedy)
+    return join
 
 
 def _filled(model: ServedModel, template: str, query: str) -> list[int]:
@@ -124,18 +168,7 @@ def _filled(model: ServedModel, template: str, query: str) -> list[int]:
 
 
 def _plain(model: ServedModel, text: str) -> Encoded:
-    return encode_text(model, text, add_special=False, parse_markers=False)
-
-
-def _pair(model: ServedModel, request: RerankRequest, frame: _Frame, text: Input, param: str) -> list[int]:
-    document = _plain(model, f"{frame.lead}{text}")
-    tokens = document.tokens[: request.max_tokens_per_doc]
-    room = model.card.context_length - len(frame.before) - len(frame.after)
-    if len(tokens) > room and not (model.options.truncate if request.truncate is None else request.truncate):
-        length = min(document.count, request.max_tokens_per_doc or document.count)
-        pair = Encoded(tokens, len(frame.before) + length + len(frame.after), document.is_exact)
-        raise too_long(model, pair, param, f"That counts the query too. {TRUNCATE_REMEDY}")
-    return frame.before + tokens[:room] + frame.after
+    return encode_text(model, in_models_case(model, text), add_special=False, parse_markers=False)
 
 
 def _score(output: NDArray[np.float32]) -> float:

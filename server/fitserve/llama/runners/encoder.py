@@ -41,8 +41,8 @@ class LlamaEncoder:
         ends = np.cumsum([len(passage.tokens) for passage in passages])
         rows = float_view(native.llama_get_embeddings(context.handle), int(ends[-1]), self._width)
         return [
-            vectors.copy() if whole else pooled(vectors, self._pooling)
-            for vectors, whole in zip(np.split(rows, ends[:-1]), per_token, strict=True)
+            vectors.copy() if whole else pooled(vectors[passage.pooling_start :], self._pooling)
+            for vectors, passage, whole in zip(np.split(rows, ends[:-1]), passages, per_token, strict=True)
         ]
 
     def _pooled_natively(self, sequence: int) -> Vectors:

@@ -16,16 +16,18 @@ from fitserve.api.wire import Items, dump
 
 
 class OllamaEmbedding(OllamaRequest):
-    truncate: bool = True
+    truncate: bool | None = None
     dimensions: NonNegativeInt = 0
     input_type: str | None = None
 
     async def embedded(self, texts: str | list[str], exchange: Exchange) -> Embedded:
         """Without texts it only loads the model."""
         self.keep(exchange)
+        # Ollama cuts at the context by default. A length that the model declares comes first.
+        cuts_anyway = self.truncate is None and not exchange.model.card.embedding.max_seq_length
         request = EmbeddingRequest.model_construct(
             input=texts,
-            truncate=self.truncate,
+            truncate=cuts_anyway or self.truncate,
             dimensions=self.dimensions or None,
             input_type=self.input_type,
         )
