@@ -3,19 +3,21 @@
 import shutil
 from collections import namedtuple
 from dataclasses import replace
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 
 from fitserve.core.errors import ModelError
-from fitserve.core.options import ModelOptions
+from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.header import read_header
 from fitserve.llama.model import Model
 from fitserve.llama.projector_header import describe_projector
 from fitserve.models import Target, inventory, open_source
+from fitserve.probe import jobs
 from tests.support.checkpoints import write_checkpoint
-from tests.support.generated_models import TINY, write_model
+from tests.support.generated_models import TINY, tensors, write_model
 from tests.support.generated_models.projectors import tiny_projector
 from tests.support.real_models import imported
 
@@ -174,3 +176,57 @@ def test_a_repositorys_projector_is_sized_from_its_header_and_then_downloaded(hu
     assert describe_projector(projector.header(tmp_path), None, None) == describe_projector(real, None, None)
     assert (projector.path, hub.downloads) == (None, [])
     assert projector.build(1, lambda *_: None).read_bytes() == real.read_bytes()
+
+
+@pytest.fixture
+def with_heads(hub, monkeypatch):
+    """A model without MTP heads, and a file of only those in two precisions."""
+    folder, every = hub.repository(REPOSITORY), tensors.tensors_of
+    write_model(folder / "tiny-Q8_0.gguf", replace(TINY["glm"], layers=3), "q8_0")
+    monkeypatch.setattr(
+        tensors, "tensors_of", lambda shape: (t for t in every(shape) if t.layer in (None, 3))
+    )
+    for precision in ("f16", "q8_0"):
+        path = folder / f"mtp-tiny-{precision.upper()}.gguf"
+        write_model(path, replace(TINY["glm"], next_token_heads=1), precision)
+    return folder
+
+
+def plan_for(job, model=REPOSITORY, **pins):
+    models = {"m": ModelOptions(model=str(model), ctx_size=512, threads=1, **pins)}
+    return job(models, MachineOptions(calibrate=False), Mock())["m"]
+
+
+def test_heads_in_a_file_of_their_own_are_planned_and_fetched_unasked(hub, with_heads):
+    assert plan_for(jobs.on_paper).draft.weights and hub.downloads == []
+    assert plan_for(jobs.for_serving, draft_heads="off").draft is None and hub.downloads == ["tiny-Q8_0.gguf"]
+    plan = plan_for(jobs.for_serving)
+    assert plan.draft.settings.runs_heads and plan.draft.settings.path.endswith("mtp-tiny-Q8_0.gguf")
+    assert hub.downloads == ["tiny-Q8_0.gguf", "mtp-tiny-Q8_0.gguf"]
+    hub.requests.clear()
+    assert plan_for(jobs.for_serving).draft == plan.draft and hub.requests == []
+    assert plan_for(jobs.on_paper, with_heads / "tiny-Q8_0.gguf").draft
+    (with_heads / "tiny-Q8_0.gguf").rename(with_heads / "other-Q8_0.gguf")
+    assert plan_for(jobs.on_paper, with_heads / "other-Q8_0.gguf").draft is None
+    with pytest.raises(ModelError, match="drafts for another model"):
+        plan_for(jobs.on_paper, with_heads / "mtp-tiny-F16.gguf")
+
+
+def test_a_running_server_fetches_the_heads_that_its_plan_wants(hub, with_heads):
+    options, machine = ModelOptions(model=REPOSITORY, threads=1), MachineOptions(calibrate=False)
+    _, missing = jobs.beside({"m": options}, machine, (), 2**32, Mock())
+    jobs.fetch(options, *missing["m"], Mock())
+    plans, missing = jobs.beside({"m": options}, machine, {"m"}, 2**32, Mock())
+    assert plans["m"].draft and not missing
+
+
+@pytest.mark.parametrize("fault", ["damaged", "gone", "too large"])
+def test_heads_that_cannot_be_had_never_keep_the_model_from_serving(hub, with_heads, monkeypatch, fault):
+    if fault == "too large":
+        monkeypatch.setattr("fitserve.probe.drafts.is_comfortable", lambda *_: False)
+    plan_for(jobs.on_paper, draft_heads="off" if fault == "damaged" else "auto")
+    for path in with_heads.glob("mtp-*" if fault != "too large" else "nothing"):
+        path.unlink() if fault == "gone" else path.write_bytes(bytes(path.stat().st_size))
+    plan = plan_for(jobs.for_serving)
+    assert plan.draft is None and "MTP heads" in " ".join(plan.notes)
+    assert hub.downloads == ["tiny-Q8_0.gguf"]

@@ -4,14 +4,20 @@ import hashlib
 import json
 import shutil
 import sys
+from unittest.mock import Mock
 
+import httpx
 import pytest
 from typer.testing import CliRunner
 
 from fitserve.cli.models import app
 from fitserve.core.errors import ModelError
+from fitserve.core.options import MachineOptions, ModelOptions
 from fitserve.models.other_programs import found_models
+from fitserve.probe import jobs
+from tests.support.generated_models import TINY, write_model
 from tests.support.real_models import imported, imported_projector
+from tests.support.server import running_server
 
 pytestmark = pytest.mark.usefixtures("home", "cache")
 
@@ -212,3 +218,113 @@ def test_our_own_download_wins_over_a_copy(home, hub, gguf):
 def test_ollamas_projector_layer_goes_with_its_model(store, gguf):
     put(store / LIBRARY / "llava" / "latest", manifest(store, model=gguf, projector=b"GGUF projector"))
     assert imported_projector("llava").read_bytes() == b"GGUF projector"
+
+
+def test_an_ollama_model_answers_as_its_modelfile_says(store, gguf, tmp_path):
+    parameters = {"temperature": 0, "num_predict": 24, "stop": ["q"], "num_ctx": 4096}
+    opening = [{"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}]
+    layers = {
+        "template": b"{{ if .System }}[{{ .System }}] {{ end }}Q: {{ .Prompt }} A: {{ .Response }}\n",
+        "system": b"Be brief.",
+        "params": json.dumps(parameters).encode(),
+        "messages": json.dumps(opening).encode(),
+    }
+    put(store / LIBRARY / "mine/latest", manifest(store, model=gguf, **layers))
+    put(store / LIBRARY / "odd/latest", manifest(store, model=gguf, template=b"{{ html .Prompt }}"))
+    config = tmp_path / "models.yaml"
+    config.write_text(
+        "ctx_size: 512\nthreads: 1\nmodels:\n  mine: mine\n  odd: odd\n"
+        "  ours: {model: mine, system: Be kind., max_tokens: 3, stop: z}\n"
+    )
+    asked = {"messages": [{"role": "user", "content": "Hi"}]}
+    with (
+        running_server("--config", config, "--no-calibrate") as server,
+        httpx.Client(base_url=server.url, timeout=120) as client,
+    ):
+
+        def prompt(model):
+            return client.post("/apply-template", json=asked | {"model": model}).json()["prompt"]
+
+        def chat(model, only=None, **fields):
+            bias = {"logit_bias": {str(ord(only)): 100}} if only else {}
+            return client.post("/v1/chat/completions", json=asked | {"model": model} | bias | fields)
+
+        def text(*arguments, **fields):
+            return chat(*arguments, **fields).json()["choices"][0]["message"]["content"]
+
+        assert prompt("mine") == "[Be brief.] Q: Ping A: Pong\nQ: Hi A: "
+        assert prompt("ours").startswith("[Be kind.] Q: Ping")
+        assert text("mine") == text("mine") == text("mine", temperature=0)
+        assert [text("mine", "z"), text("mine", "q"), text("mine", "q", stop="z")] == ["z" * 24, "", "q" * 24]
+        assert [text("ours", "z"), text("ours", "q")] == ["", "qqq"]
+        unlimited = {"num_predict": -1, "logit_bias": {str(ord("z")): 100}}
+        reply = client.post(
+            "/api/chat", json=asked | {"model": "mine", "stream": False, "options": unlimited}
+        )
+        assert reply.json()["eval_count"] > 400
+        shown = client.post("/api/show", json={"model": "mine"}).json()
+        assert shown["system"] == "Be brief." and '"q"' in shown["parameters"]
+        refusal = chat("odd")
+        assert (
+            refusal.status_code == 400 and "uses html" in refusal.text and "--chat-template" in refusal.text
+        )
+        assert client.post(
+            "/v1/completions", json={"model": "odd", "prompt": "a", "max_tokens": 1}
+        ).is_success
+
+
+def planned(name, **pins):
+    return jobs.on_paper({"m": ModelOptions(model=name, **pins)}, MachineOptions(calibrate=False), Mock())[
+        "m"
+    ]
+
+
+def test_which_template_an_ollama_model_chats_with(store, tmp_path):
+    def modelfile(own, renderer="", **layers):
+        content = write_model(tmp_path / "m.gguf", TINY["dense"], chat_template=own).read_bytes()
+        config = blob(store, json.dumps({"renderer": renderer}).encode())
+        put(store / LIBRARY / "m/latest", manifest(store, model=content, **layers) | {"config": config})
+        return planned("m").modelfile
+
+    own = "{{ tools }}{{ messages }}"
+    assert modelfile(own).chat_template is None
+    assert modelfile(own, "qwen3.5", template=b"{{ .Prompt }}").chat_template is None
+    assert "raise_exception" in modelfile(None, "qwen3.5", template=b"{{ .Prompt }}").chat_template
+    assert modelfile(None).chat_template == modelfile(None, template=b"{{ .Prompt }}").chat_template != own
+    assert modelfile(own, template=b"{{ .Prompt }}").tool_chat_template == own
+    assert modelfile(own, template=b"{{ .Tools }}{{ .Messages }}").tool_chat_template != own
+    with pytest.raises(ModelError, match=r"m:latest has top_p 7 .* Set top_p"):
+        modelfile(own, params=b'{"top_p": 7}')
+    assert planned("m", top_p=0.5).fits
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        (b"blk.0.attn_q.weight", b"v.blk.0.attn.weight", "encoder is in the same file"),
+        (b"llama.rope.xxxxxx.freq_base", b"llama.rope.global.freq_base", "rope.global.freq_base"),
+    ],
+)
+def test_a_file_that_only_ollama_loads_is_named_in_the_list_and_the_error(
+    store, tmp_path, before, after, cause
+):
+    path = write_model(tmp_path / "m.gguf", TINY["dense"], metadata={"llama.rope.xxxxxx.freq_base": 1e6})
+    put(store / LIBRARY / "gem/4b", manifest(store, model=path.read_bytes().replace(before, after)))
+    with pytest.raises(
+        ModelError, match=f"Ollama's gem:4b cannot be served: .*{cause}.*--model org/repo"
+    ) as raised:
+        planned("gem:4b")
+    assert [item["obstacle"] for item in json.loads(models("--json"))] == [str(raised.value)]
+    assert "gem:4b cannot be served" in models()
+
+
+def test_a_hub_model_that_ollama_pulled_has_its_modelfile_only_by_ollamas_name(store, gguf):
+    put(store / "manifests/hf.co/org/repo/Q4_K_M", manifest(store, model=gguf, system=b"Be brief."))
+    assert planned("hf.co/org/repo:Q4_K_M").modelfile.defaults == {"system": "Be brief."}
+    assert planned("org/repo:Q4_K_M").modelfile.defaults == {}
+
+
+def test_any_other_failure_to_load_names_the_model_and_not_its_digest(store, gguf):
+    put(store / LIBRARY / "new/latest", manifest(store, model=gguf.replace(b"llama", b"newer")))
+    with pytest.raises(ModelError, match=r"cannot load Ollama's new:latest: .*newer.*--model org/repo"):
+        planned("new")

@@ -1,6 +1,7 @@
 """Planning as the launcher asks for it, through the real probe."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -20,6 +21,12 @@ from tests.support.generated_models import REAL, TINY, tiny_model, write_model
 
 # The vocabulary is what takes time to read, and it hardly changes these sizes.
 LLAMA_8B = replace(REAL["llama-3.1-8b"], vocabulary=1000, layers=37)
+ABORTS_WITH_FLASH_ATTENTION = """
+import os
+from fitserve.llama.dry_run import DryRuns
+whole = DryRuns.allocation
+DryRuns.allocation = lambda *given: os.abort() if given[-1].flash_attn else whole(*given)
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -84,6 +91,16 @@ def test_a_setting_that_aborts_llama_cpp_is_ruled_out_and_a_pinned_one_is_named(
     with pytest.raises(ModelError, match="aborts on this model with --cache-type-k q8_0 and --cache-type-v"):
         plan(path, cache_type_k="q8_0", cache_type_v="q8_0")
     assert "fatal error" not in capfd.readouterr().err
+
+
+def test_flash_attention_is_turned_off_where_it_aborts(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(ABORTS_WITH_FLASH_ATTENTION)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    path = tiny_model(tmp_path)
+    chosen = plan(path)
+    assert chosen.fits and not chosen.flash_attn and "aborts" in chosen.reasons["flash_attn"]
+    with pytest.raises(ModelError, match="aborts on this model with --flash-attn on"):
+        plan(path, flash_attn="on")
 
 
 def test_a_replaced_file_is_read_again(tmp_path):

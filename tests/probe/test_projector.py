@@ -125,7 +125,7 @@ def test_a_tile_that_is_read_whole_fits_the_ubatch():
 def test_a_projector_that_cannot_be_fetched_while_serving_is_a_warning_unless_it_was_named(monkeypatch):
     offer = Mock(path=None, **{"build.side_effect": ModelError("The hub refused.")})
     monkeypatch.setattr(jobs, "open_source", lambda _: Mock(**{"projector.return_value": offer}))
-    warning = jobs.fetch(ModelOptions(model="org/repo"), "q8_0", Mock())
+    warning = jobs.fetch(ModelOptions(model="org/repo"), "q8_0", None, Mock())
     assert warning == "Warning: it reads no pictures. The hub refused."
     with pytest.raises(ModelError):
-        jobs.fetch(ModelOptions(model="org/repo", mmproj="org/other"), "q8_0", Mock())
+        jobs.fetch(ModelOptions(model="org/repo", mmproj="org/other"), "q8_0", None, Mock())

@@ -118,8 +118,11 @@ class Exchange:
 
     def _with_defaults(self, conversation: Conversation) -> Conversation:
         options, messages = self.model.options, conversation.messages
-        if options.system and messages and messages[0].role != "system":
-            messages = [Message("system", options.system), *messages]
+        if messages:
+            system = (
+                [Message("system", options.system)] if options.system and messages[0].role != "system" else []
+            )
+            messages = [*system, *(Message(*each) for each in self.model.card.opening_messages), *messages]
         variables = dict(options.chat_template_kwargs)
         if conversation.reasoning_effort:
             # A variable would overrule the effort that the client asks for.

@@ -49,6 +49,9 @@ def list_models(as_json: AsJson = False) -> None:
     total = sum({item.files: item.size for item in items}.values())
     table.add_row("Total", "", "", size_text(total), style="bold")
     console().print(table)
+    for item in items:
+        if item.obstacle:
+            console().print(printable(item.obstacle), markup=False)
 
 
 @app.command("rm", hidden=True)

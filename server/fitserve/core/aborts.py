@@ -11,6 +11,7 @@ class Watch:
     aborted: Collection[str] = ()
     # Tells the launcher which attempt is under way, if any.
     announce: Callable[[str | None], None] = lambda _: None
+    attempt: str | None = None
 
 
 # An abort ends the whole process, so there is one for the process.
@@ -19,8 +20,11 @@ watch = Watch()
 
 @contextmanager
 def attempting(attempt: str | None) -> Iterator[None]:
-    watch.announce(attempt)
+    """None leaves the blame with the attempt that this one is part of."""
+    outer, watch.attempt = watch.attempt, attempt or watch.attempt
+    watch.announce(watch.attempt)
     try:
         yield
     finally:
-        watch.announce(None)
+        watch.attempt = outer
+        watch.announce(outer)

@@ -9,6 +9,8 @@ Rewind = Literal["any", "batch", "none"]
 # Repeats in the text; what a grammar expects; a draft model or the model's own heads.
 DraftSource = Literal["ngram", "grammar", "drafter"]
 
+# These architectures draft from the served model's inner layers or its KV cache.
+OTHER_DRAFTERS = {"eagle3", "dflash", "lilicorr", "gemma4-assistant"}
 LONGEST_DRAFT = 31
 # The most of the served model's hidden states that wait to be read by its heads, over all requests.
 KEPT_STATES = 2048

@@ -9,6 +9,7 @@ from fitserve.core.adapters import Adapter
 from fitserve.core.cost import StepCost
 from fitserve.core.files import FileStamp
 from fitserve.core.kernels import STOCK
+from fitserve.core.modelfile import Modelfile
 from fitserve.core.sizes import MIB
 
 Task = Literal["generate", "embed", "rerank"]
@@ -193,6 +194,8 @@ class Plan(LlamaSettings):
     # That in a word: the draft model's precision, or "heads".
     model_draft: str = ""
     projector: ProjectorSettings | None = None
+    # Empty unless the model is one of Ollama's.
+    modelfile: Modelfile = field(default_factory=Modelfile)
     # Where cached prefixes slow every step, the most of their tokens that stay in the KV cache.
     idle_cells: int | None = None
     # Always 1. It stays for programs that read this key.

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fitserve.core.adapters import Mix
 from fitserve.core.errors import Unavailable
+from fitserve.core.modelfile import Modelfile, OpeningMessages
 from fitserve.core.options import ModelOptions
 from fitserve.core.pictures import Vision
 from fitserve.core.plan import Plan, Pooling, Task
@@ -108,6 +109,8 @@ class ModelCard:
     embedding_width: int = 0
     chat_template: str | None = None
     tool_chat_template: str | None = None
+    # An Ollama model's.
+    opening_messages: OpeningMessages = ()
     # With {query} and {document}, for rerankers that read a prompt instead of a pair.
     rerank_template: str | None = None
     sampling: Sampling = field(default_factory=Sampling)
@@ -116,6 +119,14 @@ class ModelCard:
     embedding: EmbeddingSettings = field(default_factory=EmbeddingSettings)
     # Changes whenever the bits of the results may, adapters apart.
     fingerprint: str = ""
+
+    def with_modelfile(self, modelfile: Modelfile) -> Self:
+        return replace(
+            self,
+            chat_template=modelfile.chat_template or self.chat_template,
+            tool_chat_template=modelfile.tool_chat_template or self.tool_chat_template,
+            opening_messages=modelfile.messages,
+        )
 
     def with_defaults(self, options: ModelOptions) -> Self:
         prefixes = options.model_dump(include={"query_prefix", "document_prefix"}, exclude_none=True)

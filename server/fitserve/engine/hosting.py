@@ -42,6 +42,7 @@ async def host(
     except BaseException:
         engine.post(loaded.close)
         raise
+    options = options.over(plan.modelfile)
     served = ServedModel(name, plan.task, loaded.card.with_defaults(options), options, loaded.tokenizer)
     return HostedModel(engine, loaded, plan, served, runners)
 
@@ -51,7 +52,7 @@ class HostedModel:
         self, engine: EngineThread, loaded: LoadedModel, plan: Plan, served: ServedModel, runners: Runners
     ) -> None:
         self._engine = engine
-        self._loaded = loaded
+        self._loaded, self._modelfile = loaded, plan.modelfile
         runner, encoder = runners
         self._workers: list[GenerationWorker | EmbeddingWorker] = []
         length = loaded.card.context_length
@@ -94,7 +95,7 @@ class HostedModel:
 
     def model_with(self, name: str, options: ModelOptions, adapters: Mix) -> ServedModel:
         """For each name that it is served under: the same object, until that name's settings change."""
-        known = self._by_name.get(name)
+        known, options = self._by_name.get(name), options.over(self._modelfile)
         if known is None or (known.options, known.adapters) != (options, adapters):
             card = self._loaded.card.with_defaults(options)
             embedder = self._embedder and AdaptedEmbedder(self._embedder, applied(adapters))

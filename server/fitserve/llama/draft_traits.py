@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fitserve.core.draft_traits import DraftTraits
+from fitserve.core.draft_traits import OTHER_DRAFTERS, DraftTraits
 from fitserve.core.errors import ModelError
 from fitserve.core.plan import LlamaSettings
 from fitserve.llama.bindings.library import native
@@ -19,8 +19,6 @@ _WITH_HEADS = _TESTED | _WITH_SEVERAL | {
     "bailingmoe3", "cohere2moe", "deepseek32", "deepseek4", "glm-dsa", "glm5-next", "hy_v3", "mellum",
     "nemotron_h_moe", "qwen3next", "qwen4exp", "xing4_0",
 }  # fmt: skip
-# These draft from the served model's inner layers or its KV cache.
-_OTHER_DRAFTERS = {"eagle3", "dflash", "lilicorr", "gemma4-assistant"}
 # A GGUF's types of token for text and for a byte. Related models rename their other tokens freely.
 _ORDINARY = (1, 6)
 
@@ -39,7 +37,7 @@ def traits_of(table: TensorTable, model: Model) -> DraftTraits:
 
 def misfit(served: Path, draft: Path) -> str:
     """Why the one cannot draft for the other, or nothing. The draft's ids must mean the same text."""
-    if (architecture := read_header(draft).architecture) in _OTHER_DRAFTERS:
+    if (architecture := read_header(draft).architecture) in OTHER_DRAFTERS:
         return f"it is a drafter of the kind {architecture}, and only whole models and MTP heads are run"
     (texts, types), (draft_texts, _) = read_tokens(served), read_tokens(draft)
     for token, (text, kind) in enumerate(zip(texts, types, strict=False)):

@@ -66,6 +66,10 @@ class GgufModel:
     def obtainable(self) -> bool:
         return not self.needs_network() or self.files.reachable()
 
+    def has_header(self) -> bool:
+        """Whether it can be planned without the hub."""
+        return not self.needs_network() or self._kept_header(self.weight_files[-1]).is_file()
+
     def header(self, folder: Path) -> Path:
         return self.template(folder)[0]
 
@@ -101,8 +105,11 @@ class GgufModel:
         with scratch_folder() as folder:
             return read_header(self.header(folder))
 
+    def _kept_header(self, name: str) -> Path:
+        return self.entry.folder / f"{self.weight_files.index(name) + 1}.header"
+
     def _remote_header(self, name: str) -> bytes:
-        kept = self.entry.folder / f"{self.weight_files.index(name) + 1}.header"
+        kept = self._kept_header(name)
         if not kept.is_file():
             header = self._fetch_header(name)
             with self.entry.writing(), replacing(kept) as file:

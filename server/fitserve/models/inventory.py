@@ -12,6 +12,7 @@ from fitserve.models.cache import Entry, stored_entries
 from fitserve.models.companions.names import tag_of
 from fitserve.models.disk import writing_to
 from fitserve.models.hub import HubFiles, list_repository, record_path, stored_repositories
+from fitserve.models.other_programs.ollama.patched import refusal_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Stored:
     kind: str
     size: int
     files: tuple[Path, ...]
+    # Why it cannot be served, and the way out.
+    obstacle: str = ""
 
 
 def stored_models() -> list[Stored]:
@@ -42,6 +45,7 @@ def other_programs_models(ours: list[Stored]) -> list[Stored]:
             model.program,
             sum(size for size, _ in file_stamp(model.path)),
             tuple(shard_paths(model.path)),
+            refusal_of(model),
         )
         for model in sorted(other_programs.found_models(), key=lambda model: model.name.lower())
         if not model.obstacle and model.path not in our_files

@@ -1,11 +1,12 @@
 """Turns the forms in which a model can be had into the planner's candidates."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 from fitserve.models.cache import Entry
+from fitserve.models.other_programs.found import Found
 from fitserve.models.source import Candidate, Progress, Target
 
 
@@ -64,6 +65,10 @@ class Source:
     precision: str
     # The one that goes with the model at this precision, if there is any.
     projector: Callable[[str], ProjectorOffer | None] = lambda _: None
+    # The files that may hold its MTP heads at this precision, best first, each with its reference.
+    mtp_heads: Callable[[str], Iterator[tuple[str, "Source"]]] = lambda _: iter(())
+    # If it is another program's model.
+    found: Found | None = None
 
     def candidates(self, target: Target) -> Iterator[Candidate]:
         """What the options allow, best first and at least one. Stop at the first that fits."""
@@ -91,6 +96,15 @@ class Source:
             smallest = candidate
         if not offered and smallest:
             yield smallest
+
+    def with_heads_at_hand(self) -> "Source":
+        """Leaves out the MTP heads that would have to be downloaded."""
+
+        def at_hand(precision: str) -> Iterator[tuple[str, Source]]:
+            found = self.mtp_heads(precision)
+            return ((name, heads) for name, heads in found if heads.weights.offer(heads.precision).path)
+
+        return replace(self, mtp_heads=at_hand)
 
     def alternatives(self) -> Iterator[Candidate]:
         """Every precision that `--precision` could ask for, largest first."""

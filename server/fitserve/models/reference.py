@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
@@ -13,6 +14,7 @@ from fitserve.models import other_programs
 from fitserve.models.checkpoint.location import Checkpoint, holds_checkpoint, refuse_pickles
 from fitserve.models.checkpoint.projector import CheckpointProjector
 from fitserve.models.checkpoint.weights import CheckpointWeights
+from fitserve.models.companions.mtp_heads import heads_beside
 from fitserve.models.companions.names import gguf_names, tag_of
 from fitserve.models.companions.projectors import named_projector, projector_beside
 from fitserve.models.files import Files, LocalFiles, Subfolder, read_part, shards_of
@@ -20,6 +22,7 @@ from fitserve.models.gguf_choice import GgufChoice, choice_among, select
 from fitserve.models.gguf_model import MAGIC, GgufModel, require_gguf
 from fitserve.models.hub import open_repository, stored_repository
 from fitserve.models.offers import ProjectorOffer, Source, Weights
+from fitserve.models.other_programs.found import Found
 from fitserve.models.precision import PRECISIONS
 
 _HUB_SITE = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://", re.IGNORECASE)
@@ -35,8 +38,8 @@ class Reference:
     place: Path | str
     # What follows the colon: a quantization or a file.
     selector: str | None = None
-    # The one that another program keeps for the model.
-    projector: Path | None = None
+    # If it is another program's model.
+    found: Found | None = None
 
 
 def parse_reference(text: str) -> Reference:
@@ -75,16 +78,21 @@ def open_source(options: ModelOptions) -> Source:
         weights = _lone_file(reference.place, options)
     else:
         weights, precision = _collection(_files_at(reference.place), reference.selector, options)
-    return Source(weights, precision, partial(_projector, options.mmproj, reference, weights))
+    projector = partial(_projector, options.mmproj, reference, weights)
+    return Source(weights, precision, projector, partial(_mtp_heads, weights), reference.found)
+
+
+def _mtp_heads(weights: Weights, precision: str) -> Iterator[tuple[str, Source]]:
+    if isinstance(weights, GgufChoice):
+        yield from heads_beside(weights.models[0], precision)
 
 
 def _projector(wanted: str, model: Reference, weights: Weights, precision: str) -> ProjectorOffer | None:
     if wanted == "none":
         return None
-    if wanted != "auto" or model.projector:
-        named = (
-            Reference(model.projector) if wanted == "auto" and model.projector else parse_reference(wanted)
-        )
+    own = model.found.projector if model.found else None
+    if wanted != "auto" or own:
+        named = Reference(own) if wanted == "auto" and own else parse_reference(wanted)
         if isinstance(named.place, Path) and not named.place.is_dir():
             require_gguf(str(named.place), read_part(named.place, 0, 256))
             return GgufModel(
@@ -109,12 +117,15 @@ def _locate(text: str) -> Reference:
                 raise ModelError(
                     f"{model.program}'s {model.name} cannot be served: {model.obstacle}."
                 ) from None
-            return Reference(model.path, projector=model.projector)
+            return Reference(model.path, found=model)
         if _BARE_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
             raise _unknown_name(name) from None
         raise
     model = None if _is_at_hand(reference) else other_programs.find(text)
-    return Reference(model.path, projector=model.projector) if model and not model.obstacle else reference
+    if model and _HUB_SITE.match(model.name) and not _HUB_SITE.match(text.strip()):
+        # The hub's model was asked for, not Ollama's: its copy only saves the download.
+        model = replace(model, program="the hub")
+    return Reference(model.path, found=model) if model and not model.obstacle else reference
 
 
 def _is_at_hand(reference: Reference) -> bool:

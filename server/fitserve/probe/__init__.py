@@ -65,19 +65,19 @@ def replan_models(
 
 def plan_beside_server(
     models: Mapping[str, ModelOptions], machine: MachineOptions, kept: Collection[str], ram: int
-) -> tuple[dict[str, Plan], dict[str, str]]:
+) -> tuple[dict[str, Plan], dict[str, tuple[str, str | None]]]:
     """Plan for a server that is running with this RAM budget, and has nothing on its devices for now.
 
-    Those that are `kept` stay at their precision. Nothing is calibrated or built: beside the plans comes the
-    precision of each model that needs `fetch_model`, and then a new plan. Raises `DoesNotFit`.
+    Those that are `kept` stay at their precision. Nothing is calibrated or built: beside the plans come the
+    precision and drafter of each model that needs `fetch_model`, and then a new plan. Raises `DoesNotFit`.
     """
     plans, missing = in_probe("beside", (dict(models), machine, set(kept), ram), None)
     return plans, missing
 
 
-def fetch_model(options: ModelOptions, precision: str, progress: Progress) -> str | None:
+def fetch_model(options: ModelOptions, precision: str, draft: str | None, progress: Progress) -> str | None:
     """Download and convert, without touching a device. Returns a warning if it must serve text alone."""
-    warning: str | None = in_probe("fetch", (options, precision), progress)
+    warning: str | None = in_probe("fetch", (options, precision, draft), progress)
     return warning
 
 

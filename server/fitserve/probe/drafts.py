@@ -1,9 +1,11 @@
-"""Finds what drafts for a model: the model that --model-draft names, or else its own next-token heads."""
+"""Finds what drafts for a model: the model that --model-draft names, or else its MTP heads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fitserve.core import aborts
+from fitserve.core.draft_traits import OTHER_DRAFTERS
 from fitserve.core.errors import ModelError
 from fitserve.core.files import file_stamp
 from fitserve.core.model_info import ModelInfo
@@ -22,6 +24,7 @@ _PRECISION_REASON = "It is quantized to q8_0, since a guess takes as long as rea
 
 @dataclass(frozen=True)
 class DraftFile:
+    reference: str
     source: Source
     candidate: Candidate
     # For the plan, if the precision is our choice.
@@ -41,12 +44,38 @@ class Drafting:
     note: str = ""
 
     def added_to(self, problem: Problem) -> Problem:
-        """Heads that nobody asked for give way where memory is short."""
+        """Heads that nobody asked for give way where memory is short, or llama.cpp cannot run them."""
         drafted = replace(problem, draft=self.draft, draft_note=self.note)
-        is_unasked = self.draft and self.draft.is_own and problem.options.draft_heads == "auto"
-        if is_unasked and not is_comfortable(drafted, make_plan(drafted)):
-            return replace(problem, draft_note="The model's next-token heads are left out, to save memory.")
-        return drafted
+        if not self.draft or asks_for_drafts(problem.options):
+            return drafted
+        try:
+            if is_comfortable(drafted, make_plan(drafted)):
+                return drafted
+        except ModelError as error:
+            return replace(problem, draft_note=f"The model's MTP heads are left out: {error}")
+        return replace(problem, draft_note="The model's MTP heads are left out, to save memory.")
+
+
+def refuse_drafter(options: ModelOptions, model: ModelInfo) -> None:
+    """A file of MTP heads has only the last blocks."""
+    lacks_first_block = not (model.layers[0].dense.bytes or model.layers[0].overridden)
+    if model.architecture in OTHER_DRAFTERS or (lacks_first_block and model.blocks > 1):
+        raise ModelError(f"{options.model} only drafts for another model. Give that one with --model.")
+
+
+def asks_for_drafts(options: ModelOptions) -> bool:
+    return bool(options.model_draft) or options.draft_heads == "on"
+
+
+def build_draft(file: DraftFile, options: ModelOptions, threads: int, progress: Progress) -> str:
+    """Returns a note for the plan, if heads that nobody asked for could not be had."""
+    try:
+        file.build(threads, progress)
+    except ModelError as error:
+        if asks_for_drafts(options):
+            raise
+        return f"It is served without MTP heads. {error}"
+    return ""
 
 
 def draft_file(reference: str) -> DraftFile:
@@ -57,12 +86,16 @@ def draft_file(reference: str) -> DraftFile:
     is_gguf = isinstance(named.place, Path) and named.place.is_file() and named.place.suffix != ".safetensors"
     if candidate.precision in UNQUANTIZED and not (named.selector or is_gguf):
         source = replace(source, precision=_PRECISION)
-        return DraftFile(source, next(source.candidates(Target())), _PRECISION_REASON)
-    return DraftFile(source, candidate)
+        return DraftFile(reference, source, next(source.candidates(Target())), _PRECISION_REASON)
+    return DraftFile(reference, source, candidate)
 
 
 def drafting_for(
-    options: ModelOptions, model: ModelInfo, sizer: Sizer, sizer_of: Callable[[Source, Candidate], Sizer]
+    options: ModelOptions,
+    model: ModelInfo,
+    sizer: Sizer,
+    sizer_of: Callable[[Source, Candidate], Sizer],
+    heads_files: Iterable[tuple[str, Source]],
 ) -> Drafting:
     """Raises `ModelError` for a draft model that cannot draft for this one."""
     asked = "--model-draft" if options.model_draft else "--draft-heads" * (options.draft_heads == "on")
@@ -81,20 +114,50 @@ def drafting_for(
         file = draft_file(options.model_draft)
         draft_sizer = sizer_of(file.source, file.candidate)
         return Drafting(_separate(options, model, sizer, draft_sizer, file), file, draft_sizer)
-    if not own.heads or options.draft_heads == "off":
-        return without("the file has no next-token heads that llama.cpp runs")
-    if not (asked or own.heads_are_tested):
-        return Drafting(
-            note="The model has next-token heads of an untested kind; --draft-heads on uses them."
-        )
-    return Drafting(Draft(model, sizer.dry_run, own, needs_rollback=own.rolls_back))
+    if options.draft_heads == "off":
+        return Drafting()
+    drafting = (
+        Drafting(Draft(model, sizer.dry_run, own, needs_rollback=own.rolls_back))
+        if own.heads
+        else _heads_apart(options, model, sizer, sizer_of, heads_files)
+    )
+    if not (drafting.draft or drafting.note):
+        return without("the model has no MTP heads that llama.cpp runs")
+    if drafting.draft and not (asked or drafting.draft.traits.heads_are_tested):
+        return Drafting(note="The model has MTP heads of an untested kind; --draft-heads on uses them.")
+    return drafting
+
+
+def _heads_apart(
+    options: ModelOptions,
+    model: ModelInfo,
+    sizer: Sizer,
+    sizer_of: Callable[[Source, Candidate], Sizer],
+    heads_files: Iterable[tuple[str, Source]],
+) -> Drafting:
+    """The first file whose heads fit the model. No fault of such a file keeps the model from being served."""
+    causes = []
+    for reference, source in heads_files:
+        try:
+            if reference in aborts.watch.aborted:
+                raise ModelError(f"llama.cpp aborts on {reference}.")
+            with aborts.attempting(reference):
+                file = DraftFile(reference, source, next(source.candidates(Target())))
+                draft_sizer = sizer_of(source, file.candidate)
+                draft = _separate(options, model, sizer, draft_sizer, file)
+        except ModelError as error:
+            causes.append(error)
+            continue
+        if draft.is_heads:
+            return Drafting(draft, file, draft_sizer)
+    return Drafting(note=f"It is served without MTP heads. {causes[0]}" if causes else "")
 
 
 def _separate(
     options: ModelOptions, model: ModelInfo, sizer: Sizer, draft_sizer: Sizer, file: DraftFile
 ) -> Draft:
     def refusal(cause: str) -> ModelError:
-        return ModelError(f"{options.model_draft} cannot draft for {options.model}: {cause}.")
+        return ModelError(f"{file.reference} cannot draft for {options.model}: {cause}.")
 
     if cause := sizer.draft_misfit(draft_sizer):
         raise refusal(cause)
@@ -107,4 +170,4 @@ def _separate(
     if traits.is_only_heads and not (traits.heads and is_twin):
         raise refusal("it holds only next-token heads, and none that fit this model")
     stamp = file_stamp(path) if path else ()
-    return Draft(info, draft_sizer.dry_run, traits, own.rolls_back, options.model_draft, stamp, file.reason)
+    return Draft(info, draft_sizer.dry_run, traits, own.rolls_back, file.reference, stamp, file.reason)

@@ -25,7 +25,7 @@ from fitserve.planner.planner import noted
 from fitserve.planner.replanning import changes, held_to, smaller_than
 from fitserve.planner.search import largest_context
 from fitserve.planner.together import plan_together
-from fitserve.probe.drafts import draft_file
+from fitserve.probe.drafts import asks_for_drafts, build_draft, draft_file
 from fitserve.probe.process import Reporter
 from fitserve.probe.projector import build_projector, no_pictures
 from fitserve.probe.subject import Subject, Subjects
@@ -73,7 +73,7 @@ def again(
 
 def beside(
     models: _Models, machine: MachineOptions, kept: Collection[str], ram: int, report: Reporter
-) -> tuple[dict[str, Plan], dict[str, str]]:
+) -> tuple[dict[str, Plan], dict[str, tuple[str, str | None]]]:
     """The server holds memory that it would give up, so its own budget counts, not what is free."""
     # With no room to spare, kernels are timed on the least scratch memory.
     lean = machine.model_copy(update={"ram": PROCESSES + PROBE})
@@ -81,17 +81,26 @@ def beside(
         subjects: dict[str, Subject] = {}
         for name, options in to_load(models).items():
             subjects |= job.choose({name: options}, prefer_built=name in kept)
-        missing = {name: each.candidate.precision for name, each in subjects.items() if not each.is_built}
+        missing = {
+            name: (each.candidate.precision, each.drafting.file.reference if each.drafting.file else None)
+            for name, each in subjects.items()
+            if not each.is_built
+        }
         return _fitting(job.plan(subjects)), missing
 
 
-def fetch(options: ModelOptions, precision: str, report: Reporter) -> str | None:
+def fetch(options: ModelOptions, precision: str, draft: str | None, report: Reporter) -> str | None:
     report.doing(f"converting {options.model}")
     source, threads = open_source(options), usable_cores().threads
     if not (offer := source.weights.offer(precision)).path:
         offer.build(threads, report.progress)
-    if options.model_draft:
-        draft_file(options.model_draft).build(threads, report.progress)
+    try:
+        if draft:
+            draft_file(draft).build(threads, report.progress)
+    except ModelError:
+        # The next plan does without heads that are not at hand.
+        if asks_for_drafts(options):
+            raise
     failure = build_projector(source.projector(precision), options, threads, report.progress)
     return no_pictures(failure) if failure else None
 
@@ -148,7 +157,7 @@ class _Job:
             source = open_source(options)
             candidates = source.candidates(self.subjects.target(options))
             if prefer_built:
-                candidates = _from_first_built(candidates)
+                source, candidates = source.with_heads_at_hand(), _from_first_built(candidates)
             subjects[name] = self.subjects.best(options, source, candidates)
         return subjects
 
@@ -184,12 +193,17 @@ class _Job:
             options = subject.problem.options
             self._report.doing(f"converting {options.model}")
             path = subject.source.build(subject.candidate, threads, self._report.progress)
-            if subject.drafting.file:
-                self._report.doing(f"converting {options.model_draft}")
-                subject.drafting.file.build(threads, self._report.progress)
+            draft_note = ""
+            if draft := subject.drafting.file:
+                self._report.doing(f"converting {draft.reference}")
+                draft_note = build_draft(draft, options, threads, self._report.progress)
             if failure := build_projector(subject.projector, options, threads, self._report.progress):
                 subject = subject.text_only(failure)
-            fresh = self.subjects.of(options, subject.source, replace(subject.candidate, path=path))
+            source = subject.source.with_heads_at_hand()
+            fresh = self.subjects.of(options, source, replace(subject.candidate, path=path))
+            fresh = replace(fresh, ruled_out=subject.ruled_out)
+            if note := draft_note or subject.problem.draft_note:
+                fresh = replace(fresh, problem=replace(fresh.problem, draft_note=note))
             built[name] = fresh if subject.projector else fresh.without_projector(subject.notes)
         return built
 

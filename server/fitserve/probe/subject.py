@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fitserve.core.errors import ModelError
 from fitserve.core.files import FileStamp, file_stamp
 from fitserve.core.model_info import AdapterInfo
+from fitserve.core.modelfile import Modelfile
 from fitserve.core.options import ModelOptions
-from fitserve.core.plan import Overrides, Plan
+from fitserve.core.plan import LlamaSettings, Overrides, Plan
 from fitserve.hardware.bf16 import runs_bf16
 from fitserve.hardware.survey import Survey
 from fitserve.models import Candidate, ProjectorOffer, Source, Target
@@ -20,7 +21,8 @@ from fitserve.planner.problem import Problem
 from fitserve.planner.refusal import refusal_for
 from fitserve.planner.rope import stretched
 from fitserve.planner.sizer import Sizer
-from fitserve.probe.drafts import Drafting, drafting_for
+from fitserve.probe.drafts import Drafting, drafting_for, refuse_drafter
+from fitserve.probe.ollama import modelfile_of, refusing_by_name
 from fitserve.probe.projector import no_pictures, with_projector
 
 
@@ -35,6 +37,10 @@ class Subject:
     projector: ProjectorOffer | None = None
     notes: tuple[str, ...] = ()
     projector_stamp: FileStamp = ()
+    modelfile: Modelfile = field(default_factory=Modelfile)
+    modelfile_notes: tuple[str, ...] = ()
+    # The setting that was turned off because it aborts llama.cpp, with that reason.
+    ruled_out: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_built(self) -> bool:
@@ -53,8 +59,9 @@ class Subject:
 
     def finished(self, plan: Plan) -> Plan:
         """With what only the source knows: why this precision, and which others there are."""
-        plan = replace(plan, reasons={"precision": self.candidate.reason} | plan.reasons)
-        plan = replace(plan, file_stamp=self.file_stamp, notes=(*plan.notes, *self.notes))
+        plan = replace(plan, reasons={"precision": self.candidate.reason} | plan.reasons | self.ruled_out)
+        notes = (*plan.notes, *self.notes, *self.modelfile_notes)
+        plan = replace(plan, file_stamp=self.file_stamp, notes=notes, modelfile=self.modelfile)
         if plan.projector:
             plan = replace(plan, projector=replace(plan.projector, file_stamp=self.projector_stamp))
         if plan.fits:
@@ -101,10 +108,18 @@ class Subjects:
         stamp = file_stamp(path) if path else ()
         sizer = self._sizer(source, candidate)
         overrides = overrides_for(options, [each.name for each in self._survey.budgets.devices])
-        model = stretched(replace(sizer.model_with(overrides), path=str(path or "")), options)
+        with refusing_by_name(source, self._survey.store):
+            described = sizer.model_with(overrides)
+        refuse_drafter(options, described)
+        modelfile, modelfile_notes = modelfile_of(source, options, self._survey.store)
+        ruled_out = {}
+        if options.flash_attn == "auto" and sizer.aborting(LlamaSettings(path="", task=described.task)):
+            options = options.model_copy(update={"flash_attn": "off"})
+            ruled_out["flash_attn"] = "Off, because llama.cpp aborts on this model with it."
+        model = stretched(replace(described, path=str(path or "")), options)
         if (options.embeddings or options.pooling) and model.task == "generate" and not model.has_encoder:
             model = replace(model, task="embed")
-        drafting = drafting_for(options, model, sizer, self._sizer)
+        drafting = drafting_for(options, model, sizer, self._sizer, source.mtp_heads(candidate.precision))
         adapters = _adapters(options, sizer, overrides)
         types = model.tensor_types | (drafting.draft.model.tensor_types if drafting.draft else set())
         types = types.union(*(replace(model, layers=each.layers).tensor_types for each in adapters))
@@ -116,7 +131,16 @@ class Subjects:
         )
         projector_stamp = file_stamp(projector.path) if projector and projector.path else ()
         problem = drafting.added_to(problem)
-        return Subject(source, candidate, sizer, problem, stamp, drafting, projector, notes, projector_stamp)
+        # Heads that gave way are not downloaded.
+        drafting = drafting if problem.draft else replace(drafting, file=None)
+        subject = Subject(
+            source, candidate, sizer, problem, stamp, drafting, projector, notes, projector_stamp
+        )
+        # Only a model that generates chats.
+        modelfile_notes = modelfile_notes if model.task == "generate" else []
+        return replace(
+            subject, modelfile=modelfile, modelfile_notes=tuple(modelfile_notes), ruled_out=ruled_out
+        )
 
     def _sizer(self, source: Source, candidate: Candidate) -> Sizer:
         path = candidate.path

@@ -118,6 +118,7 @@ class Service:
         )
         # A worker's socket takes one thread at a time, so its models load on their engine's.
         loaded = await load_watched(partial(load, plan, overturned), engine if is_remote else None, patience)
+        loaded = replace(loaded, card=loaded.card.with_modelfile(plan.modelfile))
         hosted = await host(engine, name, loaded, plan, options)
         plan = await asyncio.to_thread(with_tool_format, name, plan, loaded.card, options)
         if loaded.projector is None:

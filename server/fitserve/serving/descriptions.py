@@ -34,9 +34,10 @@ class Descriptions:
             self._read[path] = stamp, read_description(status, options)
             return_freed_memory()
         own = self._read[path][1]
-        template = (
-            options.chat_template.read_text("utf-8-sig") if options.chat_template else own.chat_template
-        )
+        modelfile = status.plan.modelfile
+        options, template = options.over(modelfile), modelfile.chat_template or own.chat_template
+        if options.chat_template:
+            template = options.chat_template.read_text("utf-8-sig")
         sampling = sampling_with(own.sampling, options)
         in_force = replace(own, chat_template=template, sampling=sampling)
         return replace(in_force, status=status, options=options, trained_length=status.plan.trained_length)

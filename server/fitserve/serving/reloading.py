@@ -115,10 +115,10 @@ class Reloader:
                 plans, missing = await asyncio.to_thread(plan_beside_server, models, machine, kept, ram)
             if not missing:
                 return plans
-            for name, precision in missing.items():
+            for name, (precision, draft) in missing.items():
                 async with self._registry.room_for(f"fetching {name}", to_fetch):
                     warning = await asyncio.to_thread(
-                        fetch_model, models[name], precision, lambda task, _: say_once(task)
+                        fetch_model, models[name], precision, draft, lambda task, _: say_once(task)
                     )
                 if warning:
                     log.warning("%s: %s", name, warning)

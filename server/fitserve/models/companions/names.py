@@ -64,10 +64,10 @@ def model_of(name: str) -> str:
 
 def parameters(files: Files, names: Iterable[str]) -> float:
     """Roughly, of the model that these files are quantizations of."""
-    return min(_size(files, name) * 8 / _bits(tag_of(name)) for name in names)
+    return min(_size(files, name) * 8 / bits_of(tag_of(name)) for name in names)
 
 
-def _bits(tag: str | None) -> int:
+def bits_of(tag: str | None) -> int:
     """For each weight. Scales, and the tensors that are kept finer, add about one."""
     digits = re.search(r"\d+", tag or "")
     return int(digits[0]) + 1 if digits else 8

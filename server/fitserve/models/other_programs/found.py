@@ -3,9 +3,9 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,9 @@ class Found:
     obstacle: str | None = None
     # Where its name would not tell.
     projector: Path | None = None
+    # Ollama's: the layers of its Modelfile by their kind, and the code that writes its prompts, if any does.
+    modelfile: Mapping[str, Path] = field(default_factory=dict)
+    renderer: str = ""
 
 
 def folder_from(variable: str) -> Path | None:

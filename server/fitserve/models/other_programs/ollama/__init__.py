@@ -4,17 +4,21 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fitserve.models.other_programs.found import Found, entries, expanded, folder_from, read_object
 
+PROGRAM = "Ollama"
 # Where its Linux installer's service keeps them.
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
 # Newer releases read the first, and fall back to the second.
 _MANIFESTS = ("manifests-v2", "manifests")
 _OWN_HOSTS = ("ollama.com", "registry.ollama.ai")
 _LAYER = "application/vnd.ollama.image."
+# Its first releases called the template a prompt.
+_MODELFILE = {"prompt": "template"} | {kind: kind for kind in ("template", "system", "params", "messages")}
 
 
 def models() -> list[Found]:
@@ -36,22 +40,25 @@ def _model(store: Path, path: Path) -> Found:
         name = model if namespace == "library" else f"{namespace}/{model}"
     manifest = next(_with_gguf(store, read_object(path)), None)
     if manifest is None:
-        return Found(f"{name}:{tag}", "Ollama", path, obstacle="it has no GGUF on this disk")
+        return Found(f"{name}:{tag}", PROGRAM, path, obstacle="it has no GGUF on this disk")
     weights, *more = _layers(store, manifest, "model")
     obstacle = None
     if more:
         obstacle = "its shards are stored under names by which llama.cpp cannot find them"
     elif _layers(store, manifest, "adapter"):
         obstacle = "it needs a LoRA adapter"
-    precision = str(read_object(_blob(store, manifest["config"])).get("file_type", "")).lower()
+    config = read_object(_blob(store, manifest["config"]))
+    precision = str(config.get("file_type", "")).lower()
     short_names = [f"{each}/{namespace}/{model}:{tag}" for each in _OWN_HOSTS if host in _OWN_HOSTS]
     if "/" not in name:
         # With a slash, the name alone means a repository on the hub.
         short_names += [name, f"{namespace}/{model}:{tag}"]
     projector = next(iter(_layers(store, manifest, "projector")), None)
-    return Found(
-        f"{name}:{tag}", "Ollama", weights, precision or None, tuple(short_names), obstacle, projector
+    modelfile = {kind: path for layer, kind in _MODELFILE.items() for path in _layers(store, manifest, layer)}
+    found = Found(
+        f"{name}:{tag}", PROGRAM, weights, precision or None, tuple(short_names), obstacle, projector
     )
+    return replace(found, modelfile=modelfile, renderer=str(config.get("renderer") or ""))
 
 
 def _with_gguf(store: Path, manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:
