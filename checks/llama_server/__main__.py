@@ -1,10 +1,6 @@
-"""Runs a copy of the tests in which a failed assertion is recorded and the test goes on.
-
-Many of them assert a word that their own model writes, and would otherwise check nothing after it.
-"""
+"""Runs a copy of the tests in which a failed assertion is recorded and the test goes on."""
 
 import argparse
-import ast
 import os
 import shutil
 import subprocess
@@ -14,17 +10,8 @@ from pathlib import Path
 
 from benchmarks.peer import pinned_source
 from checks.llama_server.differences import FILES
+from checks.llama_server.judging import going_on
 from tests.support.server import free_port
-
-
-class _GoingOn(ast.NodeTransformer):
-    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        handler = (
-            f"__import__('checks.llama_server.plugin').llama_server.plugin.failed({ast.unparse(node.test)!r})"
-        )
-        [attempt] = ast.parse(f"try: pass\nexcept Exception: {handler}").body
-        attempt.body = [node]
-        return attempt
 
 
 def main() -> None:
@@ -39,8 +26,8 @@ def main() -> None:
         shutil.copytree(source / "models/templates", Path(folder, "models/templates"))
         tests = shutil.copytree(source / "tools/server/tests", Path(folder, "tools/server/tests"))
         files = [tests / "unit" / f"test_{name}.py" for name in FILES]
-        for file in files:
-            file.write_text(ast.unparse(_GoingOn().visit(ast.parse(file.read_bytes()))), encoding="utf-8")
+        for file in (*files, tests / "utils.py"):
+            file.write_text(going_on(file.read_text(encoding="utf-8")), encoding="utf-8")
         settings = {
             "PYTHONPATH": f"{Path.cwd()}{os.pathsep}{tests}",
             "LLAMA_SERVER_TEST_PORT_BASE": str(free_port()),

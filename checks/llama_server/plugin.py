@@ -3,8 +3,6 @@
 import inspect
 import re
 import sys
-import traceback
-from collections import Counter
 from copy import copy
 from pathlib import Path
 
@@ -14,17 +12,11 @@ from gguf import GGUFReader, GGUFValueType, GGUFWriter, Keys
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
 from checks.llama_server.differences import COMPARING_RUNS, LACKING, MEANT
+from checks.llama_server.judging import Judge
 from tests.support import real_models
 from tests.support.generated_models import tiny_model
 
 _START, _STOP = utils.ServerProcess.start, utils.ServerProcess.stop
-_failures: list[tuple[str, str]] = []
-_outcomes: Counter[str] = Counter()
-_reasons: Counter[str] = Counter()
-
-
-def failed(assertion: str) -> None:
-    _failures.append((assertion, repr(sys.exception())[:600]))
 
 
 def _coder(folder: Path) -> Path:
@@ -82,7 +74,8 @@ def _our_server(request, monkeypatch, _models, _running):
     monkeypatch.setattr(utils.ServerProcess, "stop", lambda server: None)
 
 
-def pytest_configure() -> None:
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Judge(MEANT))
     utils.ServerPreset.load_all = lambda: None
 
 
@@ -92,29 +85,3 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             (reason for reason, names in LACKING.items() if re.search(names, item.nodeid)), None
         ):
             item.add_marker(pytest.mark.skip(reason))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item):
-    _failures.clear()
-    try:
-        yield
-    except Exception as error:
-        *_, frame = (each for each in traceback.extract_tb(error.__traceback__) if "/unit/" in each.filename)
-        failed(frame.line or "")
-    reasons = {(assertion, error): _meant(f"{item.name} {assertion}") for assertion, error in _failures}
-    if unmeant := [
-        f"{assertion}\n    {error}" for (assertion, error), reason in reasons.items() if not reason
-    ]:
-        pytest.fail("\n".join(dict.fromkeys(unmeant[:8])), pytrace=False)
-    _outcomes["pass but for a difference that is meant" if reasons else "pass as they stand"] += 1
-    _reasons.update(set(reasons.values()))
-
-
-def _meant(failure: str) -> str | None:
-    return next((reason for reason, pattern in MEANT.items() if re.search(pattern, failure)), None)
-
-
-def pytest_terminal_summary(terminalreporter) -> None:
-    for text, count in (*_outcomes.items(), *_reasons.most_common()):
-        terminalreporter.write_line(f"{count:4} {text}")
