@@ -15,7 +15,6 @@ ADAPTER = AdapterInfo(
     lookup_size=0,
     widest=14_336,
     changes_output=False,
-    has_unused_norms=False,
 )
 
 

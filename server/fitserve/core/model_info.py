@@ -173,7 +173,6 @@ class AdapterInfo:
     # The most floats that one of its products gives for a token, the logits apart.
     widest: int
     changes_output: bool
-    has_unused_norms: bool
 
 
 @dataclass(frozen=True, kw_only=True)

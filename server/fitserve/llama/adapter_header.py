@@ -99,7 +99,6 @@ def read_adapter(reference: str, path: Path, base: Base, overrides: Overrides) -
         lookup_size=sum(half.size for half in pairs.get(EMBEDDINGS, ())),
         widest=max((up.rows for name, (_, up) in pairs.items() if name != "output.weight"), default=0),
         changes_output="output.weight" in pairs,
-        has_unused_norms=False,
     )
 
 

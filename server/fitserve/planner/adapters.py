@@ -3,7 +3,7 @@
 A dry run cannot size them: llama.cpp would read them into memory.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fitserve.core.model_info import AdapterInfo, Allocation, Buffers, Layer, Tensors
@@ -45,12 +45,6 @@ def adapter_reasons(problem: Problem) -> dict[str, str]:
         "lora": f"{size} among the weights, beside the layers that they change. Requests with different "
         "adapters share the base and the KV cache, and take turns."
     }
-
-
-def adapter_notes(problem: Problem) -> Iterator[str]:
-    for each in problem.adapters:
-        if each.has_unused_norms:
-            yield f"Warning: the adapter {each.adapter.reference} also holds norms, which llama.cpp ignores."
 
 
 def _joined(layers: Sequence[Layer]) -> Layer:

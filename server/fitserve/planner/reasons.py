@@ -7,7 +7,7 @@ from fitserve.core.model_info import HOST
 from fitserve.core.options import PINS, flag_spelling
 from fitserve.core.sizes import size_text
 from fitserve.planner import shapes
-from fitserve.planner.adapters import adapter_notes, adapter_reasons
+from fitserve.planner.adapters import adapter_reasons
 from fitserve.planner.card_reasons import card_notes, card_reasons
 from fitserve.planner.disk_cache import disk_notes, disk_reasons
 from fitserve.planner.draft_shape import wants_spare_state
@@ -71,7 +71,6 @@ def notes_for(problem: Problem, sized: Sized) -> Iterator[str]:
         yield f"{flag_spelling(PINS[setting])} has no effect: {why}."
     yield from override_notes(model, problem.options, problem.overrides)
     yield from rope_notes(model, problem.options)
-    yield from adapter_notes(problem)
     yield from disk_notes(problem, settings)
     if wants_spare_state(problem) and settings.n_seq_max == settings.n_parallel and not settings.n_rs_seq:
         yield "Repeats and grammars give no drafts, since a spare recurrent state does not fit."
