@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 import pydantic
@@ -39,9 +39,7 @@ def pytest_generate_tests(metafunc):
     for name, is_speech in (("pinned", False), ("speech", True)):
         if name in metafunc.fixturenames:
             chosen = [path for path in paths if bool(SPEECH.search(path.read_text("utf-8-sig"))) == is_speech]
-            metafunc.parametrize(
-                name, list(map(Pinned, chosen)), ids=[path.stem for path in chosen], scope="module"
-            )
+            metafunc.parametrize(name, list(map(Pinned, chosen)), ids=[path.stem for path in chosen])
 
 
 class _Bytes(SmallTokenizer):
@@ -51,7 +49,10 @@ class _Bytes(SmallTokenizer):
         return list(text.replace(TOKEN_BREAK, "").encode())
 
 
+@cache
 class Pinned:
+    """One for each template, since probing it takes longer than its tests."""
+
     def __init__(self, path):
         self.name, self._source = path.stem, path.read_text("utf-8-sig")
 
@@ -131,6 +132,9 @@ def test_all_that_a_schema_says_is_in_the_prompt(pinned):
         toolkit = random_toolkit(Words(f"{pinned.name} {seed}"))
         prompt = pinned.prompt([HI], toolkit.tools)
         assert [fact for fact in toolkit.facts if fact not in prompt] == [], prompt
+        own = pinned.by_itself([HI], toolkit.tools)
+        if all(json.dumps(definition(tool)["function"]["parameters"]) in own for tool in toolkit.tools):
+            assert prompt == own or not pinned.writer.dialect.tools.lists_tools
         assert pinned.keeps_tools_native(prompt)
 
 

@@ -50,25 +50,33 @@ class Listing:
     def _growth(self) -> float:
         return min(_MOST_GROWTH, _MOST_ADDED / sum(len(json.dumps(tool.parameters)) for tool in self._tools))
 
+    @cached_property
+    def _unchanged_prompt(self) -> str:
+        return "".join(self._probe.prompt_with(list(map(definition, self._tools))).split())
+
     def definitions(self) -> list[Node]:
-        tools = self._tools
-        listed = [self._definition(tool) for tool in tools]
-        if not tools or self._probe.takes(listed):
+        listed = list(map(self._definition, self._tools))
+        if not listed or self._probe.prompt_with(listed):
             return listed
         # Hermes's template prints a schema whole, but first fails on a type such as ["string", "null"].
         return [
-            each if self._probe.takes([each]) else self._definition(tool, simplifies=True)
-            for tool, each in zip(tools, listed, strict=True)
+            each if self._probe.prompt_with([each]) else self._definition(tool, simplifies=True)
+            for tool, each in zip(self._tools, listed, strict=True)
         ]
+
+    def _is_printed_as_json(self, schema: Node) -> bool:
+        """A template with a notation of its own may turn to JSON for schemas that it cannot hold."""
+        return "".join(json.dumps(schema, ensure_ascii=False).split()) in self._unchanged_prompt
 
     def _definition(self, tool: Tool, *, simplifies: bool = False) -> Node:
         """A tool that the template prints in full is left as it is."""
         listed = definition(tool)
         function = listed["function"]
         kept, lost = self._split(function["parameters"], ())
-        function["parameters"], function["description"] = (
-            self._completed(tool) if lost or simplifies else (kept, tool.description)
-        )
+        if simplifies or (lost and not self._is_printed_as_json(function["parameters"])):
+            function["parameters"], function["description"] = self._completed(tool)
+        elif not lost:
+            function["parameters"] = kept
         if self._needs_descriptions:
             function["parameters"]["properties"] = {
                 name: {"description": "", **node} if isinstance(node, dict) else node

@@ -99,8 +99,9 @@ class SchemaProbe:
         fates = [self.fate(place, outline._replace(has_properties=has), "title", "") for has in (None, False)]
         return fates == ["printed", "lost"]
 
-    def takes(self, tools: Sequence[Node]) -> bool:
-        return bool(self._renderer.probe([ASKED], tools))
+    def prompt_with(self, tools: Sequence[Node]) -> str:
+        """Empty if the template fails on them."""
+        return self._renderer.probe([ASKED], tools)
 
     def _find_fate(self, place: Place, outline: Outline, keyword: str, kind: str) -> Fate:
         node = outline.sample()
@@ -129,7 +130,7 @@ class SchemaProbe:
         for outline, keyword, name in reversed(place):
             node = outline.sample() | {keyword: _holding(keyword, name, node)}
         function = {"name": TOOL_NAME, "description": DESCRIPTION, "parameters": {"properties": {}} | node}
-        return self._renderer.probe([ASKED], [{"type": "function", "function": function}])
+        return self.prompt_with([{"type": "function", "function": function}])
 
 
 def holds_schemas(keyword: str, kind: str) -> bool:
