@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from fitserve.api.protocols.chat_completions.request import ChatRequest
+
 ASKED = {"role": "user", "content": "Which is warmer?"}
 CITIES = {"c0": "Oslo", "c1": "Rome"}
 RESULTS = {"c0": "It is 3 degrees.", "c1": "It is 25 degrees."}
@@ -104,6 +106,21 @@ def test_what_openais_own_tools_found_reaches_the_model(prompt_for):
     prompt = prompt_for("/v1/responses", {"input": [ASKED, *items, ASKED]})
     assert is_in_order(prompt, "Oslo", "It is 3.", "Rome", "Hot.", "[image omitted]", "The south.")
     assert "QkFTRTY0" not in prompt
+
+
+@pytest.mark.parametrize(
+    ("fields", "reasoning"),
+    [
+        ({"content": "", "refusal": "No."}, ""),
+        ({"content": [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "No."}]}, "Hm."),
+        ({"content": [{"type": "thinking", "thinking": [{"text": "Hm."}]}, {"text": "No."}]}, "Hm."),
+        ({"content": [{"type": "reasoning", "text": "Hm."}, {"type": "text", "text": "No."}]}, "Hm."),
+    ],
+)
+def test_a_replys_text_and_reasoning_are_read_wherever_a_client_keeps_them(fields, reasoning):
+    request = ChatRequest.model_validate({"messages": [ASKED, {"role": "assistant", **fields}, ASKED]})
+    reply = request.conversation().messages[1]
+    assert (reply.text, reply.reasoning) == ("No.", reasoning)
 
 
 def test_the_description_of_a_response_format_reaches_the_model(prompt_for, script):

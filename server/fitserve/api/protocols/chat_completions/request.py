@@ -1,14 +1,15 @@
 """A chat completion request, and the conversation that it means."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from fitserve.api.generation.fields import MaxTokens, TopLogprobs
 from fitserve.api.generation.run import GenerationParams
 from fitserve.api.protocols.choices import ChoicesRequest
 from fitserve.api.protocols.content import Content, newest_turn, with_placeholders
 from fitserve.api.protocols.gallery import Gallery
+from fitserve.api.protocols.hosted import result_text
 from fitserve.api.protocols.tools import Effort, Function, History, ReasoningOptions, Tools, only_allowed
 from fitserve.api.wire import Items, Json, JsonText, Name, Neutral, Schema, Wire, dump
 from fitserve.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall, ToolChoice
@@ -32,20 +33,42 @@ class ChatToolCall(Wire):
         return ToolCall(self.id, self.function.name, text)
 
 
+def _thought(part: Any) -> str | None:
+    """None for a part that is no reasoning."""
+    match part:
+        case {"type": "thinking" | "reasoning" | "redacted_thinking" as kind}:
+            return result_text(part.get(kind) or part.get("text") or "")
+    return None
+
+
 class ChatMessage(Wire):
     refused: ClassVar[Neutral] = {"audio": (), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = Field(None, validation_alias=AliasChoices("content", "refusal"))
+    content: Content | None = None
+    refusal: str = ""
     name: str | None = None
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[ChatToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _thinking_parts_are_reasoning(cls, data: Any) -> Any:
+        """Mistral's clients and LangChain keep a reply's reasoning among the parts of its content."""
+        match data:
+            case {"role": "assistant", "content": list(parts)}:
+                thoughts = list(map(_thought, parts))
+                if any(thought is not None for thought in thoughts):
+                    spoken = [part for part, thought in zip(parts, thoughts, strict=True) if thought is None]
+                    reasoning = data.get("reasoning_content") or "\n".join(filter(None, thoughts))
+                    return data | {"content": spoken, "reasoning_content": reasoning}
+        return data
+
     def message(self, gallery: Gallery, param: str, is_newest: bool) -> Message:
         if self.content is None and self.role not in ("assistant", "tool"):
             raise RequestError(f"{param} is required.", param)
-        content = self.content or ""
+        content = self.content or self.refusal
         return Message(
             role="system" if self.role == "developer" else self.role,
             text=with_placeholders(content)
