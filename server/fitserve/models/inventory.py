@@ -9,8 +9,8 @@ from fitserve.core.errors import ModelError
 from fitserve.core.files import file_stamp, shard_paths, without_shard_number
 from fitserve.models import other_programs
 from fitserve.models.cache import Entry, stored_entries
-from fitserve.models.companions.names import tag_of
 from fitserve.models.disk import writing_to
+from fitserve.models.gguf_names import tag_of
 from fitserve.models.hub import HubFiles, list_repository, record_path, stored_repositories
 from fitserve.models.other_programs.ollama.patched import refusal_of
 

@@ -1,1 +1,1 @@
-"""The GGUF files that publishers keep beside a model: projectors, drafters, importance matrices."""
+"""The GGUF files that publishers keep beside a model: its projector and its MTP heads."""

@@ -4,9 +4,9 @@ import re
 from pathlib import PurePosixPath
 
 from fitserve.core.errors import ModelError
-from fitserve.models.companions.names import gguf_names, model_of, tag_of
 from fitserve.models.files import Files
 from fitserve.models.gguf_model import GgufModel
+from fitserve.models.gguf_names import gguf_names, model_of, tag_of
 from fitserve.models.precision import UNQUANTIZED
 
 _ANY_MODEL = re.compile(r"(model|vision)*gguf")

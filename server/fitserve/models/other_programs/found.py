@@ -11,8 +11,8 @@ from typing import Any
 
 from fitserve.core.errors import ModelError
 from fitserve.core.files import file_stamp, without_shard_number
-from fitserve.models.companions.names import gguf_names, tag_of
 from fitserve.models.files import LocalFiles
+from fitserve.models.gguf_names import gguf_names, tag_of
 
 
 @dataclass(frozen=True)
