@@ -1,6 +1,7 @@
 """What the API is handed: loaded models, and the source that lends them."""
 
 import hashlib
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, fields, replace
@@ -174,6 +175,8 @@ class EngineStats:
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_draft_tokens: int = 0
+    # Keyed by the source, and by "accepted" or "rejected".
+    draft_tokens_by_source: Counter[tuple[str, str]] = field(default_factory=Counter)
     pauses: int = 0
     steps: int = 0
     step_seconds: float = 0.0

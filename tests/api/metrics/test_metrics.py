@@ -1,5 +1,6 @@
 import json
 import logging
+from collections import Counter
 from dataclasses import fields
 from types import SimpleNamespace
 
@@ -13,7 +14,8 @@ from fitserve.core.request import Output
 from fitserve.core.serving import EngineStats, ModelStatus
 from fitserve.limits.account import Account
 
-STATS = EngineStats(**{field.name: 100 + place for place, field in enumerate(fields(EngineStats))})
+COUNTS = {field.name: 100 + place for place, field in enumerate(fields(EngineStats)) if field.default == 0}
+STATS = EngineStats(**COUNTS, draft_tokens_by_source=Counter({("ngram", "accepted"): 7}))
 
 
 def observed(json_log=False):
@@ -48,7 +50,8 @@ def logged(caplog):
 
 def test_every_count_of_the_engine_is_exported():
     found = samples(observed())
-    assert {value for key, value in found.items() if key[1:] == ("chat",)} >= set(vars(STATS).values())
+    assert {value for key, value in found.items() if key[1:] == ("chat",)} >= set(COUNTS.values())
+    assert found["fitserve_draft_tokens_by_source_total", "chat", "accepted", "ngram"] == 7
     assert found["fitserve_pauses_total", "chat"] == STATS.pauses
     assert {key: value for key, value in found.items() if "idle" in key} == {
         ("fitserve_model_loaded", "idle"): 0

@@ -29,12 +29,12 @@ COUNTERS = {
     "step_seconds": ("step_seconds", "Time spent in steps"),
     "native_seconds": ("native_seconds", "The part of the steps spent in llama.cpp"),
 }
+_BY_SOURCE = "draft_tokens_by_source"
+_ALL = (*GAUGES, *COUNTERS, _BY_SOURCE)
 
 
 class EngineCollector(Collector):
-    def __init__(
-        self, statuses: Callable[[], Sequence[ModelStatus]], fields: Container[str] = (*GAUGES, *COUNTERS)
-    ) -> None:
+    def __init__(self, statuses: Callable[[], Sequence[ModelStatus]], fields: Container[str] = _ALL) -> None:
         self._statuses = statuses
         self._fields = fields
 
@@ -44,13 +44,21 @@ class EngineCollector(Collector):
         for status in statuses:
             loaded.add_metric([status.name], status.stats is not None)
         yield loaded
+        # Names that share an engine would be counted twice in a sum.
+        engines = {each.name: each.stats for each in statuses if each.stats is not None and not each.base}
         for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for field, (name, description) in table.items():
                 if field not in self._fields:
                     continue
                 family = kind(f"fitserve_{name}", description, labels=["model"])
-                for status in statuses:
-                    # Names that share an engine would be counted twice in a sum.
-                    if status.stats is not None and not status.base:
-                        family.add_metric([status.name], getattr(status.stats, field))
+                for model, stats in engines.items():
+                    family.add_metric([model], getattr(stats, field))
                 yield family
+        if _BY_SOURCE in self._fields:
+            labels = ["model", "source", "outcome"]
+            drafts = CounterMetricFamily(f"fitserve_{_BY_SOURCE}", "Draft tokens by source", labels=labels)
+            for model, stats in engines.items():
+                # A copy, since the engine thread adds keys.
+                for key, tokens in dict(stats.draft_tokens_by_source).items():
+                    drafts.add_metric([model, *key], tokens)
+            yield drafts

@@ -286,8 +286,11 @@ class Scheduler:
         if tokens := chunk.tokens[:kept]:
             self.kv_cache.extend(chunk.slot, tokens if chunk.start else keyed(tokens, sequence.request))
         sequence.can_checkpoint = kept == chunk.rows or chunk.is_checkpointed
-        self.stats.drafted_tokens += chunk.drafted
-        self.stats.accepted_draft_tokens += sampled.accepted
+        if source := chunk.draft_source:
+            self.stats.drafted_tokens += chunk.drafted
+            self.stats.accepted_draft_tokens += sampled.accepted
+            self.stats.draft_tokens_by_source[source, "accepted"] += sampled.accepted
+            self.stats.draft_tokens_by_source[source, "rejected"] += chunk.drafted - sampled.accepted
         sequence.computed += kept
         sequence.reported.prompt_logprobs += sampled.prompt_logprobs
         if sampled.tokens:
