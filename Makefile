@@ -23,7 +23,7 @@ WHEELS := $(if $(FITSERVE_WHEELS),$(wildcard $(FITSERVE_WHEELS)/*.whl))
 .PHONY: help install run dist test lint format pins page-check router-check install-check \
 	dist-check cuda-check vulkan-check arm-check \
 	fuzz-check fuzz-parsers limits-check frameworks-install frameworks-check llama-server-check \
-	leak-check soak pictures-check bench bench-pictures bench-scaling bench-plan bench-replicas \
+	leak-check soak repeat-check pictures-check bench bench-pictures bench-scaling bench-plan bench-replicas \
 	bench-adapters bench-disk-cache bench-published \
 	bench-kernels bench-accuracy bench-calibration bench-precision bench-import sizing gpu-check
 
@@ -104,8 +104,11 @@ frameworks-check: frameworks-install ## Use the server through frameworks and SD
 llama-server-check: frameworks-install ## Run llama.cpp's own server tests against fitserve
 	$(VENV)-frameworks/bin/python -m checks.llama_server $(ARGS)
 
-soak: $(VENV)/.extra-dev ## Send thousands of mixed requests, then again while the server is killed
+soak: $(VENV)/.extra-dev ## Cross every kind of cache with every feature under load, then kill the server
 	$(BIN)/python -m checks.soak $(ARGS)
+
+repeat-check: $(VENV)/.extra-dev ## Check that real models give the same bits alone, in a crowd, cached and restarted
+	$(BIN)/python -m checks.repeat $(ARGS)
 
 leak-check: $(VENV)/.extra-dev ## Load and unload models, and watch the memory
 	$(BIN)/python -m checks.leak $(ARGS)
