@@ -106,7 +106,10 @@ def with_modules(folder, kinds=("Pooling", "Normalize"), *, pooling=(), **files)
     write_json(folder / "modules.json", modules)
     if "Pooling" in kinds:
         width = json.loads((folder / "config.json").read_bytes())["hidden_size"]
-        write_json(folder / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **dict(pooling)})
+        write_json(
+            folder / paths[1 + kinds.index("Pooling")] / "config.json",
+            {"word_embedding_dimension": width, **dict(pooling)},
+        )
     names = {
         "model": "config_sentence_transformers.json",
         "transformer": "sentence_bert_config.json",
