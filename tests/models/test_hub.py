@@ -179,16 +179,17 @@ def test_a_repositorys_projector_is_sized_from_its_header_and_then_downloaded(hu
 
 
 @pytest.fixture
-def with_heads(hub, monkeypatch):
+def with_heads(hub, monkeypatch, request):
     """A model without MTP heads, and a file of only those in two precisions."""
     folder, every = hub.repository(REPOSITORY), tensors.tensors_of
-    write_model(folder / "tiny-Q8_0.gguf", replace(TINY["glm"], layers=3), "q8_0")
-    monkeypatch.setattr(
-        tensors, "tensors_of", lambda shape: (t for t in every(shape) if t.layer in (None, 3))
-    )
+    shape = TINY[getattr(request, "param", "delta")]
+    write_model(folder / "tiny-Q8_0.gguf", shape, "q8_0")
+    kv_heads = (*shape.kv_heads, max(shape.kv_heads)) if isinstance(shape.kv_heads, tuple) else shape.kv_heads
+    heads = replace(shape, layers=shape.layers + 1, kv_heads=kv_heads, next_token_heads=1)
+    kept = (None, shape.layers)
+    monkeypatch.setattr(tensors, "tensors_of", lambda each: (t for t in every(each) if t.layer in kept))
     for precision in ("f16", "q8_0"):
-        path = folder / f"mtp-tiny-{precision.upper()}.gguf"
-        write_model(path, replace(TINY["glm"], next_token_heads=1), precision)
+        write_model(folder / f"mtp-tiny-{precision.upper()}.gguf", heads, precision)
     return folder
 
 
@@ -197,6 +198,7 @@ def plan_for(job, model=REPOSITORY, **pins):
     return job(models, MachineOptions(calibrate=False), Mock())["m"]
 
 
+@pytest.mark.parametrize("with_heads", ["delta", "glm"], indirect=True)
 def test_heads_in_a_file_of_their_own_are_planned_and_fetched_unasked(hub, with_heads):
     assert plan_for(jobs.on_paper).draft.weights and hub.downloads == []
     assert plan_for(jobs.for_serving, draft_heads="off").draft is None and hub.downloads == ["tiny-Q8_0.gguf"]

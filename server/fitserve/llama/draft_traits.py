@@ -25,13 +25,15 @@ _ORDINARY = (1, 6)
 
 def traits_of(table: TensorTable, model: Model) -> DraftTraits:
     """`model` is a dry run of the same file."""
+    is_only_heads = not any(tensor.name.startswith("blk.0.") for tensor in table.tensors)
     return DraftTraits(
         heads=_heads(table),
         heads_are_tested=table.architecture in _TESTED,
-        is_only_heads=not any(tensor.name.startswith("blk.0.") for tensor in table.tensors),
+        is_only_heads=is_only_heads,
         state_width=model.embedding_width,
         rewind=model.rewind,
-        rolls_back=model.rewind == "none" and _rolls_back(model),
+        # Asking builds the whole model's graph, which crashes without its blocks.
+        rolls_back=model.rewind == "none" and not is_only_heads and _rolls_back(model),
     )
 
 
