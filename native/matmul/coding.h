@@ -57,14 +57,11 @@ struct InOrder {
 
 // Unsigned byte codes times signed byte activations, four to a lane in each step. A group may have two
 // *parts*, each with a scale of its own.
-//
-// Without VNNI, a part's products add up in the lane's two shorts. Those wrap round on the way, but start
-// from the offset's share and so end within Limit * 32 / 2 / Parts * |code - Offset|, which must fit.
-template <int Offset, int Parts, class Order = InOrder, int Limit = 127>
-struct ByteCoding {
+template <int Parts, bool StartsFromZero>
+struct ByteArithmetic {
     static constexpr int kParts = Parts;
     static constexpr int kSteps = 8;
-    static constexpr bool kStartsFromZero = Offset == 0;
+    static constexpr bool kStartsFromZero = StartsFromZero;
 
     struct Group {
         uint32_t steps[kSteps];
@@ -81,8 +78,16 @@ struct ByteCoding {
     }
 
     FITSERVE_INLINE static Words total(Words sum) { return kHasVnni ? sum : dot_shorts(sum, splat_word(0x00010001)); }
+};
 
-    FITSERVE_INLINE static void encode(const float* values, Group& group) {
+// Without VNNI, a part's products add up in the lane's two shorts. Those wrap round on the way, but start
+// from the offset's share and so end within Limit * 32 / 2 / Parts * |code - Offset|, which must fit.
+template <int Offset, int Parts, class Order = InOrder, int Limit = 127>
+struct ByteCoding : ByteArithmetic<Parts, Offset == 0> {
+    // Codings with the same arithmetic share their kernels for many tokens.
+    using Arithmetic = ByteArithmetic<Parts, Offset == 0>;
+
+    FITSERVE_INLINE static void encode(const float* values, typename Arithmetic::Group& group) {
         __m256i rounded[4];
         group.scale = round_group(values, Limit, rounded);
         const __m256i mixed =
@@ -109,10 +114,8 @@ struct ByteCoding {
     }
 };
 
-// Codes and activations as shorts, two to a lane in each step. An activation is at most `Limit`, so that a
-// group's products fit their sum, and the codes are `Excess` times too large.
-template <int Limit, int Excess>
-struct ShortCoding {
+// Codes and activations as shorts, two to a lane in each step.
+struct ShortArithmetic {
     static constexpr int kParts = 1;
     static constexpr int kSteps = 16;
     static constexpr bool kStartsFromZero = true;
@@ -127,6 +130,13 @@ struct ShortCoding {
     }
 
     FITSERVE_INLINE static Words total(Words sum) { return sum; }
+};
+
+// An activation is at most `Limit`, so that a group's products fit their sum, and the codes are `Excess` times
+// too large.
+template <int Limit, int Excess>
+struct ShortCoding : ShortArithmetic {
+    using Arithmetic = ShortArithmetic;
 
     // The even step takes a lane's bytes 0 and 2, and the odd one bytes 1 and 3.
     FITSERVE_INLINE static Words widen(Words bytes, int step) {

@@ -135,9 +135,11 @@ class Product final : public Step {
     void add(const Tensor& node) {
         const Tensor& weights = *node.src[0];
         const int64_t panels = divide_up(weights.ne[1], kPanelRows);
-        const int64_t spare = panels * pairs_per_token_ / (kLeastJobsPerThread * threads_);
-        const int64_t streams =
-            tokens_ <= kFewTokens && is_repacked(weights) ? std::clamp<int64_t>(spare, 1, kMostStreams) : 1;
+        // Also among many tokens, each of many experts meets few.
+        const auto pairs = static_cast<int64_t>(pass_pairs());
+        const bool has_few = pairs <= kFewTokens * experts_ && is_repacked(weights);
+        const int64_t spare = panels * std::min(pairs, experts_) / (kLeastJobsPerThread * threads_);
+        const int64_t streams = has_few ? std::clamp<int64_t>(spare, 1, kMostStreams) : 1;
         matrices_.push_back({&node, piece_bytes_of(weights), divide_up(panels, streams)});
         jobs_ += matrices_.back().jobs;
     }
@@ -237,7 +239,8 @@ class Product final : public Step {
         const Tensor& weights = *matrix.node->src[0];
         const int64_t row_step = matrix.jobs * kPanelRows;
         const Activations tokens{pass.inputs + batch.first, batch.count, slab_stride()};
-        const uint8_t* expert = weights.at(0, batch.expert % weights.ne[2], batch.expert / weights.ne[2]);
+        const auto inner = static_cast<int32_t>(weights.ne[2]);
+        const uint8_t* expert = weights.at(0, batch.expert % inner, batch.expert / inner);
         for (int64_t row = job * kPanelRows; row < weights.ne[1];) {
             const auto rows = static_cast<int>(std::min<int64_t>(kPanelRows, weights.ne[1] - row));
             const bool is_packed = rows == kPanelRows && is_repacked(weights);
@@ -320,8 +323,7 @@ bool is_product(const Tensor& node) {
     if (is_repacked(weights)) return true;
     // llama.cpp's own repacked weights have an `extra`, and a layout that we cannot read.
     const bool is_plain = (weights.view_src != nullptr ? weights.view_src : &weights)->extra == nullptr;
-    return is_plain && is_weight(weights) &&
-           weights.nb[0] == ggml::library.type_traits(weights.type)->block_bytes;
+    return is_plain && is_weight(weights) && weights.nb[0] == ggml::library.type_traits(weights.type)->block_bytes;
 }
 
 std::unique_ptr<Step> product_step(const Tensor& node, int threads) { return std::make_unique<Product>(node, threads); }

@@ -126,6 +126,8 @@ FITSERVE_INLINE void multiply_group(const Block& block, int group, const typenam
                 sums[token].vectors[vector] = sum;
             }
         }
+        // No registers are left for the sums, and the compiler would keep a second copy of them on the stack.
+        if constexpr (4 * Tokens > kRegisters) asm volatile("" ::: "memory");
     }
 }
 
@@ -178,7 +180,7 @@ template <class Type, int Tokens>
 
 template <class Group, int Tokens>
 [[gnu::noinline]] void multiply_decoded(const Group* slab, int64_t groups, const uint8_t* const* rows, size_t offset,
-                                        PanelSums* sums, ReadAhead& read_ahead) {
+                                        PanelSums* __restrict sums, ReadAhead& read_ahead) {
     const typename Group::Coding::Group* tokens[Tokens];
     point_at_slab<typename Group::Coding>(rows, offset, tokens);
     ReadAhead ahead = read_ahead;
@@ -192,7 +194,7 @@ template <class Group, int Tokens>
 template <class Type>
 void multiply_by_slabs(const uint8_t* block, int64_t groups, const Activations& tokens, PanelSums* sums) {
     using Block = typename Type::Block;
-    using Group = Decoded<typename Type::Coding, Type::kHasBias>;
+    using Group = Decoded<typename Type::Coding::Arithmetic, Type::kHasBias>;
     constexpr int kBlockGroups = Block::kColumns / kGroupColumns;
     constexpr size_t kSlabBytes = kSlabGroups / kBlockGroups * Block::kBlockBytes;
     // Decoding takes about as long as a tile.

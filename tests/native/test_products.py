@@ -234,7 +234,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(multipl
 
 @pytest.mark.parametrize("name", [name for name in HALVES if name.startswith(("IQ1", "IQ2", "IQ3"))])
 def test_no_entry_of_a_code_book_is_misread_or_overflows(multiplier, name):
-    """Each entry is drawn about eight times or more. A token has the signs of one row, so that all adds up."""
+    """Each entry is drawn about eight times or more. A token has one row's signs, so that all adds up."""
     blocks, weights = random_weights(np.random.default_rng(0), name, (512, 256))
     tokens = np.sign(weights).astype(np.float32)
     assert_product(product(multiplier, 1, blocks, tokens), weights, tokens, rounded=False)

@@ -41,7 +41,7 @@ def quantize(rows: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
 
 
 def sample_blocks(rows: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
-    """Weights for a check or a timing: `rows` quantized, or as many random ones if that would take seconds."""
+    """Weights for a check or a timing: `rows` quantized, or random ones if that would take seconds."""
     if not type_name(kind).startswith(("iq1", "iq2", "iq3")):
         return quantize(rows, kind)
     # Any bytes are a valid block of these types, but few have a scale of a usual size.
