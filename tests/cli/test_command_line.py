@@ -89,11 +89,11 @@ def test_what_is_not_needed_gets_one_note_without_its_value(caplog):
 
 def test_all_that_is_unknown_or_lacking_is_named_at_once():
     with pytest.raises(SettingsError) as refusal:
-        options_of("-m x.gguf --tensor-parallel-size 2 -r User: -zz -1 --treads 2 --no-mlock --context-shift")
+        options_of("-m x.gguf --tensor-parallel-size 2 -zz -1 --treads 2 --no-mlock --context-shift")
     assert str(refusal.value) == (
         "No such option: --tensor-parallel-size, -zz, --treads (did you mean --threads?), --no-mlock. "
         "`serve --help` lists the flags. fitserve lacks what llama-server does with "
-        "-r (send stop in requests); --context-shift (a reply ends when the context is full), "
+        "--context-shift (a reply ends when the context is full), "
         "and would not serve the same."
     )
 

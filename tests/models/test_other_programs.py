@@ -65,6 +65,15 @@ def listed():
     return {(item["model"], item["kind"]) for item in json.loads(models("--json"))}
 
 
+@pytest.fixture(autouse=True)
+def measured_once(cache, tmp_path_factory):
+    """The tests share what the planner has measured of the machine."""
+    shared = tmp_path_factory.getbasetemp() / "planning"
+    shared.mkdir(exist_ok=True)
+    cache.mkdir()
+    (cache / "planning").symlink_to(shared)
+
+
 @pytest.fixture
 def gguf(tiny_chat):
     return tiny_chat.read_bytes()

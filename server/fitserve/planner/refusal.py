@@ -51,8 +51,9 @@ def _other_flags(problem: Problem, sized: Sized) -> Iterator[str]:
     pins = {name: default for name, default in defaults.items() if getattr(problem.options, name) != default}
     enough = [name for name, default in pins.items() if search(unpaged.with_options(**{name: default})).fits]
     yield from (f"leaving out {flag_spelling(name)}" for name in enough)
-    if problem.draft and problem.options.model_draft and search(replace(unpaged, draft=None)).fits:
-        yield "leaving out --model-draft"
+    if problem.draft and problem.draft.reference and search(replace(unpaged, draft=None)).fits:
+        was_found = problem.draft.is_heads and not problem.options.model_draft
+        yield "--draft-heads off" if was_found else "leaving out --model-draft"
     if pins and not enough and not context and search(unpaged.with_options(ctx_size=None, **pins)).fits:
         names = [*pins, *(["ctx_size"] if problem.options.ctx_size else [])]
         yield "leaving out " + " and ".join(map(flag_spelling, names))
