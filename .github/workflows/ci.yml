@@ -44,8 +44,6 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y --no-install-recommends libsimde-dev
       # Runners differ in their CPUs, and the name covers that.
       - id: llama
         run: echo "name=$(python scripts/llama_wheel.py --name)" >> "$GITHUB_OUTPUT"
