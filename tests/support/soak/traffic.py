@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
+from itertools import count
 
 import numpy as np
 
@@ -49,6 +50,7 @@ class Traffic:
         self._texts = [f"passage {number} " * (number + 1) for number in range(8)]
         self._vectors = self._embed(list(range(len(self._texts))))
         self._seen: Counter = Counter()
+        self._sent = count()
         self._weights = {
             self._chat: 80, self._hang_up_in_stream: 7, self._hang_up_unanswered: 4, self._embeddings: 4,
             self._oversized_prompt: 2, self._oversized_schema: 1, self._broken_body: 2,
@@ -62,7 +64,7 @@ class Traffic:
             chance = random.Random(number)
             [kind] = chance.choices(list(self._weights), list(self._weights.values()))
             try:
-                (kind if number % _OVERFLOW_EVERY else self._overflow)(chance)
+                (kind if next(self._sent) % _OVERFLOW_EVERY else self._overflow)(chance)
             except TimeoutError:
                 return f"hung: {self.model}, request {number}"
             except (Refused, OSError, HTTPException):

@@ -57,7 +57,7 @@ class OwnFigures:
                 counts.update(_tokens(request))
                 is_waiting = status.plan.task == "generate" and not request.completion_tokens
                 counts["waiting" if is_waiting else "running"] += 1
-        return replace(status, stats=EngineStats(**counts))
+        return replace(status, stats=EngineStats(**counts, draft_tokens_by_source=Counter()))
 
 
 def _tokens(request: Counted) -> dict[str, int]:
