@@ -9,7 +9,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   set(default_sets neon)
 endif()
 set(FITSERVE_SETS "${default_sets}" CACHE STRING "Instruction sets to build the kernels for")
-option(FITSERVE_EMULATED "For tests: run each instruction set on AVX2, through SIMDe" OFF)
+option(FITSERVE_EMULATED "For tests: run each instruction set on AVX2" OFF)
 
 option(CMAKE_UNITY_BUILD "Parse the standard headers once for each library" ON)
 

@@ -56,7 +56,7 @@ struct Field {
 
     // The plain block lies `start` bytes into each row.
     FITSERVE_INLINE static void pack(const PlainRows& plain, size_t start, uint8_t* block) {
-        constexpr int kInWord = sizeof(uint32_t) / sizeof(Unit);
+        constexpr int kInWord = 4 / sizeof(Unit);
         constexpr int kTransposed = sizeof(Unit) > 1 ? Count - Count % (4 * kInWord) : 0;
         block += place(0, plain.first);
         start += Offset;

@@ -32,7 +32,14 @@ FITSERVE_INLINE Words load_uint16(const void* from) { return Words(_mm256_cvtepu
 
 #endif
 
-#ifdef FITSERVE_NEON
+#if defined(FITSERVE_NEON) && defined(FITSERVE_EMULATED)
+
+FITSERVE_INLINE Floats load_f16(const void* from) { return _mm_cvtph_ps(_mm_loadu_si64(from)); }
+FITSERVE_INLINE void store_f16(void* to, Floats values) {
+    _mm_storeu_si64(to, _mm_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(FITSERVE_NEON)
 
 FITSERVE_INLINE Floats load_f16(const void* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
 FITSERVE_INLINE void store_f16(void* to, Floats values) { store(to, vcvt_f16_f32(float32x4_t(values))); }

@@ -4,7 +4,7 @@
 #include "simd/isa.h"
 
 #ifdef FITSERVE_EMULATED
-#include <simde/x86/avx512/permutex2var.h>
+#include "simd/emulated.h"
 #endif
 
 namespace fitserve {
@@ -13,8 +13,8 @@ namespace fitserve {
 #define FITSERVE_X86(name) _mm256_##name
 using Register = __m256i;
 #elif defined(FITSERVE_EMULATED)
-#define FITSERVE_X86(name) simde_mm512_##name
-using Register = simde__m512i;
+#define FITSERVE_X86(name) emulated::name
+using Register = emulated::Wide;
 #else
 #define FITSERVE_X86(name) _mm512_##name
 using Register = __m512i;
@@ -46,7 +46,7 @@ FITSERVE_INLINE Words add_dot_bytes(Words sum, [[maybe_unused]] Words unsigned_b
 #elif FITSERVE_LANES == 16
     return Words(FITSERVE_X86(dpbusd_epi32)(Register(sum), Register(unsigned_bytes), Register(signed_bytes)));
 #elif defined(FITSERVE_EMULATED)
-    return Words(simde_mm256_dpbusd_epi32(Register(sum), Register(unsigned_bytes), Register(signed_bytes)));
+    return Words(emulated::dpbusd_epi32(Register(sum), Register(unsigned_bytes), Register(signed_bytes)));
 #else
     return Words(_mm256_dpbusd_avx_epi32(Register(sum), Register(unsigned_bytes), Register(signed_bytes)));
 #endif

@@ -1,29 +1,14 @@
 // The instruction set of this build, which CMakeLists.txt chooses, and its vector types.
 //
 // Kernels are written once, on the compiler's own vector types. Only this folder names an instruction.
-// With FITSERVE_EMULATED, SIMDe stands in for the instructions, so that any x86-64 CPU with AVX2 can test
-// the code of every other.
+// With FITSERVE_EMULATED, AVX2 stands in for the instructions, so that one x86-64 CPU can test the code of every other.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
-#ifdef FITSERVE_NEON
-#ifdef FITSERVE_EMULATED
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <immintrin.h>
-#include <simde/arm/neon/cvt.h>
-#include <simde/arm/neon/ld1.h>
-#include <simde/arm/neon/st1.h>
-#else
+#if defined(FITSERVE_NEON) && !defined(FITSERVE_EMULATED)
 #include <arm_neon.h>
-#endif
-#elif defined(FITSERVE_EMULATED)
-#include <immintrin.h>
-#include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/madd.h>
-#include <simde/x86/avx512/maddubs.h>
-#include <simde/x86/avx512/shuffle.h>
 #else
 #include <immintrin.h>
 #endif

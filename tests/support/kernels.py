@@ -43,7 +43,7 @@ def library_for(name):
 
 
 def built(sets, *, emulated=False, flags=""):
-    """The folder of such a build, which is kept until the source changes. Emulation needs SIMDe's headers."""
+    """The folder of such a build, which is kept until the source changes."""
     options = [f"-DFITSERVE_SETS={';'.join(sets)}", f"-DFITSERVE_EMULATED={emulated}"]
     # Unrolled and instrumented, the kernels would take many minutes to compile.
     options.append(f"-DCMAKE_CXX_FLAGS=-O1 -DFITSERVE_COMPACT {flags}")
