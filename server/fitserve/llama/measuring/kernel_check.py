@@ -5,6 +5,7 @@ Run as a program it prints a `KernelChoice` as JSON, so that a crash ends nothin
 
 import json
 from collections.abc import Callable, Iterator
+from ctypes import c_int64
 from dataclasses import asdict
 from functools import partial
 
@@ -63,6 +64,8 @@ def _cases(library: KernelLibrary) -> Iterator[tuple[str, _Case]]:
         yield name, partial(_products, Blocks(data, kind, (_ROWS, _COLUMNS)), numbers)
     yield "attention", partial(_attention, numbers)
     yield "the operations between products", partial(_row_operations, numbers)
+    yield "recurrent layers", _recurrent_layers
+    yield "routing", partial(_routing, numbers)
 
 
 def _products(weights: Blocks, numbers: NDArray[np.float32], graph: Graph) -> list[Tensor]:
@@ -88,6 +91,34 @@ def _row_operations(numbers: NDArray[np.float32], graph: Graph) -> list[Tensor]:
     rope = (_HEAD_SIZE, 0, 0, _ROPE_BASE, 1.0, 0.0, 1.0, 0.0, 0.0)
     turned = graph.op("rope_ext", graph.op("mul", normed, rows), positions, None, *rope)
     return [graph.op("swiglu_split", turned, rows)]
+
+
+def _recurrent_layers(graph: Graph) -> list[Tensor]:
+    rng, tokens = np.random.default_rng(0), 5
+
+    def drawn(*shape: int, low: float = -0.25, high: float = 0.25) -> Tensor:
+        """For one sequence."""
+        return graph.input(rng.uniform(low, high, (1, *shape)).astype(np.float32))
+
+    queries, keys, values = (drawn(tokens, _HEADS, _HEAD_SIZE) for _ in range(3))
+    gates, steps = drawn(tokens, _HEADS, 1, high=0), drawn(tokens, _HEADS, 1, low=0, high=1)
+    state, one = drawn(_HEADS, _HEAD_SIZE, _HEAD_SIZE), c_int64(1)
+    scanned = values, drawn(tokens, _HEADS), drawn(_HEADS, 1, high=0), keys, queries
+    window = graph.op("concat", drawn(_HEAD_SIZE, 3), graph.op("transpose", drawn(tokens, _HEAD_SIZE)), 0)
+    return [
+        graph.op("gated_delta_net", queries, keys, values, gates, steps, state, one),
+        graph.op("ssm_scan", state, *scanned, graph.input(np.zeros(1, np.int32)), one),
+        graph.op("ssm_conv", window, drawn(_HEAD_SIZE, 4)),
+    ]
+
+
+def _routing(numbers: NDArray[np.float32], graph: Graph) -> list[Tensor]:
+    shares = graph.op("soft_max", graph.input(numbers[:1, :_HEAD_SIZE]))
+    return [
+        graph.op(
+            "get_rows", graph.op("cont", graph.op("transpose", shares)), graph.op("argsort_top_k", shares, 8)
+        )
+    ]
 
 
 if __name__ == "__main__":
