@@ -124,8 +124,9 @@ class Chat:
     async def _written(self, conversation: Conversation, context_length: int | None) -> Prompt:
         reservation = current_reservation()
         parsed = max(reservation.size - sum(len(each.data) for each in conversation.pictures.values()), 0)
+        working = await offload(parsed // 2, partial(writing_bytes, conversation, parsed))
         # Always on a thread, since the first call compiles the template.
-        size, working = INLINE_SIZE + 1 + parsed // 2, writing_bytes(conversation, parsed)
+        size = INLINE_SIZE + 1 + parsed // 2
         marked, omitted = await self._marked(conversation.pictures) if conversation.pictures else (None, {})
         pictures = marked if marked and marked.pictures else None
         await reservation.grow(working)

@@ -19,6 +19,12 @@ def with_answer_notes(messages: Sequence[Message], output: OutputFormat | None) 
     return [*messages[:leading], note, *messages[leading:]]
 
 
+def note_texts(output: OutputFormat | None) -> list[str]:
+    """What that message is made of."""
+    notes = _notes(output.schema, "") if isinstance(output, JsonSchema) else ()
+    return [text for note in notes for text in note]
+
+
 def _notes(schema: Any, name: str) -> Iterator[tuple[str, str]]:
     """Each description, with the name of the nearest property or definition."""
     if isinstance(schema, list):

@@ -10,7 +10,7 @@ from fitserve.chat.conversation import Conversation, Message, Tool
 from fitserve.chat.formats.markers import MarkerGuard, structural_markers
 from fitserve.chat.formats.records import Thinking, ToolSupport
 from fitserve.chat.formats.reply import Reply, Start, expected_reply, offered_tools
-from fitserve.chat.templates.answer_notes import with_answer_notes
+from fitserve.chat.templates.answer_notes import note_texts, with_answer_notes
 from fitserve.chat.templates.audit import audit
 from fitserve.chat.templates.derivation.probes import TOOL
 from fitserve.chat.templates.dialect import dialect_of
@@ -56,9 +56,10 @@ def uses_tools(conversation: Conversation) -> bool:
 def writing_bytes(conversation: Conversation, parsed_bytes: int) -> int:
     """At most what writing its prompt takes. `parsed_bytes` is the size of the request that it came from."""
     texts = [text for each in conversation.messages for text in (each.text, each.reasoning, each.name or "")]
+    texts += note_texts(conversation.output)
     widest = 1 if all(map(str.isascii, texts)) else 4
     # Tools and calls are copied as objects, and then written as JSON.
-    has_json = uses_tools(conversation) or bool(conversation.template_kwargs or conversation.output)
+    has_json = uses_tools(conversation) or bool(conversation.template_kwargs)
     return (
         _TEXT_COPIES * widest * sum(map(len, texts))
         + _TURN_BYTES * len(conversation.messages)
