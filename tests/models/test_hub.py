@@ -143,7 +143,7 @@ def test_the_t5_rule_holds_for_a_repository(hub):
     for precision in ("f16", "q8_0"):
         write_model(folder / f"t5-{precision}.gguf", TINY["t5"], precision)
     source, _ = best("org/t5")
-    assert [each.precision for each in source.candidates(Target())] == ["f32", "q8_0"]
+    assert [each.precision for each in source.candidates(Target())] == ["f32", "f16", "q8_0"]
     assert read_header(serve("org/t5")).file_type == 0
 
 
