@@ -174,7 +174,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt native/CMakeLists.txt $(CXX_F
 ifdef FITSERVE_WHEELS
 	@$(BIN)/python scripts/install.py prebuilt
 else
-	@echo "Installing fitserve. Compiling its kernels takes half a minute."
+	@echo "Installing fitserve. Compiling its kernels takes about a minute."
 	@$(BUILD_TOOLS)
 	@$(EDITABLE) -Ccmake.define.FITSERVE_THIS_CPU=ON --editable .
 endif
