@@ -30,7 +30,8 @@ CALL = {"id": "c", "type": "function", "function": {"name": "look", "arguments":
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
     folder = write_vision_checkpoint(tmp_path_factory.mktemp("idefics"))
-    with running_server("--model", folder, "--no-calibrate", "-t", 1, "-tb", 1) as server:
+    # Greedy by default, since a sampled reply is now and then empty.
+    with running_server("--model", folder, "--no-calibrate", "-t", 1, "-tb", 1, "--temp", 0) as server:
         yield server
     inventory.remove(str(folder))
 

@@ -49,6 +49,8 @@ def test_the_fingerprint_follows_what_changes_the_bits_and_nothing_else(tiny_cha
     assert len({plain, *others}) == 5
 
 
+# The OpenAI client calls plain completions deprecated.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_chat_and_completions_carry_the_fingerprint_streamed_or_not(client):
     chat = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     replies = [
