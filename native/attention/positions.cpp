@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "export.h"
+#include "graph/nodes.h"
 
 namespace fitserve {
 namespace {
@@ -13,16 +14,12 @@ std::mutex positions_lock;
 // A drafter's context may list the served model's tensors again.
 std::multimap<const ggml::Tensor*, CellPositions> positions_by_keys;
 
-const ggml::Tensor& viewed(const ggml::Tensor& tensor) {
-    return tensor.view_src != nullptr ? *tensor.view_src : tensor;
-}
-
 }  // namespace
 
 CellPositions positions_of(const ggml::Tensor& keys) {
-    const ggml::Tensor* stored = &viewed(keys);
+    const ggml::Tensor* stored = owner_of(&keys);
     // A float32 cache is converted before attention.
-    if (ggml::op_of(*stored) == ggml::Op::cpy) stored = &viewed(*stored->src[0]);
+    if (ggml::op_of(*stored) == ggml::Op::cpy) stored = owner_of(stored->src[0]);
     const std::lock_guard lock(positions_lock);
     const auto found = positions_by_keys.find(stored);
     return found != positions_by_keys.end() ? found->second : CellPositions{};
