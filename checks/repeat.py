@@ -20,8 +20,9 @@ from tests.support.server import own_cache, running_server
 
 MODELS = (f"{SMOLLM2}:q8_0", f"{SMOLLM2}:bf16", "ibm-granite/granite-3.1-1b-a400m-instruct:q8_0", *STAND_INS)
 LONG_PROMPT, SHORT_PROMPT, SHORT_REPLY, CROWD = 280, 24, 12, 16
-# So many choices for the long prompt are admitted to this KV cache together, and their replies do not fit.
-SMALL_CONTEXT, CHOICES, LONG_REPLY = 512, 6, 44
+# So many choices are admitted to this KV cache together, and their replies do not fit. Their prompt is
+# short, since with a wide sliding window each takes cells of its own for it.
+SMALL_CONTEXT, CHOICES, LONG_REPLY = 512, 8, 66
 _TEXT = " ".join(f"On day {day} the ferry took {day * 37 % 101} people across the lake." for day in range(40))
 
 # For each token: its text, its logprob, and those of the likeliest tokens.
@@ -36,13 +37,14 @@ class Comparison:
             self._tokens = tokens = json.load(response)["tokens"]
         self.cases = {
             "long": {"prompt": tokens[:LONG_PROMPT], "temperature": 0},
+            "greedy": {"prompt": self._short(CROWD), "temperature": 0},
             "sampled": {"prompt": self._short(0), "temperature": 1, "seed": 1},
             "grammar": {"prompt": self._short(1), "seed": 2, "regex": "([a-z]{1,4}, and after that ){99}"},
             # It writes one token over and over, so that it is drafted even with generated weights.
             "repeat": {"prompt": self._short(2), "temperature": 0, "logit_bias": {tokens[5]: 100}},
         }
         uncached = {name: case | {"cache_prompt": False} for name, case in self.cases.items()}
-        uncached["long"]["max_tokens"] = LONG_REPLY
+        uncached["greedy"]["max_tokens"] = LONG_REPLY
         self._expected = {name: _complete(client, body)[0] for name, body in uncached.items()}
 
     def faults(self, client: Client, names: list[str], crowd: int = 1, **fields: int) -> Iterator[str]:
@@ -100,7 +102,7 @@ def faults_of(
     with running_server("--model", model, *flags, env=env, timeout=900) as server:
         client = Client(server.port)
         yield from situation("on one thread, without drafts", "steps_total", ["long"])
-        yield from situation("preempted", "pauses_total", ["long"], n=CHOICES, max_tokens=LONG_REPLY)
+        yield from situation("preempted", "pauses_total", ["greedy"], n=CHOICES, max_tokens=LONG_REPLY)
         server.kill_server_process()
         server.wait_until_healthy(900)
         yield from situation("restarted from the disk", "disk_cache_read_tokens_total", ["long"])
