@@ -48,7 +48,8 @@ class Survey:
 
     @property
     def has_own_f16_kernel(self) -> bool:
-        return self._cpu_kernels.name != STOCK
+        # On Arm, products are llama.cpp's.
+        return self._cpu_kernels.name not in (STOCK, "neon")
 
     def hardware(self, kinds: Collection[str], threads: int | None) -> Hardware:
         """With the kernels of these tensor types timed, on no more threads than the cores can run."""
